@@ -1,0 +1,1 @@
+"""Cython: weight reordering, kernels, the thread pool and the executor."""

@@ -1,0 +1,339 @@
+"""Runs a program: rectangles of a stage, in pieces, band by band, step by step.
+
+Only the calling thread ever takes the GIL: between steps, for signals, progress and NumPy
+activations. A stage with a NumPy activation has one lane, which that thread drives.
+"""
+cimport cython
+from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+
+from rowband.engine cimport bands
+from rowband.engine._memory cimport Block, Shelf
+from rowband.engine._pool cimport nanoseconds, run_parts
+from rowband.engine._program cimport Program
+from rowband.engine.arrays cimport describe
+from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
+from rowband.engine.bands cimport Stage
+from rowband.engine.simd cimport KERNEL_MODE, get_mode, set_mode
+from rowband.engine.structs cimport (
+    EXACT_SUM, NUMPY_FUNCTION, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at, i64,
+)
+
+import numpy as np
+
+from rowband.engine._memory import workspaces
+
+cdef enum:
+    PAUSE_NANOSECONDS = 40_000_000  # between pauses: taking the GIL can cost milliseconds
+    NUMPY_ELEMENTS = 32768  # handed to a NumPy activation at once, so its temporaries stay small
+    BY_PYTHON = 1  # reasons to stop
+    BY_BOUNDS = 2
+
+
+cdef struct Work:
+    # One rectangle of one stage, for some images.
+    const Stage* stage
+    const Array* arrays
+    char* workspace
+    i64 lanes  # of a vector
+    i64 first_image, images
+    i64 start[2]
+    i64 end[2]
+    i64 next_piece, pixels_done, stopped
+    i64 next_pause
+    uint64_t caller_mode
+    void* run
+
+
+cdef struct Lane:
+    Work* work
+    char* memory
+    View* views
+    bint on_caller
+    Job job
+
+
+cdef void pause(void* context) noexcept nogil:
+    cdef Work* work = <Work*>context
+    if nanoseconds() < work.next_pause or atomic_get(&work.stopped):
+        return
+    set_mode(work.caller_mode)
+    with gil:
+        (<Run>work.run).pause()
+    set_mode(KERNEL_MODE)
+    work.next_pause = nanoseconds() + PAUSE_NANOSECONDS
+
+
+cdef void compute_part(void* context, i64 part, bint _on_caller) noexcept nogil:
+    cdef const Lane* lane = <const Lane*>context
+    cdef const Stage* stage = lane.work.stage
+    cdef Job job = lane.job
+    cdef i64 rows = job.bottom - job.top
+    job.part = part
+    job.scratch = lane.memory + stage.scratch_offset + part * stage.scratch_bytes
+    if not job.step.is_store and not job.out.in_place:
+        bands.zero_margins(
+            job.step, job.out,
+            job.top + rows * part // job.parts, job.top + rows * (part + 1) // job.parts,
+        )
+    if job.left < job.right:
+        job.step.kernel(&job)
+
+
+cdef inline const Array* destination(const Work* work, const Step* step) noexcept nogil:
+    return &work.arrays[work.stage.steps[step.sole_store].array] if step.sole_store >= 0 else NULL
+
+
+cdef void advance(Lane* lane, i64 index) noexcept nogil:
+    """Bring one step to its goal."""
+    cdef Work* work = lane.work
+    cdef const Step* step = &work.stage.steps[index]
+    cdef View* view = &lane.views[index]
+    cdef Job* job = &lane.job
+    job.step = step
+    job.out = &lane.views[step.inputs[0].step] if step.is_store else view
+    job.array = &work.arrays[step.array] if step.array >= 0 else NULL
+    job.top, job.bottom = view.done, view.goal
+    job.left, job.right = view.span[X].start, view.span[X].end
+    if not step.is_store and not bands.place_rows(
+        step, view, lane.memory, destination(work, step), job.image
+    ):
+        atomic_swap(&work.stopped, BY_BOUNDS)
+        return
+    view.done = view.goal
+    if step.is_store and job.out.in_place:
+        return
+    run_parts(compute_part, NULL, lane, job.parts)
+    if step.activation.kind == NUMPY_FUNCTION and job.left < job.right:
+        set_mode(work.caller_mode)
+        with gil:
+            (<Run>work.run).activate(job)
+        set_mode(KERNEL_MODE)
+
+
+cdef void compute_piece(Lane* lane, const i64* start, const i64* end) noexcept nogil:
+    cdef Work* work = lane.work
+    cdef const Stage* stage = work.stage
+    cdef View* views = lane.views
+    cdef const Array* array
+    cdef i64 rows = stage.band_rows, index, reached = start[Y], band_end = end[Y]
+    for index in range(stage.step_count):
+        array = destination(work, &stage.steps[index])
+        views[index].in_place = (
+            array != NULL and bands.fits_in_place(&stage.steps[index], array, work.lanes)
+        )
+    bands.find_spans(stage, views, Y, start[Y], end[Y])
+    bands.find_spans(stage, views, X, start[X], end[X])
+    for index in range(stage.step_count):
+        array = destination(work, &stage.steps[index])
+        if not bands.open_view(stage, &stage.steps[index], &views[index], lane.memory, array):
+            atomic_swap(&work.stopped, BY_BOUNDS)
+    if rows:
+        # Early steps lead the stores, so the first bands lie above the piece.
+        band_end = (start[Y] // rows + 1) * rows
+        while bands.set_goals(stage, views, band_end - rows):
+            band_end -= rows
+    while reached < end[Y]:
+        bands.set_goals(stage, views, band_end)
+        for index in range(stage.step_count):
+            if atomic_get(&work.stopped):
+                return
+            if views[index].goal > views[index].done:
+                advance(lane, index)
+                if lane.on_caller:
+                    pause(work)
+        for index in range(stage.step_count):
+            bands.drop_rows(&views[index])
+        if band_end > reached:
+            atomic_add(&work.pixels_done, (min(band_end, end[Y]) - reached) * (end[X] - start[X]))
+            reached = band_end
+        band_end += rows
+
+
+cdef void drive_lane(void* context, i64 number, bint on_caller) noexcept nogil:
+    """Take pieces until none is left. Pieces are the cells of a lattice, clipped to the work."""
+    cdef Work* work = <Work*>context
+    cdef const Stage* stage = work.stage
+    cdef i64 first[2]
+    cdef i64 count[2]
+    cdef i64 start[2]
+    cdef i64 end[2]
+    cdef i64 piece, cell
+    cdef int axis
+    cdef bint zeroed = False
+    cdef Lane lane
+    lane.work, lane.on_caller = work, on_caller
+    lane.memory = work.workspace + stage.offset + number * stage.lane_bytes
+    lane.views = <View*>lane.memory
+    lane.job.steps, lane.job.views, lane.job.parts = stage.steps, lane.views, stage.team
+    for axis in range(2):
+        first[axis] = work.start[axis] // stage.piece[axis]
+        count[axis] = ceil_div(work.end[axis], stage.piece[axis]) - first[axis]
+    while not atomic_get(&work.stopped):
+        piece = atomic_add(&work.next_piece, 1)
+        if piece >= work.images * count[Y] * count[X]:
+            return
+        if not zeroed:
+            memset(lane.memory + stage.zeros_offset, 0, stage.zeros_bytes)
+            zeroed = True
+        for axis in range(X, Y - 1, -1):
+            cell = first[axis] + piece % count[axis]
+            piece //= count[axis]
+            start[axis] = max(cell * stage.piece[axis], work.start[axis])
+            end[axis] = min((cell + 1) * stage.piece[axis], work.end[axis])
+        lane.job.image = work.first_image + piece
+        compute_piece(&lane, start, end)
+
+
+@cython.final
+cdef class Run:
+    """One call's workspace and arrays. `on_pause` is given the pixels done, summed over stages."""
+
+    cdef Program program
+    cdef Block workspace
+    cdef Array* arrays
+    cdef Py_buffer* buffers
+    cdef Work work
+    cdef object on_pause, error
+
+    def __cinit__(self, Program program, on_pause=None):
+        cdef i64 arguments = program.argument_count, slots = arguments + program.stored_count, i
+        self.program, self.on_pause = program, on_pause
+        self.buffers = <Py_buffer*>calloc(1, arguments * sizeof(Py_buffer) + slots * sizeof(Array))
+        if self.buffers == NULL:
+            raise MemoryError
+        self.arrays = <Array*>(self.buffers + arguments)
+        self.workspace = (<Shelf>workspaces).take(program.workspace_bytes)
+        for i in range(program.stored_count):
+            self.arrays[arguments + i] = program.stored[i].array
+            self.arrays[arguments + i].data = self.workspace.data + program.stored[i].offset
+        self.work.arrays, self.work.workspace = self.arrays, self.workspace.data
+        self.work.lanes, self.work.run = program.lanes, <void*>self
+        if on_pause is None:
+            self.work.next_pause = nanoseconds() + PAUSE_NANOSECONDS
+
+    def __dealloc__(self):
+        cdef i64 slot
+        if self.buffers != NULL:
+            for slot in range(<Py_buffer*>self.arrays - self.buffers):
+                PyBuffer_Release(&self.buffers[slot])
+            free(self.buffers)
+
+    cpdef bind(self, i64 slot, array, bint writable, i64 image=0, i64 top=0, i64 left=0):
+        """Give a slot its array: the whole of it, or a window that starts at (image, top, left)."""
+        cdef Array* bound = &self.arrays[slot]
+        PyBuffer_Release(&self.buffers[slot])
+        PyObject_GetBuffer(
+            array, &self.buffers[slot], PyBUF_RECORDS if writable else PyBUF_RECORDS_RO
+        )
+        bound[0] = describe(&self.buffers[slot], self.program.channels_last)
+        bound.origin = -(
+            image * bound.image_stride + top * bound.row_stride + left * bound.pixel_stride
+        )
+
+    def unbind(self, i64 slot):
+        """Let go of a window, so that it and the next need not be in memory together."""
+        PyBuffer_Release(&self.buffers[slot])
+
+    cpdef begin_stage(self, i64 number, i64 first_image):
+        """Point the stored images that a stage writes at this pass, and clear its sums."""
+        cdef const Stage* stage = &self.program.stages[number]
+        cdef Array* array
+        cdef i64 i
+        for i in range(stage.step_count):
+            if stage.steps[i].is_store and stage.steps[i].array >= self.program.argument_count:
+                array = &self.arrays[stage.steps[i].array]
+                array.origin = -first_image * array.image_stride
+                if array.element == EXACT_SUM:
+                    memset(array.data, 0, self.program.pass_images * array.image_stride)
+
+    cpdef compute(
+        self, i64 number, i64 first_image, i64 images, i64 top, i64 bottom, i64 left, i64 right
+    ):
+        """Compute a rectangle of a stage. The bound windows must hold all that it reads."""
+        cdef Work* work = &self.work
+        work.stage = &self.program.stages[number]
+        work.first_image, work.images, work.next_piece = first_image, images, 0
+        work.start[Y], work.end[Y], work.start[X], work.end[X] = top, bottom, left, right
+        with nogil:
+            work.caller_mode = get_mode()
+            set_mode(KERNEL_MODE)
+            run_parts(drive_lane, pause, work, work.stage.lanes)
+            set_mode(work.caller_mode)
+        if work.stopped == BY_BOUNDS:
+            raise SystemError("a band exceeds the buffer that was planned for it")
+        if work.stopped:
+            try:
+                raise self.error
+            finally:
+                self.error = None
+
+    cdef void stop(self, error) noexcept:
+        self.error = error
+        atomic_swap(&self.work.stopped, BY_PYTHON)
+
+    cdef void pause(self) noexcept:
+        try:
+            PyErr_CheckSignals()
+            if self.on_pause is not None:
+                self.on_pause(atomic_get(&self.work.pixels_done))
+        except BaseException as error:
+            self.stop(error)
+
+    cdef void activate(self, const Job* whole) noexcept:
+        """Pass what a job wrote through its NumPy activation, as copies that it may keep."""
+        cdef Job job = whole[0]
+        cdef Step step = whole.step[0]
+        cdef i64 columns = min(whole.right - whole.left, max(1, NUMPY_ELEMENTS // step.channels))
+        cdef i64 rows = max(1, NUMPY_ELEMENTS // (step.channels * columns)), top, left
+        step.by_channels = False
+        job.step, job.part, job.parts = &step, 0, 1
+        try:
+            function = self.program.functions[<size_t>whole.step]
+            for top in range(whole.top, whole.bottom, rows):
+                for left in range(whole.left, whole.right, columns):
+                    job.top, job.bottom = top, min(top + rows, whole.bottom)
+                    job.left, job.right = left, min(left + columns, whole.right)
+                    values = np.empty(
+                        (step.channels, job.bottom - top, job.right - left), np.float32
+                    )
+                    exchange(self.program.store, job, values)
+                    exchange(self.program.load, job, function(values))
+        except BaseException as error:
+            self.stop(error)
+
+
+cdef void exchange(Kernel kernel, Job job, values) except *:
+    """Load or store a job's rectangle, with `values` as its CHW array."""
+    cdef Py_buffer buffer
+    PyObject_GetBuffer(values, &buffer, PyBUF_RECORDS_RO)
+    cdef Array array = describe(&buffer, False)
+    array.origin = array.data - element_at(&array, 0, 0, job.top, job.left)
+    job.array = &array
+    kernel(&job)
+    PyBuffer_Release(&buffer)
+
+
+def run_whole(Program program, inputs, outputs, on_pause=None):
+    """Run every stage on arrays that are in memory, and that the caller has checked."""
+    cdef Run run = Run.__new__(Run, program, on_pause)
+    cdef i64 slot = 0, first = 0, number
+    cdef const Stage* stage
+    for array in inputs:
+        run.bind(slot, array, False)
+        slot += 1
+    for array in outputs:
+        run.bind(slot, array, True)
+        slot += 1
+    while first < program.images:
+        for number in range(program.stage_count):
+            stage = &program.stages[number]
+            run.begin_stage(number, first)
+            run.compute(
+                number, first, min(program.pass_images, program.images - first),
+                0, stage.extent[Y], 0, stage.extent[X],
+            )
+        first += program.pass_images

@@ -1,0 +1,19 @@
+cdef class Shelf
+
+
+cdef class Block:
+    cdef char* data
+    cdef readonly Py_ssize_t size
+    cdef Py_ssize_t capacity
+    cdef Shelf shelf
+
+
+cdef class Shelf:
+    cdef char* spares[4]
+    cdef Py_ssize_t capacities[4]
+    cdef Py_ssize_t count, most_bytes
+    cdef bint snug
+
+    cpdef Block take(self, Py_ssize_t size)
+    cdef void put(self, char* data, Py_ssize_t capacity) noexcept
+    cdef char* remove(self, Py_ssize_t index) noexcept

@@ -1,0 +1,132 @@
+"""Aligned memory that is used again, since the first touch of a fresh page costs as much as a
+light kernel's work on it. The GIL guards the shelves."""
+cimport cython
+from cpython.buffer cimport PyBuffer_FillInfo
+from libc.stdlib cimport free
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.stdlib cimport posix_memalign
+
+from rowband.machine.errors import CapacityError
+
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
+    #else
+    #define ask_for_huge_pages(data, size)
+    #endif
+    """
+    void ask_for_huge_pages(void* data, size_t size)
+
+cdef enum:
+    MOST_SPARES = 4
+    HUGE_PAGE = 2 << 20
+    MAPPED_BYTES = 512 << 10  # blocks from here up are whole huge pages of their own
+
+
+cdef char* allocate(Py_ssize_t capacity) noexcept:
+    cdef void* data = NULL
+    cdef size_t skipped
+    if capacity < MAPPED_BYTES:
+        return <char*>data if posix_memalign(&data, 64, capacity) == 0 else NULL
+    data = mmap(NULL, capacity + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    if data == MAP_FAILED:
+        return NULL
+    skipped = -<size_t>data % HUGE_PAGE
+    if skipped:
+        munmap(data, skipped)
+    munmap(<char*>data + skipped + capacity, HUGE_PAGE - skipped)
+    ask_for_huge_pages(<char*>data + skipped, capacity)
+    return <char*>data + skipped
+
+
+cdef void release(char* data, Py_ssize_t capacity) noexcept:
+    if capacity < MAPPED_BYTES:
+        free(data)
+    else:
+        munmap(data, capacity)
+
+
+@cython.no_gc
+cdef class Block:
+    """Bytes with the buffer protocol, which go back to their shelf with the last reference."""
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, 0, flags)
+
+    @property
+    def address(self):
+        return <size_t>self.data
+
+    def __dealloc__(self):
+        if self.data != NULL:
+            self.shelf.put(self.data, self.capacity)
+
+
+cdef class Shelf:
+    """Keeps up to four spare blocks and `most_bytes`, dropping the oldest first.
+
+    A `snug` shelf is for blocks that may live long, so it wastes little: it gives out no spare
+    much larger than was asked for, and does not round up to a huge page. Any other shelf empties
+    itself when no spare is large enough, so it holds about what its largest request needed.
+    """
+
+    def __init__(self, Py_ssize_t most_bytes, bint snug):
+        self.most_bytes = most_bytes
+        self.snug = snug
+
+    cpdef Block take(self, Py_ssize_t size):
+        cdef Block block = Block.__new__(Block)
+        cdef Py_ssize_t index, unit = 64
+        if size >= MAPPED_BYTES:
+            unit = 64 << 10 if self.snug else HUGE_PAGE
+        block.shelf = self
+        block.size = size
+        block.capacity = (max(size, 1) + unit - 1) // unit * unit
+        for index in range(self.count - 1, -1, -1):
+            if self.capacities[index] < block.capacity:
+                continue
+            if not self.snug or self.capacities[index] <= block.capacity + block.capacity // 8:
+                block.capacity = self.capacities[index]
+                block.data = self.remove(index)
+                return block
+        if not self.snug:
+            self.clear()
+        block.data = allocate(block.capacity)
+        if block.data == NULL:
+            raise CapacityError(f"the system refused {size:,} bytes of memory")
+        return block
+
+    cdef void put(self, char* data, Py_ssize_t capacity) noexcept:
+        cdef Py_ssize_t held = capacity, index, oldest
+        if capacity > self.most_bytes:
+            release(data, capacity)
+            return
+        for index in range(self.count):
+            held += self.capacities[index]
+        while self.count == MOST_SPARES or held > self.most_bytes:
+            oldest = self.capacities[0]
+            held -= oldest
+            release(self.remove(0), oldest)
+        self.spares[self.count], self.capacities[self.count] = data, capacity
+        self.count += 1
+
+    cdef char* remove(self, Py_ssize_t index) noexcept:
+        cdef char* data = self.spares[index]
+        cdef Py_ssize_t i
+        self.count -= 1
+        for i in range(index, self.count):
+            self.spares[i], self.capacities[i] = self.spares[i + 1], self.capacities[i + 1]
+        return data
+
+    def clear(self):
+        while self.count:
+            self.count -= 1
+            release(self.spares[self.count], self.capacities[self.count])
+
+
+workspaces = Shelf(128 << 20, snug=False)
+results = Shelf(64 << 20, snug=True)
+weights = Shelf(0, snug=True)

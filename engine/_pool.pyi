@@ -1,0 +1,1 @@
+most_threads: int

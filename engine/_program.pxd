@@ -1,0 +1,19 @@
+from rowband.engine.bands cimport Stage
+from rowband.engine.structs cimport Array, Kernel, i64
+
+
+cdef struct Stored:
+    # An image that one stage leaves in the workspace for later ones.
+    Array array
+    i64 offset
+
+
+cdef class Program:
+    cdef Stage* stages
+    cdef Stored* stored
+    cdef i64 stage_count, stored_count, argument_count
+    cdef i64 images, pass_images, workspace_bytes, lanes
+    cdef bint channels_last
+    cdef Kernel load, store
+    cdef dict functions  # NumPy activations, by the address of their step
+    cdef list buffers  # all that the steps point into

@@ -1,0 +1,35 @@
+# From the buffer protocol to an Array.
+from rowband.engine cimport structs as s
+from rowband.engine.structs cimport Array, Element, i64
+
+
+cdef inline Element _element(char code, i64 size) noexcept:
+    cdef int width = 0 if size == 1 else 1 if size == 2 else 2 if size == 4 else 3
+    if code in b"bhilq":
+        return <Element>(<int>s.INT8 + width)
+    if code in b"BHILQ":
+        return <Element>(<int>s.UINT8 + width)
+    if code == b"?":
+        return s.BOOL
+    return s.LONG_DOUBLE if size > 8 else <Element>(<int>s.FLOAT16 + width - 1)
+
+
+cdef inline Array describe(const Py_buffer* buffer, bint channels_last) noexcept:
+    """The buffer holds real numbers, and has three axes or four. Supported CPUs are little-endian."""
+    cdef const char* code = buffer.format
+    cdef const Py_ssize_t* strides = buffer.strides + buffer.ndim - 3
+    cdef Array a
+    a.data, a.origin, a.padded = <char*>buffer.buf, 0, False
+    a.swapped = code[0] in b">!"
+    if code[0] in b"@=<>!^":
+        code += 1
+    a.element = _element(code[0], buffer.itemsize)
+    a.image_stride = buffer.strides[0] if buffer.ndim == 4 else 0
+    if channels_last:
+        a.row_stride, a.pixel_stride, a.channel_stride = strides[0], strides[1], strides[2]
+    else:
+        a.channel_stride, a.row_stride, a.pixel_stride = strides[0], strides[1], strides[2]
+    a.plain = a.element == s.FLOAT32 and not a.swapped and (
+        <i64><size_t>a.data | a.image_stride | a.channel_stride | a.row_stride | a.pixel_stride
+    ) & 3 == 0
+    return a

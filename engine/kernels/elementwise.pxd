@@ -1,0 +1,62 @@
+# Arithmetic on images, followed by the epilogue. The mode gives the operation; the second operand
+# is another image, or else one value per channel from an array. With mode PLAIN the step is a
+# per-channel scale and shift if it has weights, and otherwise its activation alone.
+from rowband.engine cimport structs as s
+from rowband.engine.kernels.activations cimport clip
+from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
+from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store_first, vec
+from rowband.engine.structs cimport (
+    Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
+)
+
+
+cdef inline vec _per_channel(const float* values, bint planar, i64 run, i64 i) noexcept nogil:
+    return splat(values[run]) if planar else load(values + i)
+
+
+cdef inline inlined _combine_row(Mode mode, bint planar, const Job* job, const Box* box) noexcept nogil:
+    cdef const Step* step = job.step
+    cdef const View* first = input_view(job, 0)
+    cdef const View* second = input_view(job, step.input_count - 1)
+    cdef i64 c = box.first_channel, channels = box.last_channel - c, columns = box.right - box.left
+    cdef i64 count = columns if planar else channels, run, i
+    cdef const float* vector = NULL
+    cdef const float* scale = NULL
+    cdef const float* a = pixel(first, box.top, box.left) + c * first.channel_stride
+    cdef const float* b = pixel(second, box.top, box.left) + c * second.channel_stride
+    cdef float* target = pixel(job.out, box.top, box.left) + c * job.out.channel_stride
+    cdef Bounds bounds = register_clip(step)
+    cdef vec x, other, low = splat(bounds.low), high = splat(bounds.high)
+    if step.weights != NULL:
+        scale = step.weights + c
+    if job.array != NULL:
+        vector = <const float*>element_at(job.array, job.image, c, 0, 0)
+    for run in range(channels if planar else columns):
+        i = 0
+        while i < count:
+            x = load(a + i)
+            if mode != s.PLAIN:
+                other = load(b + i) if vector == NULL else _per_channel(vector, planar, run, i)
+                x = x + other if mode == s.ADD else x - other if mode == s.SUBTRACT else x * other
+            elif scale != NULL:
+                x = fmadd(
+                    x, _per_channel(scale, planar, run, i), _per_channel(step.bias + c, planar, run, i)
+                )
+            store_first(target + i, clip(x, low, high), min(LANES, count - i))
+            i += LANES
+        a += first.channel_stride if planar else first.pixel_stride
+        b += second.channel_stride if planar else second.pixel_stride
+        target += job.out.channel_stride if planar else job.out.pixel_stride
+
+
+cdef inline outlined combine(const Job* job) noexcept nogil:
+    cdef Box box = share_box(job), row = box
+    cdef i64 y
+    for y in range(box.top, box.bottom):
+        row.top, row.bottom = y, y + 1
+        if job.step.planar:
+            _combine_row(job.step.mode, True, job, &row)
+        else:
+            _combine_row(job.step.mode, False, job, &row)
+        finish(job, &row)

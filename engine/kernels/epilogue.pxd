@@ -1,0 +1,131 @@
+# What follows every sum: the residual, then the activation.
+#
+# A kernel applies `register_clip` before it stores. That is the whole epilogue when the activation
+# is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
+# kernel calls `finish` on each block that it has just written, while the block is in cache.
+from libc.math cimport INFINITY
+
+from rowband.engine cimport structs as s
+from rowband.engine.kernels cimport activations as f
+from rowband.engine.simd cimport (
+    LANES, inlined, load, load_first, outlined, splat, store, store_first, vec,
+)
+from rowband.engine.structs cimport (
+    Activation, ActivationKind, Box, Job, Step, View, i64, input_view, pixel,
+)
+
+
+cdef struct Bounds:
+    float low, high
+
+
+cdef inline bint needs_finish(const Step* step) noexcept nogil:
+    return step.has_residual or step.activation.kind != s.CLIP
+
+
+cdef inline Bounds register_clip(const Step* step) noexcept nogil:
+    cdef Bounds bounds
+    bounds.low = -INFINITY if needs_finish(step) else step.activation.low
+    bounds.high = INFINITY if needs_finish(step) else step.activation.high
+    return bounds
+
+
+cdef inline vec _activate(ActivationKind kind, const Activation* a, vec x, vec slope) noexcept nogil:
+    if kind == s.CLIP:
+        return f.clip(x, splat(a.low), splat(a.high))
+    if kind == s.LEAKY_RELU or kind == s.PRELU:
+        return f.leaky_relu(x, slope)
+    if kind == s.SIGMOID:
+        return f.sigmoid(x)
+    if kind == s.TANH:
+        return f.tanh(x)
+    if kind == s.SILU:
+        return x * f.sigmoid(x)
+    if kind == s.GELU:
+        return f.gelu(x)
+    if kind == s.GELU_TANH:
+        return f.gelu_tanh(x)
+    if kind == s.HARD_SIGMOID:
+        return f.hard_sigmoid(x, slope, splat(a.offset))
+    if kind == s.HARD_SWISH:
+        return x * f.hard_sigmoid(x, slope, splat(a.offset))
+    return x
+
+
+cdef inline inlined _finish_run(
+    ActivationKind kind, const Activation* a, float* values, const float* residual, i64 count,
+    vec slope, const float* slopes,
+) noexcept nogil:
+    cdef i64 i = 0
+    cdef vec x
+    while i + LANES <= count:
+        x = load(values + i)
+        if residual != NULL:
+            x = x + load(residual + i)
+        if kind == s.PRELU and slopes != NULL:
+            slope = load(slopes + i)
+        store(values + i, _activate(kind, a, x, slope))
+        i += LANES
+    if i < count:
+        x = load_first(values + i, count - i)
+        if residual != NULL:
+            x = x + load(residual + i)
+        if kind == s.PRELU and slopes != NULL:
+            slope = load(slopes + i)
+        store_first(values + i, _activate(kind, a, x, slope), count - i)
+    if kind == s.C_FUNCTION:
+        for i in range(count):
+            values[i] = a.function(values[i])
+
+
+cdef inline inlined _finish_as(
+    ActivationKind kind, const Job* job, const Box* box, i64 row_step, i64 column_step
+) noexcept nogil:
+    cdef const Step* step = job.step
+    cdef Activation a = step.activation
+    cdef const View* added = input_view(job, step.input_count - 1) if step.has_residual else NULL
+    cdef i64 c = box.first_channel, channels = box.last_channel - c, columns = box.right - box.left
+    cdef i64 runs = channels if step.planar else s.ceil_div(columns, column_step)
+    cdef i64 pitch = job.out.channel_stride if step.planar else job.out.pixel_stride * column_step
+    cdef i64 added_pitch = 0, run, y = box.top
+    cdef float* values
+    cdef const float* residual = NULL
+    cdef const float* slopes = NULL
+    if kind == s.PRELU and not step.planar:
+        slopes = a.slopes + c
+    if added != NULL:
+        added_pitch = added.channel_stride if step.planar else added.pixel_stride * column_step
+    while y < box.bottom:
+        values = pixel(job.out, y, box.left) + c * job.out.channel_stride
+        if added != NULL:
+            residual = pixel(added, y, box.left) + c * added.channel_stride
+        for run in range(runs):
+            _finish_run(
+                kind, &a, values + run * pitch, residual, columns if step.planar else channels,
+                splat(a.slopes[c + run] if kind == s.PRELU and step.planar else a.slope),
+                slopes,
+            )
+            if added != NULL:
+                residual += added_pitch
+        y += row_step
+
+
+cdef inline outlined finish_lattice(
+    const Job* job, const Box* box, i64 row_step, i64 column_step
+) noexcept nogil:
+    """Finish every row_step-th row and column_step-th column of a box. Planar needs every column."""
+    cdef ActivationKind kind = job.step.activation.kind
+    if kind == s.CLIP:
+        _finish_as(s.CLIP, job, box, row_step, column_step)
+    elif kind == s.LEAKY_RELU:
+        _finish_as(s.LEAKY_RELU, job, box, row_step, column_step)
+    elif kind == s.PRELU:
+        _finish_as(s.PRELU, job, box, row_step, column_step)
+    else:
+        # The rest cost far more than the test of their kind in the inner loop.
+        _finish_as(kind, job, box, row_step, column_step)
+
+
+cdef inline void finish(const Job* job, const Box* box) noexcept nogil:
+    if needs_finish(job.step):
+        finish_lattice(job, box, 1, 1)

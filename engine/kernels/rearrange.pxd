@@ -1,0 +1,116 @@
+# Steps that only move values: pad and crop, nearest upsampling, concat, pixel shuffle, and the
+# weaving of a transposed convolution's phases. All work in either layout.
+from rowband.engine cimport structs as s
+from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
+from rowband.engine.simd cimport inlined, outlined
+from rowband.engine.structs cimport (
+    Box, Job, Mode, Step, View, X, Y, ceil_div, i64, input_step, input_view,
+)
+
+
+cdef inline inlined _copy_spaced(
+    Patch target, i64 target_step, Patch source, i64 pixels, i64 channels
+) noexcept nogil:
+    """Copy a run of pixels to every target_step-th pixel, for any strides."""
+    cdef i64 to = target.pixel_stride * target_step, start = source.pixel_stride, i, c
+    if target.channel_stride == 1 and source.channel_stride == 1:
+        for i in range(pixels):
+            copy_floats(target.data + i * to, source.data + i * start, channels)
+    else:
+        for c in range(channels):
+            for i in range(pixels):
+                target.data[c * target.channel_stride + i * to] = (
+                    source.data[c * source.channel_stride + i * start]
+                )
+
+
+cdef inline i64 _fold(Mode mode, i64 position, i64 extent) noexcept nogil:
+    """Where a position takes its value from, or -1 for the constant."""
+    if 0 <= position < extent:
+        return position
+    if mode == s.REFLECT:
+        return -position if position < 0 else 2 * extent - 2 - position
+    if mode == s.REPLICATE:
+        return 0 if position < 0 else extent - 1
+    return -1
+
+
+cdef inline outlined pad_band(const Job* job) noexcept nogil:
+    """Negative padding crops."""
+    cdef const Step* step = job.step
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_box(job)
+    cdef i64 height = input_step(job, 0).axis[Y].extent, width = input_step(job, 0).axis[X].extent
+    cdef i64 c = box.first_channel, channels = box.last_channel - c, y, x, row, column, run, i
+    cdef Patch target
+    for y in range(box.top, box.bottom):
+        row = _fold(step.mode, y - step.window[Y].before, height)
+        x = box.left
+        while x < box.right:
+            target = patch_of(job.out, y, x, c)
+            column = _fold(step.mode, x - step.window[X].before, width)
+            run = 1
+            if row < 0 or column < 0:
+                for i in range(channels):
+                    target.data[i * target.channel_stride] = step.fill
+            else:
+                if column == x - step.window[X].before:
+                    run = min(box.right - x, width - column)
+                copy_patch(target, patch_of(source, row, column, c), run, channels)
+            x += run
+
+
+cdef enum Weave:
+    REPEAT  # every phase is the input
+    FROM_CHANNELS  # phase p of channel c is input channel c * phases + p
+    FROM_INPUTS  # phase p is input p
+
+
+cdef inline inlined _weave(Weave weave, const Job* job) noexcept nogil:
+    """Output (y, x) is pixel (y // rows, x // columns) of phase (y % rows, x % columns)."""
+    cdef Box box = share_box(job)
+    cdef i64 rows = job.step.window[Y].stride, columns = job.step.window[X].stride
+    cdef i64 c = box.first_channel, y, x, phase
+    cdef Patch source
+    for y in range(box.top, box.bottom):
+        for x in range(box.left, min(box.right, box.left + columns)):
+            phase = y % rows * columns + x % columns
+            source = patch_of(
+                input_view(job, phase if weave == FROM_INPUTS else 0), y // rows, x // columns,
+                c * rows * columns + phase if weave == FROM_CHANNELS else c,
+            )
+            if weave == FROM_CHANNELS:
+                source.channel_stride *= rows * columns
+            _copy_spaced(
+                patch_of(job.out, y, x, c), columns, source,
+                ceil_div(box.right - x, columns), box.last_channel - c,
+            )
+
+
+cdef inline outlined upsample_nearest(const Job* job) noexcept nogil:
+    _weave(REPEAT, job)
+
+
+cdef inline outlined shuffle_pixels(const Job* job) noexcept nogil:
+    _weave(FROM_CHANNELS, job)
+
+
+cdef inline outlined weave_phases(const Job* job) noexcept nogil:
+    _weave(FROM_INPUTS, job)
+
+
+cdef inline outlined concatenate(const Job* job) noexcept nogil:
+    cdef Box box = share_box(job)
+    cdef i64 start = 0, index, first, last, y
+    for index in range(job.step.input_count):
+        first = max(start, box.first_channel)
+        last = min(start + input_step(job, index).channels, box.last_channel)
+        if first < last:
+            for y in range(box.top, box.bottom):
+                copy_patch(
+                    patch_of(job.out, y, box.left, first),
+                    patch_of(input_view(job, index), y, box.left, first - start),
+                    box.right - box.left, last - first,
+                )
+        start += input_step(job, index).channels

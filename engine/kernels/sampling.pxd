@@ -1,0 +1,123 @@
+# Pooling and bilinear upsampling of interleaved rows.
+from libc.math cimport INFINITY
+
+from rowband.engine cimport structs as s
+from rowband.engine.kernels.shares cimport Range, share_box
+from rowband.engine.simd cimport LANES, fmadd, inlined, load, maximum, outlined, splat, store, vec
+from rowband.engine.structs cimport (
+    Box, Job, Step, View, Window, X, Y, ceil_div, i64, input_step, input_view, pixel,
+)
+
+
+cdef inline Range _taps_within(const Window* w, i64 output, i64 low, i64 high) noexcept nogil:
+    """The taps of one output that fall in [low, high)."""
+    cdef i64 start = output * w.stride - w.before
+    cdef Range taps
+    taps.first, taps.last = 0, w.size
+    if start < low:
+        taps.first = ceil_div(low - start, w.dilation)
+    if start + (w.size - 1) * w.dilation >= high:
+        taps.last = ceil_div(max(high - start, 0), w.dilation)
+    return taps
+
+
+cdef inline i64 _divisor(const Job* job, int axis, i64 output, Range inside) noexcept nogil:
+    cdef const Window* w = &job.step.window[axis]
+    if job.step.mode == s.MEAN_WITH_PADDING:
+        inside = _taps_within(w, output, -w.before, input_step(job, 0).axis[axis].extent + w.after)
+    return 1 if job.step.mode == s.SUM else inside.last - inside.first
+
+
+cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
+    cdef const Window* down = &job.step.window[Y]
+    cdef const Window* across = &job.step.window[X]
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_box(job)
+    cdef i64 height = input_step(job, 0).axis[Y].extent, width = input_step(job, 0).axis[X].extent
+    cdef i64 pitch = across.dilation * source.pixel_stride, y, x, c, row, column
+    cdef Range rows, columns
+    cdef const float* start
+    cdef float* target
+    cdef vec total, value, divisor = splat(1)
+    for y in range(box.top, box.bottom):
+        rows = _taps_within(down, y, 0, height)
+        for x in range(box.left, box.right):
+            columns = _taps_within(across, x, 0, width)
+            target = pixel(job.out, y, x)
+            if not largest:
+                divisor = splat(_divisor(job, Y, y, rows) * _divisor(job, X, x, columns))
+            c = box.first_channel
+            while c < box.last_channel:
+                total = splat(-INFINITY if largest else 0)
+                for row in range(rows.first, rows.last):
+                    start = c + pixel(
+                        source, y * down.stride - down.before + row * down.dilation,
+                        x * across.stride - across.before,
+                    )
+                    # Summing row by row keeps the rounding error of a large window small.
+                    value = total if largest else splat(0)
+                    for column in range(columns.first, columns.last):
+                        if largest:
+                            value = maximum(value, load(start + column * pitch))
+                        else:
+                            value = value + load(start + column * pitch)
+                    total = value if largest else total + value
+                store(target + c, total if largest else total / divisor)
+                c += LANES
+
+
+cdef inline outlined max_pool(const Job* job) noexcept nogil:
+    _pool(True, job)
+
+
+cdef inline outlined average_pool(const Job* job) noexcept nogil:
+    _pool(False, job)
+
+
+cdef struct Between:
+    i64 before, after
+    float weight  # of `after`
+
+
+cdef inline Between _locate(const Job* job, int axis, i64 output) noexcept nogil:
+    """In integers, so that a position far into a large image is as exact as one near its edge."""
+    cdef const Step* step = job.step
+    cdef i64 extent = input_step(job, 0).axis[axis].extent, scale = step.window[axis].stride
+    cdef i64 numerator = max(2 * output + 1 - scale, 0), denominator = 2 * scale
+    cdef Between place
+    if step.mode == s.ALIGN_CORNERS:
+        numerator, denominator = output * (extent - 1), max(step.axis[axis].extent - 1, 1)
+    place.before = numerator // denominator
+    place.after = min(place.before + 1, extent - 1)
+    place.weight = <double>(numerator % denominator) / denominator
+    return place
+
+
+cdef inline vec _blend(vec before, vec after, float weight) noexcept nogil:
+    return fmadd(after, splat(weight), before * splat(1 - weight))
+
+
+cdef inline outlined upsample_bilinear(const Job* job) noexcept nogil:
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_box(job)
+    cdef Between row, column
+    cdef const float* upper
+    cdef const float* lower
+    cdef float* target
+    cdef i64 y, x, c, right
+    for y in range(box.top, box.bottom):
+        row = _locate(job, Y, y)
+        for x in range(box.left, box.right):
+            column = _locate(job, X, x)
+            upper = pixel(source, row.before, column.before)
+            lower = pixel(source, row.after, column.before)
+            right = (column.after - column.before) * source.pixel_stride
+            target = pixel(job.out, y, x)
+            c = box.first_channel
+            while c < box.last_channel:
+                store(target + c, _blend(
+                    _blend(load(upper + c), load(upper + right + c), column.weight),
+                    _blend(load(lower + c), load(lower + right + c), column.weight),
+                    row.weight,
+                ))
+                c += LANES

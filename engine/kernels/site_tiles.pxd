@@ -1,0 +1,208 @@
+# The register tiles of direct convolution.
+#
+# A site is what one accumulator row covers: one pixel when vectors run along the output channels
+# (`gemm_tiles`), or one vector of neighbouring pixels when they run along the width
+# (`planar_tiles`). Sites are reached through pointers, so a tile may span several rows.
+from rowband.engine.kernels.activations cimport clip
+from rowband.engine.kernels.epilogue cimport Bounds
+from rowband.engine.simd cimport (
+    LANES, REGISTERS, even_lanes, fmadd, inlined, load, outlined, prefetch_far, splat, store,
+    store_first, vec,
+)
+from rowband.engine.structs cimport ceil_div, i64
+
+cdef enum:
+    MOST_SITES = 8  # in a tile: each needs a general register for its pointer
+
+
+cdef struct SiteBlock:
+    # Some terms of the sums for one panel of output channels, over a block of sites.
+    const float** sources  # [kernel row][site], `pitch` apart
+    i64 pitch, sites, kernel_rows
+    const i64* offsets  # from a source to each term of a kernel row
+    i64 terms, group_offset
+    const float* weights  # [kernel row][term][channel]
+    float* partial  # the sums so far, when they take several blocks of terms
+    bint first, last
+    float** targets  # [site]
+    const i64* widths  # [site]: pixels in a planar site
+    i64 target_offset, channel_stride, channels
+    const float* bias
+    Bounds bounds
+
+
+cdef inline inlined _gemm_tile(
+    int sites, int vectors, const SiteBlock* b, i64 site, const char* ahead, i64 ahead_step
+) noexcept nogil:
+    cdef vec sums[MOST_SITES][4]
+    cdef vec w[4]
+    cdef const float* sources[MOST_SITES]
+    cdef const float* weights = b.weights
+    cdef const i64* offsets = b.offsets
+    cdef vec x
+    cdef i64 row, term, offset
+    cdef int i, j
+    for i in range(sites):
+        for j in range(vectors):
+            sums[i][j] = splat(0)
+    for row in range(b.kernel_rows):
+        for i in range(sites):
+            sources[i] = b.sources[row * b.pitch + site + i] + b.group_offset
+        for term in range(b.terms):
+            offset = offsets[term]
+            prefetch_far(ahead)
+            ahead += ahead_step
+            for j in range(vectors):
+                w[j] = load(weights + j * LANES)
+            weights += vectors * LANES
+            for i in range(sites):
+                x = splat(sources[i][offset])
+                for j in range(vectors):
+                    sums[i][j] = fmadd(x, w[j], sums[i][j])
+
+    cdef float* partial = b.partial + site * vectors * LANES
+    if not b.first:
+        for i in range(sites):
+            for j in range(vectors):
+                sums[i][j] = sums[i][j] + load(partial + (i * vectors + j) * LANES)
+    if not b.last:
+        for i in range(sites):
+            for j in range(vectors):
+                store(partial + (i * vectors + j) * LANES, sums[i][j])
+        return
+    cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
+    cdef i64 last_lanes = b.channels - (vectors - 1) * LANES
+    cdef float* target
+    for j in range(vectors):
+        w[j] = load(b.bias + j * LANES)
+    for i in range(sites):
+        target = b.targets[site + i] + b.target_offset
+        for j in range(vectors):
+            x = clip(sums[i][j] + w[j], low, high)
+            if j < vectors - 1:
+                store(target + j * LANES, x)
+            else:
+                store_first(target + j * LANES, x, last_lanes)
+
+
+cdef inline inlined _gemm_panel(int vectors, const SiteBlock* b) noexcept nogil:
+    cdef int most = min(<int>MOST_SITES, (REGISTERS - 1 - vectors) // vectors)
+    cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
+    cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
+    # Between them the tiles fetch the weights that follow, which the next block will read.
+    cdef i64 terms = b.kernel_rows * b.terms, step = min(64, vectors * LANES * 4 // tiles + 1)
+    cdef const char* ahead = <const char*>(b.weights + terms * vectors * LANES)
+    for tile in range(tiles):
+        sites = fewest + (tile < longer)
+        if sites == most:
+            _gemm_tile(most, vectors, b, site, ahead, step)
+        elif sites == most - 1:
+            _gemm_tile(most - 1, vectors, b, site, ahead, step)
+        elif sites == 6 and most > 7:
+            _gemm_tile(6, vectors, b, site, ahead, step)
+        elif sites == 5 and most > 6:
+            _gemm_tile(5, vectors, b, site, ahead, step)
+        elif sites == 4:
+            _gemm_tile(4, vectors, b, site, ahead, step)
+        elif sites == 3:
+            _gemm_tile(3, vectors, b, site, ahead, step)
+        elif sites == 2:
+            _gemm_tile(2, vectors, b, site, ahead, step)
+        else:
+            _gemm_tile(1, vectors, b, site, ahead, step)
+        site += sites
+        ahead += terms * step
+
+
+cdef inline outlined gemm_tiles(const SiteBlock* b) noexcept nogil:
+    if b.channels <= LANES:
+        _gemm_panel(1, b)
+    elif b.channels <= 2 * LANES or REGISTERS < 32:
+        _gemm_panel(2, b)
+    elif b.channels <= 3 * LANES:
+        _gemm_panel(3, b)
+    else:
+        _gemm_panel(4, b)
+
+
+cdef inline inlined _planar_tile(
+    int sites, int channels, int stride, const SiteBlock* b, i64 site
+) noexcept nogil:
+    cdef vec sums[8][MOST_SITES]
+    cdef vec x[MOST_SITES]
+    cdef const float* sources[MOST_SITES]
+    cdef const float* weights = b.weights
+    cdef const i64* offsets = b.offsets
+    cdef vec w
+    cdef i64 row, term, offset
+    cdef int i, c
+    for c in range(channels):
+        for i in range(sites):
+            sums[c][i] = splat(0)
+    for row in range(b.kernel_rows):
+        for i in range(sites):
+            sources[i] = b.sources[row * b.pitch + site + i] + b.group_offset
+        for term in range(b.terms):
+            offset = offsets[term]
+            for i in range(sites):
+                x[i] = load(sources[i] + offset)
+                if stride == 2:
+                    x[i] = even_lanes(x[i], load(sources[i] + offset + LANES))
+            for c in range(channels):
+                w = splat(weights[c])
+                for i in range(sites):
+                    sums[c][i] = fmadd(x[i], w, sums[c][i])
+            weights += channels
+
+    cdef float* partial = b.partial + site * channels * LANES
+    if not b.first:
+        for c in range(channels):
+            for i in range(sites):
+                sums[c][i] = sums[c][i] + load(partial + (c * sites + i) * LANES)
+    if not b.last:
+        for c in range(channels):
+            for i in range(sites):
+                store(partial + (c * sites + i) * LANES, sums[c][i])
+        return
+    cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
+    cdef i64 channel_stride = b.channel_stride, width
+    cdef const float* bias = b.bias
+    cdef float* target
+    for i in range(sites):
+        target = b.targets[site + i] + b.target_offset
+        width = b.widths[site + i]
+        for c in range(channels):
+            store_first(
+                target + c * channel_stride, clip(sums[c][i] + splat(bias[c]), low, high), width
+            )
+
+
+cdef inline inlined _planar_panel(int channels, int stride, const SiteBlock* b) noexcept nogil:
+    # The block ends in enough sites of width zero to fill the last tile.
+    cdef int sites = min(<int>MOST_SITES, (REGISTERS - 1) // (channels + 1))
+    cdef i64 site = 0
+    while site < b.sites:
+        if stride == 1:
+            _planar_tile(sites, channels, 1, b, site)
+        else:
+            _planar_tile(sites, channels, 2, b, site)
+        site += sites
+
+
+cdef inline outlined planar_tiles(const SiteBlock* b, int stride) noexcept nogil:
+    if b.channels == 1:
+        _planar_panel(1, stride, b)
+    elif b.channels == 2:
+        _planar_panel(2, stride, b)
+    elif b.channels == 3:
+        _planar_panel(3, stride, b)
+    elif b.channels == 4 or REGISTERS < 32:
+        _planar_panel(4, stride, b)
+    elif b.channels == 5:
+        _planar_panel(5, stride, b)
+    elif b.channels == 6:
+        _planar_panel(6, stride, b)
+    elif b.channels == 7:
+        _planar_panel(7, stride, b)
+    else:
+        _planar_panel(8, stride, b)

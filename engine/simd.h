@@ -1,0 +1,161 @@
+/* One vector type and the few operations that C cannot spell portably.
+ * Everything follows from the compiler's instruction-set macros. */
+#ifndef ROWBAND_SIMD_H
+#define ROWBAND_SIMD_H
+
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#define LANES 16
+#define REGISTERS 32
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define LANES 8
+#define REGISTERS 16
+#define X86(name) _mm256_##name
+#elif defined(__x86_64__)
+#define LANES 4
+#define REGISTERS 16
+#define X86(name) _mm_##name
+#elif defined(__aarch64__)
+#define LANES 4
+#define REGISTERS 32
+#else
+#error "rowband supports x86-64 and AArch64"
+#endif
+
+#ifdef X86
+#include <immintrin.h>
+#else
+#include <arm_neon.h>
+#endif
+
+/* Return types that steer inlining. A function with constant tile sizes must be inlined for its
+ * loops to unroll; the function that holds the unrolled loops needs all the registers to itself. */
+#define inlined __attribute__((always_inline)) void
+#define outlined __attribute__((noinline, flatten)) void
+#define HELPER static inline __attribute__((always_inline))
+
+typedef float vec __attribute__((vector_size(LANES * 4)));
+typedef float loose_vec __attribute__((vector_size(LANES * 4), aligned(4)));
+typedef int32_t mask __attribute__((vector_size(LANES * 4)));
+
+HELPER vec splat(float x) { return x - (vec){0}; }
+HELPER vec load(const float *p) { return *(const loose_vec *)p; }
+HELPER void store(float *p, vec v) { *(loose_vec *)p = v; }
+HELPER void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
+HELPER void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
+
+/* a < b ? yes : no, lane by lane. */
+HELPER vec where_less(vec a, vec b, vec yes, vec no) {
+    mask less = a < b;
+    return (vec)((less & (mask)yes) | (~less & (mask)no));
+}
+
+/* 2^n, where `biased` is n + 1.5 * 2^23 and n is an integer in [-127, 128]. */
+HELPER vec power_of_two(vec biased) {
+    typedef uint32_t bits __attribute__((vector_size(LANES * 4)));
+    return (vec)(((bits)biased + 127) << 23);
+}
+
+/* at_least and at_most keep a NaN in v. */
+#ifdef X86
+HELPER vec at_least(vec v, vec low) { return X86(max_ps)(low, v); }
+HELPER vec at_most(vec v, vec high) { return X86(min_ps)(high, v); }
+#else
+HELPER vec at_least(vec v, vec low) { return vmaxq_f32(v, low); }
+HELPER vec at_most(vec v, vec high) { return vminq_f32(v, high); }
+#endif
+
+/* The larger, or NaN if either is. */
+HELPER vec maximum(vec a, vec b) { return (vec)((mask)at_least(a, b) | (b != b)); }
+
+/* load_first and store_first touch n <= LANES floats and no byte beyond them. */
+#if LANES == 16
+HELPER vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+HELPER int any_nan(vec v) { return _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q) != 0; }
+HELPER vec load_first(const float *p, int64_t n) { return _mm512_maskz_loadu_ps((1 << n) - 1, p); }
+HELPER void store_first(float *p, vec v, int64_t n) { _mm512_mask_storeu_ps(p, (1 << n) - 1, v); }
+HELPER vec even_lanes(vec a, vec b) {
+    mask even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b);
+}
+#elif LANES == 8
+HELPER __m256i first_lanes(int64_t n) { return (__m256i)((mask){0, 1, 2, 3, 4, 5, 6, 7} < (int)n); }
+HELPER vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+HELPER int any_nan(vec v) { return _mm256_movemask_ps((vec)(v != v)); }
+HELPER vec load_first(const float *p, int64_t n) {
+    return n == LANES ? load(p) : (vec)_mm256_maskload_ps(p, first_lanes(n));
+}
+HELPER void store_first(float *p, vec v, int64_t n) {
+    if (n == LANES) store(p, v);
+    else _mm256_maskstore_ps(p, first_lanes(n), v);
+}
+HELPER vec even_lanes(vec a, vec b) {
+    return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
+}
+#else
+#ifdef X86
+HELPER vec fmadd(vec a, vec b, vec c) { return a * b + c; }
+HELPER int any_nan(vec v) { return _mm_movemask_ps((vec)(v != v)); }
+#else
+HELPER vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+HELPER int any_nan(vec v) { return vmaxvq_u32((uint32x4_t)(v != v)) != 0; }
+#endif
+HELPER vec load_first(const float *p, int64_t n) {
+    return n == LANES ? load(p) : (vec){n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
+}
+HELPER void store_first(float *p, vec v, int64_t n) {
+    if (n == LANES) { store(p, v); return; }
+    if (n > 0) p[0] = v[0];
+    if (n > 1) p[1] = v[1];
+    if (n > 2) p[2] = v[2];
+}
+HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
+#endif
+
+/* Transpose LANES vectors: 4x4 blocks within each 128 bits, then the blocks themselves. */
+HELPER void transpose(vec *v) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < LANES; i += 4) {
+#ifdef X86
+        vec a = X86(unpacklo_ps)(v[i], v[i + 1]), b = X86(unpacklo_ps)(v[i + 2], v[i + 3]);
+        vec c = X86(unpackhi_ps)(v[i], v[i + 1]), d = X86(unpackhi_ps)(v[i + 2], v[i + 3]);
+        v[i] = X86(shuffle_ps)(a, b, 0x44), v[i + 1] = X86(shuffle_ps)(a, b, 0xee);
+        v[i + 2] = X86(shuffle_ps)(c, d, 0x44), v[i + 3] = X86(shuffle_ps)(c, d, 0xee);
+#else
+        vec a = vzip1q_f32(v[0], v[2]), b = vzip1q_f32(v[1], v[3]);
+        vec c = vzip2q_f32(v[0], v[2]), d = vzip2q_f32(v[1], v[3]);
+        v[0] = vzip1q_f32(a, b), v[1] = vzip2q_f32(a, b);
+        v[2] = vzip1q_f32(c, d), v[3] = vzip2q_f32(c, d);
+#endif
+    }
+    _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) {
+#if LANES == 16
+        vec a = _mm512_shuffle_f32x4(v[i], v[i + 4], 0x88);
+        vec b = _mm512_shuffle_f32x4(v[i + 8], v[i + 12], 0x88);
+        vec c = _mm512_shuffle_f32x4(v[i], v[i + 4], 0xdd);
+        vec d = _mm512_shuffle_f32x4(v[i + 8], v[i + 12], 0xdd);
+        v[i] = _mm512_shuffle_f32x4(a, b, 0x88), v[i + 8] = _mm512_shuffle_f32x4(a, b, 0xdd);
+        v[i + 4] = _mm512_shuffle_f32x4(c, d, 0x88), v[i + 12] = _mm512_shuffle_f32x4(c, d, 0xdd);
+#elif LANES == 8
+        vec a = _mm256_permute2f128_ps(v[i], v[i + 4], 0x20);
+        v[i + 4] = _mm256_permute2f128_ps(v[i], v[i + 4], 0x31), v[i] = a;
+#endif
+    }
+}
+
+/* The vector unit's mode. KERNEL_MODE rounds to nearest, traps nothing and flushes denormals. */
+#ifdef X86
+#define KERNEL_MODE 0x9fc0
+HELPER uint64_t get_mode(void) { return _mm_getcsr(); }
+HELPER void set_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+HELPER void spin_pause(void) { _mm_pause(); }
+#else
+#define KERNEL_MODE (1 << 24)
+HELPER uint64_t get_mode(void) { uint64_t m; __asm__ volatile("mrs %0, fpcr" : "=r"(m)); return m; }
+HELPER void set_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+HELPER void spin_pause(void) { __asm__ volatile("yield"); }
+#endif
+
+#endif

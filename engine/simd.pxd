@@ -1,0 +1,34 @@
+# simd.h as Cython sees it. `vec` is declared a float, so that + - * / reach C unchanged.
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "simd.h" nogil:
+    ctypedef float vec
+    ctypedef void inlined
+    ctypedef void outlined
+
+    const int LANES
+    const int REGISTERS
+    const uint64_t KERNEL_MODE
+
+    vec splat(float x)
+    vec load(const float* p)
+    vec load_first(const float* p, int64_t n)
+    void store(float* p, vec v)
+    void store_first(float* p, vec v, int64_t n)
+    void prefetch(const void* p)
+    void prefetch_far(const void* p)
+
+    vec fmadd(vec a, vec b, vec c)
+    vec at_least(vec v, vec low)
+    vec at_most(vec v, vec high)
+    vec maximum(vec a, vec b)
+    vec where_less(vec a, vec b, vec yes, vec no)
+    vec power_of_two(vec biased)
+    vec even_lanes(vec a, vec b)
+    bint any_nan(vec v)
+    void transpose(vec* v)
+
+    uint64_t get_mode()
+    void set_mode(uint64_t mode)
+    void spin_pause()

@@ -1,0 +1,204 @@
+# A plan as the kernels and the executor see it. Two-element arrays are indexed by Y and X.
+#
+# Every step makes one image, which shares its index. An image is zero outside its extent: rows
+# there resolve to a row of zeros, and columns there are zeroed margins of the band buffer.
+from libc.stdint cimport int64_t
+
+ctypedef int64_t i64
+
+cdef enum:
+    Y = 0
+    X = 1
+    CACHE_LINE = 64
+
+cdef enum ActivationKind:
+    CLIP
+    LEAKY_RELU
+    PRELU
+    SIGMOID
+    TANH
+    SILU
+    GELU
+    GELU_TANH
+    HARD_SIGMOID
+    HARD_SWISH
+    C_FUNCTION
+    NUMPY_FUNCTION
+
+cdef enum Element:
+    FLOAT16
+    FLOAT32
+    FLOAT64
+    LONG_DOUBLE
+    BOOL
+    INT8
+    INT16
+    INT32
+    INT64
+    UINT8
+    UINT16
+    UINT32
+    UINT64
+    EXACT_SUM
+
+cdef enum Mode:
+    PLAIN
+    CONSTANT
+    REFLECT
+    REPLICATE
+    ADD
+    SUBTRACT
+    MULTIPLY
+    SUM
+    MEAN_WITH_PADDING
+    MEAN_OF_PIXELS
+    HALF_PIXEL
+    ALIGN_CORNERS
+
+
+cdef struct Reach:
+    # Output [a, b) reads input [(a*num + low) // den, ((b-1)*num + high) // den + 1).
+    i64 num, den, low, high
+
+
+cdef struct Axis:
+    i64 extent
+    i64 period, phase  # computed in whole tiles that start at phase + k*period
+    i64 share_num, share_den  # a store's position per position of its stage
+
+
+cdef struct Operand:
+    i64 step
+    Reach reach[2]
+
+
+cdef struct Window:
+    i64 size, stride, dilation, before, after
+
+
+cdef struct Activation:
+    ActivationKind kind
+    float low, high  # CLIP
+    float slope, offset  # LEAKY_RELU, HARD_SIGMOID
+    const float* slopes
+    float (*function)(float) noexcept nogil
+
+
+cdef struct Buffer:
+    # Offsets are bytes into a lane; strides are floats.
+    i64 pixel_stride, channel_stride, row_stride, columns
+    i64 band_offset, band_rows  # rows that die with the band, in memory that steps share
+    i64 ring_offset, ring_rows  # rows carried to later bands
+    i64 table_offset
+
+
+cdef struct Array:
+    # A whole image or a window of one. Strides are bytes.
+    char* data
+    i64 origin  # from data to where element (0, 0, 0, 0) would be
+    i64 image_stride, channel_stride, row_stride, pixel_stride
+    Element element
+    bint swapped
+    bint plain  # aligned native float32
+    bint padded  # pixels are whole vectors long
+
+
+cdef struct Span:
+    i64 low, high  # what the consumers read, margins included
+    i64 start, end  # what is computed
+
+
+cdef struct View:
+    # The rows of one image that a lane holds now, and where it stands in computing them.
+    float** rows
+    float* zeros
+    i64 first_row, row_count, left
+    i64 pixel_stride, channel_stride
+    Span span[2]
+    i64 done, goal, keep, ring_slot
+    bint in_place  # the rows are those of the destination array
+
+
+cdef struct Job
+
+ctypedef void (*Kernel)(const Job* job) noexcept nogil
+
+
+cdef struct Step:
+    Kernel kernel
+    Operand* inputs
+    i64 input_count
+    i64 channels, input_channels, groups
+    Axis axis[2]
+    Window window[2]
+    Buffer buffer
+    bint planar, is_store, by_channels, has_residual
+    Mode mode
+    float fill
+    i64 array  # the slot of the array read or written, or -1
+    i64 sole_store  # the step that stores this image, if no other step reads it, or -1
+    i64 tile, panel_channels, block_sites, block_terms
+    const float* weights
+    const float* raw_weights
+    const float* bias
+    Activation activation
+
+
+cdef struct Job:
+    # Compute this part of rows [top, bottom) and columns [left, right) of one step.
+    const Step* steps
+    const View* views
+    const Step* step
+    const View* out
+    const Array* array
+    i64 image, top, bottom, left, right
+    i64 part, parts
+    char* scratch
+
+
+cdef struct Box:
+    i64 top, bottom, left, right, first_channel, last_channel
+
+
+cdef inline i64 floor_div(i64 a, i64 b) noexcept nogil:
+    if b == 1:
+        return a
+    return a // b if a >= 0 else -((b - 1 - a) // b)
+
+
+cdef inline i64 ceil_div(i64 a, i64 b) noexcept nogil:
+    """For a >= 0."""
+    return (a + b - 1) // b
+
+
+cdef inline i64 round_up(i64 a, i64 b) noexcept nogil:
+    return ceil_div(a, b) * b
+
+
+cdef inline i64 tile_start(const Axis* axis, i64 position) noexcept nogil:
+    return floor_div(position - axis.phase, axis.period) * axis.period + axis.phase
+
+
+cdef inline i64 tile_end(const Axis* axis, i64 position) noexcept nogil:
+    return tile_start(axis, position + axis.period - 1)
+
+
+cdef inline float* pixel(const View* view, i64 y, i64 x) noexcept nogil:
+    cdef i64 row = y - view.first_row
+    cdef float* start = view.rows[row] if <size_t>row < <size_t>view.row_count else view.zeros
+    return start + (x - view.left) * view.pixel_stride
+
+
+cdef inline const View* input_view(const Job* job, i64 index) noexcept nogil:
+    return &job.views[job.step.inputs[index].step]
+
+
+cdef inline const Step* input_step(const Job* job, i64 index) noexcept nogil:
+    return &job.steps[job.step.inputs[index].step]
+
+
+cdef inline char* element_at(const Array* array, i64 image, i64 c, i64 y, i64 x) noexcept nogil:
+    return array.data + (
+        array.origin + image * array.image_stride + c * array.channel_stride
+        + y * array.row_stride + x * array.pixel_stride
+    )

@@ -1,0 +1,120 @@
+"""A node's numbers, and their forms for the kernels, each made once on first use."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowband.engine import _memory
+from rowband.engine.kernel_set import kernels
+from rowband.machine.isa import Isa
+from rowband.planner.geometry import round_up
+from rowband.planner.kernels import packed_bytes
+from rowband.planner.steps import Step
+
+Floats: TypeAlias = NDArray[np.float32]
+
+_ISA = Isa(kernels.lanes, kernels.registers, ())
+
+
+class Held(NamedTuple):
+    """An address, with the object that keeps it valid."""
+
+    address: int
+    owner: object
+
+
+class UserActivation(NamedTuple):
+    """The parts of an activation that the planner does not see."""
+
+    slopes: Floats | None = None
+    function: Callable[[Floats], NDArray[Any]] | None = None
+    c_function: Held | None = None
+
+
+class Attachment(NamedTuple):
+    """What one step points at."""
+
+    weights: Held | None = None
+    raw_weights: Held | None = None
+    bias: Held | None = None
+    slopes: Held | None = None
+    function: object = None
+    c_function: Held | None = None
+
+
+def _hold(array: Floats) -> Held:
+    return Held(array.__array_interface__["data"][0], array)
+
+
+def _per_channel(values: Floats | float, channels: int) -> Held:
+    """Padded, so that a kernel may load a whole vector from any channel."""
+    padded = np.zeros(round_up(channels, _ISA.lanes) + _ISA.lanes, np.float32)
+    padded[:channels] = values
+    return _hold(padded)
+
+
+class Parameters:
+    """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel."""
+
+    def __init__(
+        self,
+        weight: Floats | None = None,
+        bias: Floats | None = None,
+        activation: UserActivation | None = None,
+    ) -> None:
+        self.weight, self.bias = weight, bias
+        self.activation = activation or UserActivation()
+        self._prepared: dict[Hashable, Attachment] = {}
+
+    def _filters(self, step: Step) -> Floats:
+        """OIHW. One phase of a transposed convolution takes some of its taps."""
+        assert self.weight is not None
+        if step.taps is None:
+            return self.weight
+        rows, columns = step.taps
+        taps = self.weight[:, :, list(rows)][:, :, :, list(columns)]
+        inputs, outputs = step.input_channels // step.groups, taps.shape[1]
+        grouped = taps.reshape(step.groups, inputs, outputs, len(rows), len(columns))
+        shape = step.shape.channels, inputs, len(rows), len(columns)
+        return np.ascontiguousarray(grouped.swapaxes(1, 2).reshape(shape))
+
+    def _prepare(self, step: Step) -> Attachment:
+        channels = step.shape.channels
+        bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
+        if step.kernel == "elementwise":
+            assert self.weight is not None
+            return Attachment(_per_channel(self.weight, channels), bias=bias)
+        filters = self._filters(step)
+        raw, packed = _hold(filters), _memory.weights.take(packed_bytes(step, _ISA))
+        kernels.reorder(
+            raw.address,
+            packed.address,
+            filters.shape,
+            1 if step.kernel == "depthwise" else step.groups,
+            step.method.panel_channels,
+            1 if step.kernel == "planar" else _ISA.lanes,
+            step.method.tile,
+        )
+        return Attachment(Held(packed.address, packed), raw if step.method.tile else None, bias)
+
+    def prepared(self, step: Step) -> Attachment:
+        # Threads that race here do the work twice and keep one result. A lock could be held at fork.
+        key = step.kernel, step.method, step.taps, step.shape.channels
+        return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
+
+
+def attach(step: Step, parameters: list[Parameters]) -> Attachment:
+    """`parameters` has an entry for each node of the graph."""
+    channels = step.shape.channels
+    attachment = Attachment()
+    if step.weights_node >= 0:
+        attachment = parameters[step.weights_node].prepared(step)
+    elif step.kernel == "elementwise" and step.fill:
+        attachment = Attachment(_per_channel(step.fill, channels), bias=_per_channel(-0.0, channels))
+    if step.activation is None:
+        return attachment
+    slopes, function, c_function = parameters[step.activation_node].activation
+    held = None if slopes is None else _per_channel(slopes, channels)
+    return attachment._replace(slopes=held, function=function, c_function=c_function)

@@ -1,0 +1,146 @@
+"""The printed report of a plan, from its `to_dict()`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rowband.machine.limits import Machine
+from rowband.machine.sizes import format_bytes
+
+Summary: TypeAlias = Mapping[str, Any]
+
+_HEADINGS = ("layer", "output", "algorithm", "band", "halo", "bytes", "time", "notes")
+_RIGHT_ALIGNED = range(3, 7)
+_MOST_NAMES = 6
+
+
+def printable(text: str) -> str:
+    """A user's name on one line, with control characters spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= 0.9995 * size:
+            return f"{seconds / size:.3g} {unit}" if seconds < 999 else f"{seconds:,.0f} s"
+    return f"{seconds * 1e6:.3g} us" if seconds >= 1e-7 else "0 us"
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def describe_bands(layout: Summary) -> str:
+    return (
+        f"{count(layout['bands'], 'band')} of {count(layout['band_rows'], 'row')}, "
+        f"{count(layout['strips'], 'strip')} of {count(layout['strip_columns'], 'column')}"
+    )
+
+
+def describe_threads(layout: Summary) -> str:
+    threads = count(layout["threads"], "thread")
+    if layout["shared_bands"]:
+        axis = "" if layout["split"] == "steps" else f" by {layout['split']}"
+        return f"{threads} sharing each band{axis}"
+    return threads if layout["threads"] == 1 else f"{threads} split by {layout['split']}"
+
+
+def describe_arrays(plan: Summary) -> str:
+    inputs, outputs = (
+        ", ".join(f"{printable(name)} {format_shape(shape)}" for name, shape in plan[side].items())
+        for side in ("inputs", "outputs")
+    )
+    return f"{inputs} -> {outputs}"
+
+
+def _names(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(printable, names[:_MOST_NAMES])) + more
+
+
+def _notes(layer: Summary) -> str:
+    notes = [f"repartition to {layer['split']}"] * layer["repartition"]
+    notes += ["recomputed"] * layer["recomputed"]
+    if layer["alternatives"][1:]:
+        best = layer["alternatives"][0]["seconds_per_image"]
+        notes.append(
+            "beat "
+            + ", ".join(
+                f"{other['algorithm']} {other['seconds_per_image'] / best:.2f}x"
+                for other in layer["alternatives"][1:3]
+            )
+        )
+    return "; ".join(notes)
+
+
+def _table(layers: Sequence[Summary]) -> Iterator[str]:
+    rows = [_HEADINGS] + [
+        (
+            printable(layer["name"]),
+            format_shape(layer["shape"]),
+            printable(" + ".join([layer["algorithm"], *layer["fused"]])),
+            str(layer["band_rows"]),
+            str(layer["halo_rows"]),
+            format_bytes(layer["band_bytes"] + layer["halo_bytes"]),
+            format_seconds(layer["predicted_seconds"]),
+            _notes(layer),
+        )
+        for layer in layers
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell.rjust(widths[i]) if i in _RIGHT_ALIGNED else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        )
+        yield "  ".join(cells).rstrip()
+
+
+def _stage(stage: Summary) -> Iterator[str]:
+    if arrival := stage["arrival"]:
+        if arrival["moved_bytes"]:
+            yield (
+                f"repartitions from {arrival['arriving_split']} to {stage['split']}: "
+                f"{format_bytes(arrival['moved_bytes'])}, {format_seconds(arrival['seconds'])}"
+            )
+        else:
+            yield f"keeps the arriving split ({arrival['arriving_split']})"
+    if stage["region"]:
+        yield f"reads and writes regions of {format_shape(stage['region'])}"
+    if stage["recomputes"]:
+        yield f"recomputes {_names(stage['recomputes'])} instead of storing"
+    yield from _table(stage["layers"])
+    if stage["stores"]:
+        stores = [f"{image['name']} ({format_bytes(image['bytes'])})" for image in stage["stores"]]
+        yield f"stores {_names(stores)}"
+    for other in stage["alternatives"]:
+        yield (
+            f"alternative: {describe_threads(other)}, {describe_bands(other)}: "
+            f"{format_seconds(other['predicted_seconds'])}, {format_bytes(other['workspace_bytes'])}"
+        )
+
+
+def format_report(plan: Summary) -> str:
+    whole = plan["layer_by_layer_bytes"]
+    lines = [
+        f"plan       {describe_arrays(plan)}",
+        f"machine    {Machine.from_dict(plan['machine'])}",
+        f"workspace  {format_bytes(plan['workspace_bytes'])} "
+        f"(limit {format_bytes(plan['memory_limit'])})"
+        + (f"; layer by layer would need {format_bytes(whole)}" if whole else ""),
+        f"beside it  weights {format_bytes(plan['weight_bytes'])}, "
+        f"output {format_bytes(plan['output_bytes'])}",
+        f"predicted  {format_seconds(plan['predicted_seconds'])} on "
+        f"{count(plan['threads'], 'thread')}, bound by {plan['binding_limit']}",
+    ]
+    for number, stage in enumerate(plan["stages"], 1):
+        lines += [
+            "",
+            f"stage {number}: {describe_bands(stage)}, {describe_threads(stage)}: "
+            f"{format_seconds(stage['predicted_seconds'])}, {format_bytes(stage['workspace_bytes'])}",
+            *(f"  {line}" for line in _stage(stage)),
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,84 @@
+"""Build the Cython modules: the runtime once, the kernels once per instruction set."""
+
+import os
+import platform
+import sysconfig
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+STAGING = Path("build/pxd")
+RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program"]
+
+# A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
+# because the kernels spell out each fused multiply-add: no bit depends on the optimiser.
+FLAGS = ["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wno-attributes"]
+X86_FLAGS = {
+    "avx2": ["-mavx2", "-mfma"],
+    "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
+}
+
+
+def stage(source: Path, target: Path) -> str:
+    """Copy a file unless the copy is current, so that an unchanged module is not rebuilt."""
+    if not target.exists() or target.read_bytes() != source.read_bytes():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(source.read_bytes())
+    return str(target)
+
+
+def extensions() -> list[Extension]:
+    # Cython ignores package_dir, so it is shown the declarations under their import names.
+    declarations = sorted(Path("engine").rglob("*.pxd"))
+    for path in declarations:
+        stage(path, STAGING / "rowband" / path)
+    for package in ("rowband", "rowband/engine", "rowband/engine/kernels"):
+        (STAGING / package / "__init__.py").touch()
+
+    def extension(name: str, source: str, flags: list[str]) -> Extension:
+        return Extension(
+            f"rowband.engine.{name}",
+            [stage(Path("engine", source), STAGING / "rowband/engine" / f"{name}.pyx")],
+            include_dirs=["engine"],
+            depends=["engine/simd.h", *map(str, declarations)],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            extra_compile_args=[*FLAGS, *flags, "-pthread"],
+            extra_link_args=["-pthread"],
+        )
+
+    kernel_sets: dict[str, list[str]] = {"baseline": []}
+    if platform.machine().lower() in ("x86_64", "amd64") and "arm64" not in sysconfig.get_platform():
+        kernel_sets |= X86_FLAGS
+    return [
+        *(extension(f"_kernels_{isa}", "_kernels.pyx", flags) for isa, flags in kernel_sets.items()),
+        *(extension(name, f"{name}.pyx", []) for name in RUNTIME_MODULES),
+    ]
+
+
+setup(
+    packages=["rowband", "rowband.engine", "rowband.planner", "rowband.machine"],
+    package_dir={
+        "rowband": "src/rowband",
+        "rowband.engine": "engine",
+        "rowband.planner": "planner",
+        "rowband.machine": "machine",
+    },
+    package_data={"rowband": ["py.typed"], "rowband.engine": ["*.pyi"]},
+    include_package_data=False,
+    ext_modules=cythonize(
+        extensions(),
+        include_path=[str(STAGING)],
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={
+        "bdist_wheel": {"py_limited_api": "cp311"},
+        "build_ext": {"parallel": os.cpu_count() or 1},
+    },
+)

@@ -1,0 +1,65 @@
+"""Convolutional networks on the CPU, band by band: exact, fast and within a memory limit."""
+
+from rowband._activations import Activation, Clip, LeakyReLU, PReLU
+from rowband._convolution import Conv2d, ConvTranspose2d, conv2d
+from rowband._layers import (
+    AvgPool2d,
+    BatchNorm2d,
+    Crop,
+    GlobalAvgPool2d,
+    MaxPool2d,
+    Pad,
+    PixelShuffle,
+    Upsample,
+)
+from rowband._model import Model, Pipeline
+from rowband._network import release_memory
+from rowband._tensors import Input, Tensor, concat, crop_like
+from rowband.machine import Machine
+from rowband.machine.errors import (
+    CapacityError,
+    FormatError,
+    GeometryError,
+    RowbandError,
+    UnsupportedError,
+)
+from rowband.planner import Costs, Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "AvgPool2d",
+    "BatchNorm2d",
+    "CapacityError",
+    "Clip",
+    "Conv2d",
+    "ConvTranspose2d",
+    "Costs",
+    "Crop",
+    "FormatError",
+    "GeometryError",
+    "GlobalAvgPool2d",
+    "Input",
+    "LeakyReLU",
+    "Machine",
+    "MaxPool2d",
+    "Model",
+    "PReLU",
+    "Pad",
+    "Pipeline",
+    "PixelShuffle",
+    "Plan",
+    "RowbandError",
+    "Tensor",
+    "UnsupportedError",
+    "Upsample",
+    "concat",
+    "conv2d",
+    "crop_like",
+    "release_memory",
+]
+
+# Pickles and tracebacks then name the public place of each class, which will not move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

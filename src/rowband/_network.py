@@ -1,0 +1,168 @@
+"""A graph with its parameters, and the road that every call takes: check, plan, allocate, run."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowband._arrays import as_input, as_output, check_apart
+from rowband._requests import by_name, limit_bytes, make_request, thread_ceiling
+from rowband._watching import Watcher
+from rowband.engine import _memory
+from rowband.engine._executor import run_whole
+from rowband.engine._program import Program
+from rowband.engine.compilation import compile_plan
+from rowband.engine.streaming import run_streamed
+from rowband.engine.weights import Floats, Parameters
+from rowband.machine.errors import CapacityError, GeometryError, UnsupportedError
+from rowband.machine.limits import this_machine
+from rowband.machine.sizes import format_bytes
+from rowband.machine.system import available_memory
+from rowband.planner.graph import Graph
+from rowband.planner.plan import Plan
+from rowband.planner.planning import make_plan
+
+FLOAT32 = np.dtype(np.float32)
+
+_CACHED_CALLS = 32
+
+# Results in this range are aligned to cache lines and reuse the memory of freed ones.
+_SHELVED_RESULT_BYTES = range(64 << 10, 64 << 20)
+
+# A call that allocates more than this, or than a quarter of the memory, asks what is free now.
+_LARGE_ALLOCATION_BYTES = 256 << 20
+
+
+class Options(NamedTuple):
+    threads: Any = None
+    memory_limit: Any = None
+    out: Any = None
+    channels_last: bool = False
+    progress: Callable[[int, int], object] | None = None
+    plan: Plan | None = None
+
+
+class Shortcut(NamedTuple):
+    """All that a repeated call on one plain array needs."""
+
+    program: Program
+    output_shape: tuple[int, ...]
+    output_bytes: int
+
+
+def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
+    if size_bytes in _SHELVED_RESULT_BYTES:
+        return np.ndarray(shape, FLOAT32, _memory.results.take(size_bytes))
+    return np.empty(shape, FLOAT32)
+
+
+def release_memory() -> None:
+    """Give back the spare workspaces and result buffers that are kept for the next call."""
+    _memory.workspaces.clear()
+    _memory.results.clear()
+
+
+def _remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
+    # Each operation on the dict is atomic, so callers on other threads need no lock.
+    for stale in list(cache)[: max(len(cache) + 1 - _CACHED_CALLS, 0)]:
+        cache.pop(stale, None)
+    cache[key] = value
+
+
+def _is_large(size_bytes: int) -> bool:
+    return size_bytes > min(_LARGE_ALLOCATION_BYTES, this_machine().memory_bytes // 4)
+
+
+def _check_memory(plan: Plan, output_bytes: int) -> None:
+    needed = output_bytes + plan.workspace_bytes
+    if _is_large(needed) and needed > (available := available_memory()):
+        advice = "pass a memmap or a zarr array as out" if output_bytes else "set a memory_limit"
+        raise CapacityError(
+            f"the output {plan.output_shape} and the workspace need {format_bytes(needed)}, but "
+            f"{format_bytes(available)} is available; {advice}"
+        )
+
+
+class Network:
+    def __init__(self, graph: Graph, parameters: list[Parameters]) -> None:
+        self.graph, self.parameters = graph, parameters
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._programs: dict[Plan, Program] = {}
+
+    def _check_plan(self, plan: Plan, inputs: Sequence[Any], options: Options) -> None:
+        if not isinstance(plan, Plan):
+            raise TypeError(f"plan must come from plan(), not be {type(plan).__name__}")
+        if plan._graph is not self.graph and plan._graph != self.graph:
+            raise GeometryError("the plan was made for another network; call this one's plan()")
+        shapes = [tuple(array.shape) for array in inputs]
+        if shapes != list(plan.input_shapes.values()):
+            raise GeometryError(f"the plan is for input {plan.input_shapes}, not for {shapes}")
+        if options.channels_last and not plan._request.channels_last:
+            raise GeometryError("channels_last=True, but the plan was made without it")
+        here, there = this_machine(), plan.machine
+        if (here.architecture, here.isa) != (there.architecture, there.isa):
+            raise UnsupportedError(
+                f"the plan is for {there.architecture} {there.isa}, but this process runs "
+                f"{here.architecture} {here.isa}; plan again without machine="
+            )
+        if plan.threads > (thread_ceiling(options.threads) or math.inf):
+            raise GeometryError(f"threads={options.threads}, but the plan uses {plan.threads}")
+        if plan.workspace_bytes > (limit_bytes(options.memory_limit) or math.inf):
+            raise CapacityError(
+                f"memory_limit={options.memory_limit!r}, but the plan needs "
+                f"{format_bytes(plan.workspace_bytes)}; plan again with that limit"
+            )
+
+    def _plan_call(self, inputs: Sequence[Any], streamed: bool, options: Options) -> Plan:
+        if options.plan is not None:
+            self._check_plan(options.plan, inputs, options)
+            return options.plan
+        shapes = tuple(tuple(array.shape) for array in inputs)
+        settings = (
+            thread_ceiling(options.threads),
+            limit_bytes(options.memory_limit),
+            bool(options.channels_last),
+            streamed,
+        )
+        plan = self._plans.get((shapes, settings))
+        if plan is None:
+            named = dict(zip(self.graph.input_names, shapes, strict=True))
+            plan = make_plan(self.graph, make_request(named, *settings))
+            _remember(self._plans, (shapes, settings), plan)
+        return plan
+
+    def _program(self, plan: Plan) -> Program:
+        program = self._programs.get(plan)
+        if program is None:
+            program = compile_plan(plan, self.parameters)
+            _remember(self._programs, plan, program)
+        return program
+
+    def call(self, x: Any, options: Options, shortcut_key: Hashable = None) -> list[Any]:
+        """With a key, the call is remembered as a shortcut, if it needs no check the next time."""
+        graph = self.graph
+        given = by_name(x, graph.input_names, "the input")
+        inputs = [as_input(*pair) for pair in zip(given, graph.input_names, strict=True)]
+        results = [] if options.out is None else by_name(options.out, graph.output_names, "out")
+        streamed = not all(isinstance(array, np.ndarray) for array in (*inputs, *results))
+        plan = self._plan_call(inputs, streamed, options)
+        shapes = list(plan.output_shapes.values())
+        outputs = [as_output(out, "out", shape) for out, shape in zip(results, shapes, strict=False)]
+        check_apart(inputs, outputs)
+        watcher = Watcher(plan, (*inputs, *outputs), options.progress)
+        _check_memory(plan, 0 if outputs else plan.output_bytes)
+
+        program = self._program(plan)
+        if not outputs:
+            results = outputs = [new_result(shape, 4 * math.prod(shape)) for shape in shapes]
+        if streamed:
+            run_streamed(plan, program, (*inputs, *outputs), watcher.on_pause)
+        else:
+            run_whole(program, inputs, outputs, watcher.on_pause)
+        watcher.finish()
+        simple = len(shapes) == 1 and not _is_large(plan.output_bytes + plan.workspace_bytes)
+        if shortcut_key is not None and simple and watcher.on_pause is None:
+            _remember(self.shortcuts, shortcut_key, Shortcut(program, shapes[0], plan.output_bytes))
+        return results

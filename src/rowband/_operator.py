@@ -1,0 +1,116 @@
+"""What layers and models share: they are called, planned and pickled alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowband._network import FLOAT32, Network, Options, new_result
+from rowband._requests import by_name, make_request
+from rowband._tensors import Tensor, as_tensors
+from rowband.engine._executor import run_whole
+from rowband.machine.documents import FilePath
+from rowband.machine.errors import FormatError
+from rowband.machine.limits import Machine
+from rowband.planner.costs import Costs
+from rowband.planner.plan import Plan
+from rowband.planner.planning import make_plan
+
+_PICKLE_VERSION = 1
+
+
+def pickled(**state: Any) -> dict[str, Any]:
+    return {"version": _PICKLE_VERSION, **state}
+
+
+def check_pickle_version(state: Mapping[str, Any]) -> None:
+    if state.get("version") != _PICKLE_VERSION:
+        raise FormatError(
+            f"pickle format version {state.get('version')!r} is unknown; this release reads "
+            f"version {_PICKLE_VERSION}"
+        )
+
+
+def _is_symbolic(x: Any) -> bool:
+    if isinstance(x, Mapping):
+        x = list(x.values())
+    return isinstance(x[0] if isinstance(x, list | tuple) and x else x, Tensor)
+
+
+class Operator(ABC):
+    _built: Network | None = None
+
+    @abstractmethod
+    def _build(self) -> Network: ...
+
+    @abstractmethod
+    def _apply(self, inputs: Sequence[Tensor]) -> Any:
+        """Extend a graph. Returns a tensor, or a tuple of them."""
+
+    @property
+    def _input_names(self) -> Sequence[str]:
+        return ("input",)
+
+    @property
+    def _network(self) -> Network:
+        if self._built is None:
+            self._built = self._build()
+        return self._built
+
+    def __call__(
+        self,
+        x: Any,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        out: Any = None,
+        channels_last: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        plan: Plan | None = None,
+    ) -> Any:
+        """Run on an array, or extend the graph if `x` is one of its tensors.
+
+        `x` is CHW or NCHW (HWC or NHWC with `channels_last`), or a dict or list of several inputs.
+        The result is float32 in the same axis order, or `out`; several outputs come as a tuple.
+        `threads` and `memory_limit` are ceilings that never change the result. `progress` is
+        called with (done, total). `plan` runs a plan made earlier, once it is checked.
+        """
+        key = None
+        if type(x) is np.ndarray and x.dtype is FLOAT32 and out is progress is plan is None:
+            # The types are part of the key because True and 1.0 equal 1, yet are refused.
+            key = x.shape, threads, type(threads), memory_limit, type(memory_limit), channels_last
+            try:
+                shortcut = (self._built or self._network).shortcuts.get(key)
+            except TypeError:
+                shortcut = key = None
+            if shortcut is not None:
+                program, shape, size_bytes = shortcut
+                result = new_result(shape, size_bytes)
+                run_whole(program, (x,), (result,))
+                return result
+        elif _is_symbolic(x):
+            return self._apply(as_tensors(by_name(x, self._input_names, "the input"), "the inputs"))
+        options = Options(threads, memory_limit, out, channels_last, progress, plan)
+        results = self._network.call(x, options, key)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def plan(
+        self,
+        shape: Sequence[int] | Mapping[str, Sequence[int]],
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        machine: Machine | FilePath | None = None,
+        costs: Costs | FilePath | None = None,
+        channels_last: bool = False,
+        *,
+        streamed: bool = False,
+    ) -> Plan:
+        """A dry run from the input's shape, or a dict of shapes: no array is allocated.
+
+        `streamed` plans for arrays that are read or written by slices, such as zarr's.
+        """
+        graph = self._network.graph
+        shapes = by_name(shape, graph.input_names, "shape")
+        named = dict(zip(graph.input_names, shapes, strict=True))
+        request = make_request(named, threads, memory_limit, channels_last, streamed, machine, costs)
+        return make_plan(graph, request)

@@ -1,0 +1,112 @@
+"""What tests build on: random data, small networks, forced kernels and other processes."""
+
+import contextlib
+import dataclasses
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import rowband as rb
+from rowband._requests import make_request
+from rowband.planner import kernels, planning
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def conv(inputs, outputs, size=3, seed=0, **options):
+    """A layer that roughly keeps the scale of its input."""
+    per_group = inputs // options.get("groups", 1)
+    weight = noise(outputs, per_group, size, size, seed=seed) * np.sqrt(1.5 / (per_group * size**2))
+    return rb.Conv2d(weight, noise(outputs, seed=seed) / 10, **{"padding": size // 2, **options})
+
+
+def chain(channels=16, depth=4, ends=3):
+    widths = [ends, *[channels] * (depth - 1), ends]
+    return rb.Pipeline(
+        conv(a, b, seed=i, activation="relu" if i < depth - 1 else None)
+        for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))
+    )
+
+
+def unet(levels=2):
+    x = rb.Input(3)
+    y, skips = conv(3, 8, activation="relu")(x), []
+    for _ in range(levels):
+        skips.append(y)
+        y = conv(8, 8, activation="relu")(rb.MaxPool2d(2)(y))
+    for skip in reversed(skips):
+        y = conv(16, 8, activation="relu")(rb.concat([rb.Upsample(2)(y), skip]))
+    return rb.Model(x, conv(8, 1, 1)(y))
+
+
+def squeeze_excite(channels=32):
+    x = rb.Input(3)
+    y = conv(channels, channels, activation="relu")(conv(3, channels, activation="relu")(x))
+    gate = conv(channels, 8, 1, activation="relu")(rb.GlobalAvgPool2d()(y))
+    return rb.Model(x, conv(channels, 3)(y * conv(8, channels, 1, activation="sigmoid")(gate)))
+
+
+def machine(**changes):
+    return dataclasses.replace(rb.Machine.detect(), **{"memory_bytes": 16 << 30, **changes})
+
+
+def other_plans(net, shape, most, seed=0, threads=3, **options):
+    """Some of the schedules that the planner considered, on more cores than this machine may have."""
+    graph = net._network.graph
+    shapes = shape if isinstance(shape, dict) else {graph.input_names[0]: shape}
+    request = make_request(shapes, threads, machine=machine(cores=threads), **options)
+    plans = planning.candidate_plans(graph, request)
+    order = np.random.default_rng(seed).permutation(len(plans))
+    return [plans[i]() for i in order[:most]]
+
+
+@contextlib.contextmanager
+def only_kernel(kernel, tile=0):
+    """Within this, new layers use one kernel. It must be able to compute them."""
+    offered = kernels.convolution_options
+
+    def options(step, isa):
+        return [s for s in offered(step, isa) if (s.kernel, s.method.tile) == (kernel, tile)]
+
+    planning.make_plan.cache_clear()
+    try:
+        with mock.patch.object(kernels, "convolution_options", options):
+            yield
+    finally:
+        planning.make_plan.cache_clear()
+
+
+def run_python(code, *arguments, succeed=True, **environment):
+    """Run code in a fresh interpreter that has np, rb and this module's names."""
+    prelude = "import numpy as np, rowband as rb\nfrom scaffold import *\n"
+    result = subprocess.run(
+        [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests/support"), **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert (result.returncode == 0) == succeed, result.stdout + result.stderr
+    return result.stdout if succeed else result.stderr
+
+
+def resident_bytes(field="VmRSS"):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+
+
+def peak_growth(action):
+    """How far the process's resident memory rises while an action runs."""
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes()
+    action()
+    return resident_bytes("VmHWM") - before
