@@ -1,0 +1,179 @@
+"""Each engine as a function from a float32 NCHW array to a new one, with its weights prepared."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from workloads import POOL, Case
+
+Runner = Callable[[Any], Any]
+
+
+def rowband_model(case: Case) -> Any:
+    import rowband as rb
+
+    return rb.Pipeline(
+        rb.MaxPool2d(2)
+        if c is POOL
+        else rb.Conv2d(
+            *c.parameters(seed), c.stride, c.padding, c.dilation, c.groups,
+            activation="relu" if c.relu else None,
+        )
+        for seed, c in enumerate(case.layers)
+    )  # fmt: skip
+
+
+def rowband(case: Case, threads: int) -> Runner:
+    model = rowband_model(case)
+    return lambda x: model(x, threads)
+
+
+def rowband_one_shot(case: Case, threads: int) -> Runner:
+    """`conv2d`, which checks and reorders the weights on every call."""
+    import rowband as rb
+
+    (c,) = case.layers
+    arguments = *c.parameters(0), c.stride, c.padding, c.dilation, c.groups
+    return lambda x: rb.conv2d(x, *arguments, activation="relu" if c.relu else None, threads=threads)
+
+
+def _torch(case: Case, threads: int, channels_last: bool) -> Runner:
+    import torch
+    from torch.nn import functional
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    tensors = {}
+    for seed, c in enumerate(case.layers):
+        if c is not POOL:
+            weight, bias = map(torch.from_numpy, c.parameters(seed))
+            tensors[seed] = weight.contiguous(memory_format=layout), bias
+
+    def run(x: Any) -> Any:
+        y = torch.from_numpy(x).contiguous(memory_format=layout)
+        for seed, c in enumerate(case.layers):
+            if c is POOL:
+                y = functional.max_pool2d(y, 2)
+                continue
+            y = functional.conv2d(y, *tensors[seed], c.stride, c.padding, c.dilation, c.groups)
+            if c.relu:
+                y.relu_()
+        return y.contiguous().numpy()
+
+    return run
+
+
+def _onnx_bytes(case: Case) -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
+
+    nodes, weights = [], []
+
+    def add(kind: str, *more_inputs: str, **attributes: Any) -> None:
+        inputs = [f"t{len(nodes)}", *more_inputs]
+        nodes.append(helper.make_node(kind, inputs, [f"t{len(nodes) + 1}"], **attributes))
+
+    for seed, c in enumerate(case.layers):
+        if c is POOL:
+            add("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
+            continue
+        names = f"weight{seed}", f"bias{seed}"
+        weights += map(numpy_helper.from_array, c.parameters(seed), names)
+        add(
+            "Conv", *names, kernel_shape=[c.size] * 2, strides=[c.stride] * 2,
+            pads=[c.padding] * 4, dilations=[c.dilation] * 2, group=c.groups,
+        )  # fmt: skip
+        if c.relu:
+            add("Relu")
+    source = helper.make_tensor_value_info("t0", TensorProto.FLOAT, case.shape)
+    result = helper.make_tensor_value_info(f"t{len(nodes)}", TensorProto.FLOAT, [None] * 4)
+    graph = helper.make_graph(nodes, "case", [source], [result], weights)
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
+
+def onnxruntime(case: Case, threads: int) -> Runner:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    session = ort.InferenceSession(_onnx_bytes(case), options, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {"t0": x})[0]
+
+
+def openvino(case: Case, threads: int) -> Runner:
+    import openvino as ov
+
+    core = ov.Core()
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    model = core.compile_model(core.read_model(_onnx_bytes(case)), "CPU", settings)
+    request = model.create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
+
+
+def ncnn(case: Case, threads: int) -> Runner:
+    import ncnn as library
+
+    _, channels, height, width = case.shape
+    lines, blobs = [f"Input t0 0 1 t0 0={width} 1={height} 2={channels}"], []
+    for seed, c in enumerate(case.layers):
+        wiring = f"layer{seed} 1 1 t{seed} t{seed + 1}"
+        if c is POOL:
+            lines.append(f"Pooling {wiring} 0=0 1=2 2=2 5=1")
+            continue
+        weight, bias = c.parameters(seed)
+        kind, groups = ("ConvolutionDepthWise", f" 7={c.groups}") if c.groups > 1 else ("Convolution", "")
+        lines.append(
+            f"{kind} {wiring} 0={c.outputs} 1={c.size} 2={c.dilation} 3={c.stride} 4={c.padding} "
+            f"5=1 6={weight.size}{groups} 9={int(c.relu)}"
+        )
+        blobs += [bytes(4), weight.tobytes(), bias.tobytes()]
+    net = library.Net()
+    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
+    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage", "bf16_packed"):
+        if hasattr(net.opt, f"use_{option}"):
+            setattr(net.opt, f"use_{option}", False)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "param").write_text(f"7767517\n{len(lines)} {len(lines)}\n" + "\n".join(lines) + "\n")
+        Path(folder, "bin").write_bytes(b"".join(blobs))
+        if net.load_param(f"{folder}/param") or net.load_model(f"{folder}/bin"):
+            raise RuntimeError("ncnn could not load the case")
+
+    def run_one(image: Any) -> Any:
+        # A Mat's planes start on 16 bytes, so it can share only arrays whose planes do.
+        mat = library.Mat(image)
+        with net.create_extractor() as extractor:
+            extractor.input("t0", mat.clone() if height * width % 4 else mat)
+            return np.asarray(extractor.extract(f"t{len(case.layers)}")[1])
+
+    return lambda x: run_one(x[0])[None] if len(x) == 1 else np.stack([run_one(i) for i in x])
+
+
+def _scipy(case: Case, function: str) -> Runner:
+    from scipy import signal
+
+    weight, bias = case.layers[0].parameters(0)
+    kernel, convolve = weight[0, 0, ::-1, ::-1].copy(), getattr(signal, function)
+    return lambda x: (convolve(x[0, 0], kernel, "same") + bias)[None, None]
+
+
+PEERS: dict[str, Callable[[Case, int], Runner]] = {
+    "onnxruntime": onnxruntime,
+    "openvino": openvino,
+    "torch": lambda case, threads: _torch(case, threads, False),
+    "torch nhwc": lambda case, threads: _torch(case, threads, True),
+    "ncnn": ncnn,
+}
+SCIPY: dict[str, Callable[[Case, int], Runner]] = {
+    function: lambda case, _, function=function: _scipy(case, function)
+    for function in ("convolve2d", "fftconvolve", "oaconvolve")
+}
+ENGINES = {"rowband": rowband, "rowband one-shot": rowband_one_shot, **PEERS, **SCIPY}
