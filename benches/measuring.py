@@ -8,14 +8,22 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 
-def median_seconds(action: Callable[[], object], budget: float = 0.06, least: int = 1) -> float:
+def median_seconds(action: Callable[[], object], budget: float = 0.06) -> float:
     """Of as many calls as fit in the budget."""
     times, end = [], time.perf_counter() + budget
-    while len(times) < least or time.perf_counter() < end:
+    while not times or time.perf_counter() < end:
         start = time.perf_counter()
         action()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
+
+
+def best_seconds(
+    actions: Sequence[Callable[[], object]], rounds: int, budget: float = 0.06
+) -> list[float]:
+    """Each action's best round median, with the actions taking turns."""
+    times = [[median_seconds(action, budget) for action in actions] for _ in range(rounds)]
+    return [min(each) for each in zip(*times, strict=True)]
 
 
 def _status_bytes(field: str) -> int:

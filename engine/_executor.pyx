@@ -83,8 +83,8 @@ cdef void compute_part(void* context, i64 part, bint _on_caller) noexcept nogil:
         job.step.kernel(&job)
 
 
-cdef inline const Array* destination(const Work* work, const Step* step) noexcept nogil:
-    return &work.arrays[work.stage.steps[step.sole_store].array] if step.sole_store >= 0 else NULL
+cdef inline const Array* home_of(const Work* work, const Step* step) noexcept nogil:
+    return &work.arrays[step.home] if step.home >= 0 else NULL
 
 
 cdef void advance(Lane* lane, i64 index) noexcept nogil:
@@ -99,12 +99,12 @@ cdef void advance(Lane* lane, i64 index) noexcept nogil:
     job.top, job.bottom = view.done, view.goal
     job.left, job.right = view.span[X].start, view.span[X].end
     if not step.is_store and not bands.place_rows(
-        step, view, lane.memory, destination(work, step), job.image
+        step, view, lane.memory, home_of(work, step), job.image
     ):
         atomic_swap(&work.stopped, BY_BOUNDS)
         return
     view.done = view.goal
-    if step.is_store and job.out.in_place:
+    if job.out.in_place and (step.is_store or step.is_load):
         return
     run_parts(compute_part, NULL, lane, job.parts)
     if step.activation.kind == NUMPY_FUNCTION and job.left < job.right:
@@ -121,14 +121,14 @@ cdef void compute_piece(Lane* lane, const i64* start, const i64* end) noexcept n
     cdef const Array* array
     cdef i64 rows = stage.band_rows, index, reached = start[Y], band_end = end[Y]
     for index in range(stage.step_count):
-        array = destination(work, &stage.steps[index])
+        array = home_of(work, &stage.steps[index])
         views[index].in_place = (
             array != NULL and bands.fits_in_place(&stage.steps[index], array, work.lanes)
         )
     bands.find_spans(stage, views, Y, start[Y], end[Y])
     bands.find_spans(stage, views, X, start[X], end[X])
     for index in range(stage.step_count):
-        array = destination(work, &stage.steps[index])
+        array = home_of(work, &stage.steps[index])
         if not bands.open_view(stage, &stage.steps[index], &views[index], lane.memory, array):
             atomic_swap(&work.stopped, BY_BOUNDS)
     if rows:

@@ -6,6 +6,7 @@ from rowband.engine.kernels.depthwise cimport convolve_depthwise
 from rowband.engine.kernels.direct cimport convolve_direct, direct_scratch_bytes
 from rowband.engine.kernels.elementwise cimport combine
 from rowband.engine.kernels.reorder cimport Filters, reorder_filters
+from rowband.engine.kernels.stencil cimport convolve_stencil
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
 from rowband.engine.simd cimport KERNEL_MODE, LANES, REGISTERS, get_mode, set_mode
 from rowband.engine.structs cimport Step
@@ -21,6 +22,7 @@ addresses = {
     "gemm": <size_t>&convolve_direct,
     "planar": <size_t>&convolve_direct,
     "depthwise": <size_t>&convolve_depthwise,
+    "stencil": <size_t>&convolve_stencil,
     "elementwise": <size_t>&combine,
     "max_pool": <size_t>&sampling.max_pool,
     "avg_pool": <size_t>&sampling.average_pool,

@@ -74,10 +74,11 @@ cdef void lower_step(Program program, Step* step, scheduled, attached, kernels) 
     step.channels, step.input_channels = planned.shape.channels, planned.input_channels
     step.groups = planned.groups
     step.buffer = scheduled.buffer._asdict()
-    step.planar, step.is_store = planned.layout == "planar", planned.kernel == "store"
+    step.planar = planned.layout == "planar"
+    step.is_load, step.is_store = planned.kernel == "load", planned.kernel == "store"
     step.by_channels, step.has_residual = scheduled.by_channels, planned.has_residual
     step.mode, step.fill = MODES[planned.mode], planned.fill
-    step.array, step.sole_store = scheduled.array, scheduled.sole_store
+    step.array, step.home = scheduled.array, scheduled.home
     step.tile, step.panel_channels = planned.method.tile, planned.method.panel_channels
     step.block_sites, step.block_terms = scheduled.block_sites, planned.method.block_terms
     step.weights = attach(program, attached.weights)

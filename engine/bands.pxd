@@ -105,10 +105,14 @@ cdef inline bint set_goals(const Stage* stage, View* views, i64 band_end) noexce
 
 
 cdef inline bint fits_in_place(const Step* step, const Array* array, i64 lanes) noexcept nogil:
-    """Whether a step's kernel can write the array directly."""
+    """Whether a step's rows can be the array's own. Kernels write interleaved rows in vectors."""
     if step.planar:
+        # Lines a multiple of 1 KiB apart crowd a few cache sets, which a copy avoids.
+        if step.is_load and array.row_stride % 1024 == 0:
+            return False
         return array.plain and array.pixel_stride == 4
-    return array.plain and array.channel_stride == 4 and (array.padded or step.channels % lanes == 0)
+    cdef bint whole_vectors = array.padded or step.channels % lanes == 0
+    return array.plain and array.channel_stride == 4 and (whole_vectors or step.is_load)
 
 
 cdef inline bint open_view(

@@ -44,8 +44,15 @@ typedef int32_t mask __attribute__((vector_size(LANES * 4)));
 HELPER vec splat(float x) { return x - (vec){0}; }
 HELPER vec load(const float *p) { return *(const loose_vec *)p; }
 HELPER void store(float *p, vec v) { *(loose_vec *)p = v; }
-HELPER void prefetch(const void *p) { __builtin_prefetch(p, 0, 3); }
 HELPER void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
+
+/* p + n, hidden from the optimiser. In an unrolled loop it would otherwise work out every address
+ * beforehand and spill them all, which costs more than the additions. */
+HELPER float *bump(const float *p, int64_t n) {
+    p += n;
+    __asm__ volatile("" : "+r"(p));
+    return (float *)p;
+}
 
 /* a < b ? yes : no, lane by lane. */
 HELPER vec where_less(vec a, vec b, vec yes, vec no) {
@@ -71,8 +78,16 @@ HELPER vec at_most(vec v, vec high) { return vminq_f32(v, high); }
 /* The larger, or NaN if either is. */
 HELPER vec maximum(vec a, vec b) { return (vec)((mask)at_least(a, b) | (b != b)); }
 
-/* load_first and store_first touch n <= LANES floats and no byte beyond them. */
+HELPER int within_lanes(int64_t n) { return n < 0 ? 0 : n > LANES ? LANES : (int)n; }
+
+/* load_first and store_first touch the first n <= LANES floats, and load_lanes those of a range.
+ * No other byte is touched, and lanes that are not loaded are zero. */
 #if LANES == 16
+typedef __mmask16 lane_range;
+HELPER lane_range lanes_between(int64_t first, int64_t last) {
+    return ((1 << within_lanes(last)) - 1) & -(1 << within_lanes(first));
+}
+HELPER vec load_lanes(const float *p, lane_range r) { return _mm512_maskz_loadu_ps(r, p); }
 HELPER vec fmadd(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 HELPER int any_nan(vec v) { return _mm512_cmp_ps_mask(v, v, _CMP_UNORD_Q) != 0; }
 HELPER vec load_first(const float *p, int64_t n) { return _mm512_maskz_loadu_ps((1 << n) - 1, p); }
@@ -83,6 +98,11 @@ HELPER vec even_lanes(vec a, vec b) {
 }
 #elif LANES == 8
 HELPER __m256i first_lanes(int64_t n) { return (__m256i)((mask){0, 1, 2, 3, 4, 5, 6, 7} < (int)n); }
+typedef __m256i lane_range;
+HELPER lane_range lanes_between(int64_t first, int64_t last) {
+    return first_lanes(within_lanes(last)) & ~first_lanes(within_lanes(first));
+}
+HELPER vec load_lanes(const float *p, lane_range r) { return _mm256_maskload_ps(p, r); }
 HELPER vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 HELPER int any_nan(vec v) { return _mm256_movemask_ps((vec)(v != v)); }
 HELPER vec load_first(const float *p, int64_t n) {
@@ -103,9 +123,15 @@ HELPER int any_nan(vec v) { return _mm_movemask_ps((vec)(v != v)); }
 HELPER vec fmadd(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 HELPER int any_nan(vec v) { return vmaxvq_u32((uint32x4_t)(v != v)) != 0; }
 #endif
-HELPER vec load_first(const float *p, int64_t n) {
-    return n == LANES ? load(p) : (vec){n > 0 ? p[0] : 0, n > 1 ? p[1] : 0, n > 2 ? p[2] : 0, 0};
+typedef int lane_range;
+HELPER lane_range lanes_between(int64_t first, int64_t last) {
+    return ((1 << within_lanes(last)) - 1) & -(1 << within_lanes(first));
 }
+HELPER vec load_lanes(const float *p, lane_range r) {
+    if (__builtin_expect(r == 15, 1)) return load(p);
+    return (vec){r & 1 ? p[0] : 0, r & 2 ? p[1] : 0, r & 4 ? p[2] : 0, r & 8 ? p[3] : 0};
+}
+HELPER vec load_first(const float *p, int64_t n) { return load_lanes(p, (1 << n) - 1); }
 HELPER void store_first(float *p, vec v, int64_t n) {
     if (n == LANES) { store(p, v); return; }
     if (n > 0) p[0] = v[0];

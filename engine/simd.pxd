@@ -4,6 +4,7 @@ from libc.stdint cimport int64_t, uint64_t
 
 cdef extern from "simd.h" nogil:
     ctypedef float vec
+    ctypedef int lane_range
     ctypedef void inlined
     ctypedef void outlined
 
@@ -14,9 +15,11 @@ cdef extern from "simd.h" nogil:
     vec splat(float x)
     vec load(const float* p)
     vec load_first(const float* p, int64_t n)
+    lane_range lanes_between(int64_t first, int64_t last)
+    vec load_lanes(const float* p, lane_range lanes)
     void store(float* p, vec v)
     void store_first(float* p, vec v, int64_t n)
-    void prefetch(const void* p)
+    float* bump(const float* p, int64_t n)
     void prefetch_far(const void* p)
 
     vec fmadd(vec a, vec b, vec c)

@@ -116,7 +116,7 @@ cdef struct View:
     i64 pixel_stride, channel_stride
     Span span[2]
     i64 done, goal, keep, ring_slot
-    bint in_place  # the rows are those of the destination array
+    bint in_place  # the rows are those of its home array
 
 
 cdef struct Job
@@ -132,11 +132,11 @@ cdef struct Step:
     Axis axis[2]
     Window window[2]
     Buffer buffer
-    bint planar, is_store, by_channels, has_residual
+    bint planar, is_load, is_store, by_channels, has_residual
     Mode mode
     float fill
     i64 array  # the slot of the array read or written, or -1
-    i64 sole_store  # the step that stores this image, if no other step reads it, or -1
+    i64 home  # the slot of an array that may serve as this image's rows, or -1
     i64 tile, panel_channels, block_sites, block_terms
     const float* weights
     const float* raw_weights

@@ -11,7 +11,7 @@ from rowband.engine.kernel_set import kernels
 from rowband.machine.isa import Isa
 from rowband.planner.geometry import round_up
 from rowband.planner.kernels import packed_bytes
-from rowband.planner.steps import Step
+from rowband.planner.steps import PLANAR, Step
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -94,7 +94,7 @@ class Parameters:
             filters.shape,
             1 if step.kernel == "depthwise" else step.groups,
             step.method.panel_channels,
-            1 if step.kernel == "planar" else _ISA.lanes,
+            1 if step.layout == PLANAR else _ISA.lanes,
             step.method.tile,
         )
         return Attachment(Held(packed.address, packed), raw if step.method.tile else None, bias)

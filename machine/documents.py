@@ -51,6 +51,15 @@ def read_document(path: FilePath) -> object:
         raise FormatError(f"{os.fspath(path)} cannot be read as JSON: {error}") from error
 
 
+def check_writable(path: FilePath) -> None:
+    """For work that should not begin if its result cannot be saved."""
+    target = os.path.realpath(path)
+    if os.path.isdir(target):
+        raise IsADirectoryError(f"{target} is a folder; name a file")
+    if not os.access(os.path.dirname(target), os.W_OK):
+        raise OSError(f"{target} cannot be written: its folder is missing or read-only")
+
+
 def write_text(path: FilePath, text: str) -> None:
     """Replace a file whole, so that a failed write leaves the old one."""
     target = os.path.realpath(path)

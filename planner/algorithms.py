@@ -48,6 +48,19 @@ def _seconds(step: Step, machine: Machine, other_weight_bytes: int) -> float:
     return effort.seconds + first + (passes - 1) * later
 
 
+def _arrival_seconds(step: Step, earlier: list[Step], machine: Machine) -> float:
+    """To bring a step's inputs into the layouts that it reads."""
+    seconds = 0.0
+    for position, operand in enumerate(step.inputs):
+        source = earlier[operand.source]
+        if source.layout != step.layout_of_input(position):
+            seconds += transpose_seconds(source.shape, machine.vectors.lanes, _PRICES)
+        elif source.kernel == "input" and not kernels.reads_in_place(step, position):
+            load = source._replace(kernel="load", input_layout=source.layout)
+            seconds += effort_of(load, machine, _PRICES).seconds
+    return seconds
+
+
 def _choose_kernels(network: Network, machine: Machine) -> list[Step]:
     """Shortest path over layouts, looking down the chain of each image's first reader."""
     steps, lanes = network.steps, machine.vectors.lanes
@@ -77,13 +90,9 @@ def _choose_kernels(network: Network, machine: Machine) -> list[Step]:
     for index, options in enumerate(priced):
         later = min(ahead[index].values())
         totals = [
-            seconds + ahead[index][option.layout] - later + sum(
-                change[operand.source]
-                for i, operand in enumerate(option.inputs)
-                if chosen[operand.source].layout != option.layout_of_input(i)
-            )
+            seconds + ahead[index][option.layout] - later + _arrival_seconds(option, chosen, machine)
             for option, seconds in options
-        ]  # fmt: skip
+        ]
         ranking = sorted(range(len(options)), key=totals.__getitem__)
         best = options[ranking[0]][0]
         if best.kernel in CONVOLUTIONS:

@@ -71,6 +71,7 @@ class Axis:
             ceil_div(self.extents[i] * scale.denominator, scale.numerator)
             for i, scale in stores.items()
         )
+        self._finest = max(self.scales)
         self.period = 1
         for step, scale in zip(steps, self.scales, strict=True):
             tile = step.grids[axis].period * scale.denominator
@@ -111,6 +112,10 @@ class Axis:
                 known = needs.get(source)
                 needs[source] = (min(known[0], low), max(known[1], high)) if known else (low, high)
         return held, computed
+
+    def from_finest(self, size: int) -> int:
+        """A size in the finest step's image, in the stage's coordinates."""
+        return ceil_div(size * self._finest.denominator, self._finest.numerator)
 
     def lattice_size(self, size: int) -> int:
         """The nearest size at or above this whose lattice meets few phases of the period."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rowband.planner.geometry import round_up
+from rowband.planner.kernels import reads_in_place
 from rowband.planner.steps import PLANAR, Step, consumers
 
 STEP_STATE_BYTES = 192  # at least the engine's View
@@ -64,6 +65,27 @@ def row_strides(step: Step, columns: int, lanes: int) -> tuple[int, int, int]:
         return 1, channel, _staggered(round_up(channel * step.shape.channels, 16))
     pixel = _staggered(round_up(step.shape.channels, lanes))
     return pixel, 1, _staggered(round_up(pixel * columns, 16))
+
+
+def homes(steps: Sequence[Step]) -> list[int]:
+    """For each step, the load or store whose array may serve as its rows, or -1.
+
+    The engine then skips that copy, if the array turns out to be float32 in the step's layout.
+    """
+    found = []
+    for index, (step, readers) in enumerate(zip(steps, consumers(steps), strict=True)):
+        if step.kernel == "load":
+            direct = all(
+                reads_in_place(steps[reader], position)
+                for reader in readers
+                for position, operand in enumerate(steps[reader].inputs)
+                if operand.source == index
+            )
+            found.append(index if direct else -1)
+        else:
+            only_stored = len(readers) == 1 and steps[readers[0]].kernel == "store"
+            found.append(readers[0] if only_stored else -1)
+    return found
 
 
 def share_slots(steps: Sequence[Step], sizes: Sequence[float]) -> list[int]:

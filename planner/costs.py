@@ -18,30 +18,32 @@ class Costs:
     predicted time is linear in the prices, which is what lets calibration fit them.
     """
 
-    fma: float = 1.65e-10  # vector multiply-add in a register tile
-    planar_load: float = 1.5e-10  # unaligned vector load of the planar kernel
-    depthwise_fma: float = 2.5e-10  # vector multiply-add of the depthwise kernel
-    tile_vector: float = 4.0e-10  # vector of sums started and written by a register tile
-    site: float = 1.0e-9  # pointer set up for a register tile
-    transform: float = 9.0e-10  # vector of a Winograd plane, transformed in or out
-    move_vector: float = 5.0e-10  # vector copied, pooled or combined
-    transpose_vector: float = 1.2e-9  # vector moved between planar and interleaved rows
+    fma: float = 1.3e-10  # vector multiply-add in a register tile
+    planar_load: float = 1.1e-10  # unaligned vector load of the planar kernel
+    stencil_load: float = 2.7e-10  # masked vector load of the stencil kernel
+    depthwise_fma: float = 1.5e-10  # vector multiply-add of the depthwise kernel
+    tile_vector: float = 1.1e-10  # vector of sums started and written by a register tile
+    site: float = 5.4e-10  # pointer set up for a register tile
+    transform: float = 1.1e-9  # vector of a Winograd plane, transformed in or out
+    move_vector: float = 1.4e-9  # vector copied, pooled or combined
+    transpose_vector: float = 1.3e-9  # vector moved between planar and interleaved rows
     move_element: float = 5.0e-10  # value moved on its own
-    activation_vector: float = 3.0e-9  # vector through an exponential activation
-    function_element: float = 3.0e-9  # value through the user's activation
-    l2_byte: float = 3.0e-12  # Winograd plane byte that overflows the first-level cache
-    l3_byte: float = 1.0e-11  # band byte that overflows the second-level cache
-    memory_byte: float = 3.0e-11  # band or array byte that overflows the last-level cache
-    weight_l3_byte: float = 8.0e-12  # weight byte waited for from the last-level cache
-    weight_memory_byte: float = 2.0e-11  # weight byte waited for from memory
-    array_byte: float = 1.0e-11  # byte of an input, output or stored image
-    array_run: float = 1.0e-8  # contiguous run of such bytes
-    step: float = 2.0e-7  # one step of one band
-    barrier: float = 1.0e-6  # threads meeting after a shared step
-    wake: float = 1.0e-5  # bringing threads into a stage
-    repartition_byte: float = 1.0e-11  # byte that moves between threads as the split changes
+    activation_vector: float = 1.5e-9  # vector through an exponential activation
+    function_element: float = 1.5e-9  # value through the user's activation
+    plane_byte: float = 1.0e-12  # Winograd plane byte that overflows the second-level cache
+    l3_byte: float = 4.0e-12  # band byte that overflows the second-level cache
+    hidden_byte: float = 4.8e-12  # the same in a kernel with arithmetic to do meanwhile
+    memory_byte: float = 1.7e-11  # band or array byte that overflows the last-level cache
+    weight_l3_byte: float = 3.9e-12  # weight byte waited for from the last-level cache
+    weight_memory_byte: float = 3.4e-11  # weight byte waited for from memory
+    array_byte: float = 1.4e-12  # byte of an input, output or stored image
+    array_run: float = 1.7e-9  # contiguous run of such bytes
+    step: float = 1.3e-7  # one step of one band
+    barrier: float = 5.7e-7  # threads meeting after a shared step
+    wake: float = 4.0e-6  # bringing threads into a stage
+    repartition_byte: float = 2.3e-11  # byte that moves between threads as the split changes
     region: float = 1.0e-3  # region read from or written to an array-like
-    call: float = 2.5e-6  # one call
+    call: float = 2.0e-6  # one call
 
     def __post_init__(self) -> None:
         for name, price in vars(self).items():

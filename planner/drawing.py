@@ -57,11 +57,17 @@ def _memory(plan: Summary, y: float) -> Iterator[str]:
     yield _text(_BAR_LEFT + whole * per_byte + 8, y + 34, format_bytes(whole))
 
 
+def _map_size(stage: Summary) -> tuple[float, float]:
+    """Width and height, in the proportions of the stage's largest image."""
+    _, rows, columns = max((layer["shape"] for layer in stage["layers"]), key=lambda s: s[1] * s[2])
+    zoom = min(_MAP_SIDE / max(rows, columns), 4)
+    return max(columns * zoom, 24), max(rows * zoom, 24)
+
+
 def _band_map(stage: Summary, x: float, y: float) -> Iterator[str]:
     """The stage's image, tinted by thread and ruled by strip and band, with one band marked."""
     rows, columns = stage["extent"]
-    longest = max(rows, columns)
-    width, height = (max(_MAP_SIDE * side / longest, 40) for side in (columns, rows))
+    width, height = _map_size(stage)
     band, strip = height * stage["band_rows"] / rows, width * stage["strip_columns"] / columns
     yield _box(x, y, width, height, _THREAD_TINTS[0])
     if not stage["shared_bands"] and stage["split"] in ("rows", "columns"):
@@ -119,7 +125,7 @@ def draw(plan: Summary) -> str:
     for number, stage in enumerate(plan["stages"], 1):
         notes = [f"stores {each['name']} ({format_bytes(each['bytes'])})" for each in stage["stores"]]
         notes += [f"recomputes {count(len(stage['recomputes']), 'layer')}"] * bool(stage["recomputes"])
-        height = 56 + max(_MAP_SIDE + 10, _LINE * (len(stage["layers"]) + 1))
+        height = 56 + max(_map_size(stage)[1] + 4, _LINE * len(stage["layers"]))
         title = f"Stage {number}: {describe_bands(stage)}, {describe_threads(stage)}"
         parts += [
             _box(_MARGIN, y, _WIDTH - 2 * _MARGIN, height, _PAPER),

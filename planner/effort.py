@@ -6,7 +6,7 @@ from rowband.machine.isa import Isa
 from rowband.machine.limits import Machine
 from rowband.planner import kernels
 from rowband.planner.costs import Costs
-from rowband.planner.geometry import AXES, Shape, ceil_div
+from rowband.planner.geometry import AXES, Shape, ceil_div, round_up
 from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 
 _CHEAP_ACTIVATIONS = ("leaky_relu", "prelu", "hard_sigmoid", "hard_swish")
@@ -57,10 +57,9 @@ def _winograd(step: Step, machine: Machine, costs: Costs) -> Effort:
     sites = min(tiles, kernels.block_sites(step, isa, machine.l2_bytes))
     scratch = kernels.scratch_bytes(step, isa, sites)
     # A transform's work per point grows with the points; 36 of them is the unit.
-    per_vector = costs.transform * (0.5 + planes / 72) + 4 * isa.lanes * (
-        costs.l2_byte * overflow(scratch, machine.l1_bytes)
-        + costs.l3_byte * overflow(scratch, machine.l2_bytes)
-    )
+    per_vector = costs.transform * (0.5 + planes / 72)
+    touched = scratch + kernels.packed_bytes(step, isa)
+    per_vector += 4 * isa.lanes * costs.plane_byte * overflow(touched, machine.l2_bytes)
     products = out_vectors * (inputs * _fma_seconds(step, isa, tiles, costs) + costs.tile_vector)
     spreading = tiles * planes * in_vectors * per_vector
     return Effort(spreading + tiles * planes * (products + out_vectors * per_vector), spreading, tiles)
@@ -79,7 +78,14 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
     terms = kernels.planes(step) * step.input_channels // step.groups
     if step.kernel == "depthwise":
         sums = vectors(step.shape, step.layout, isa.lanes)
-        return Effort(sums * (terms * costs.depthwise_fma + costs.tile_vector), 0, height * width)
+        loads = step.windows[0].size * step.windows[1].stride
+        return Effort(sums * ((terms + loads) * costs.depthwise_fma + costs.tile_vector), 0, height * width)
+    if step.kernel == "stencil":
+        sums = channels * round_up(height, kernels.STENCIL_TILE_ROWS) * ceil_div(width, isa.lanes)
+        rows, columns = step.windows
+        loads = columns.size * columns.stride * (rows.stride + rows.size / 8) * costs.stencil_load
+        pointers = channels * height * 2 * costs.site
+        return Effort(sums * (terms * costs.fma + loads + costs.tile_vector) + pointers, 0, height * width)
     blocks = max(1, ceil_div(terms, step.method.block_terms))
     panels = step.groups * ceil_div(outputs, panel)
     if step.kernel == "planar":
@@ -128,7 +134,7 @@ def effort_of(step: Step, machine: Machine, costs: Costs) -> Effort:
         seconds = _light_seconds(step, isa.lanes, costs) + epilogue
         return Effort(seconds, 0, step.shape.height * step.shape.width, panels)
     core = _winograd(step, machine, costs) if step.method.tile else _direct(step, isa, costs)
-    if step.kernel != "depthwise":
+    if step.kernel not in ("depthwise", "stencil"):
         outputs = step.shape.channels // step.groups
         panels = step.groups * ceil_div(outputs, step.method.panel_channels)
     sites = min(kernels.block_sites(step, isa, machine.l2_bytes), core.sites)

@@ -1,12 +1,14 @@
 """What the planner knows of the engine's kernels: their tiles, weights and scratch memory."""
 
 from rowband.machine.isa import Isa
-from rowband.planner.geometry import Grid, ceil_div, round_up
+from rowband.planner.geometry import Grid, Window, ceil_div, round_up
 from rowband.planner.steps import CONVOLUTIONS, INTERLEAVED, PLANAR, Method, Step
 
 _MOST_DIRECT_SITES = 8
 _MOST_PLANE_TILES = 12
 _MOST_DEPTHWISE_ROWS = 32
+_MOST_STENCIL_ROWS = 8
+STENCIL_TILE_ROWS = 8
 
 # A float32 sum of this many terms stays within the error bound of "direct" even when every
 # rounding falls the same way. Longer sums are taken in blocks.
@@ -29,7 +31,9 @@ def convolution_options(step: Step, isa: Isa) -> list[Step]:
     base = step._replace(layout=INTERLEAVED, input_layout=INTERLEAVED)
     gemm = base._replace(kernel="gemm", method=Method(0, panel, _BLOCK_TERMS))
     options = [gemm]
-    if step.input_channels <= isa.lanes:
+    # Planes whose size is a multiple of 1 KiB share a few cache sets, so few can be read together.
+    pointwise = rows == columns == Window() and step.shape.height * step.shape.width % 256
+    if step.input_channels <= isa.lanes or pointwise:
         options.append(gemm._replace(input_layout=PLANAR))
     if columns.stride <= 2:
         method = Method(0, _even_panel(outputs, isa.registers // 4), _BLOCK_TERMS)
@@ -39,6 +43,10 @@ def convolution_options(step: Step, isa: Isa) -> list[Step]:
     small = rows.size <= _MOST_DEPTHWISE_ROWS and rows.size * columns.size <= _BLOCK_TERMS
     if inputs == outputs == 1 and step.groups > 1 and small:
         options.append(base._replace(kernel="depthwise", method=Method(0, isa.lanes)))
+    if inputs == 1 and columns.stride <= 2 and 0 < rows.size <= _MOST_STENCIL_ROWS and small:
+        options.append(
+            step._replace(kernel="stencil", layout=PLANAR, input_layout=PLANAR, method=Method(0, 1))
+        )
     square = rows.size == columns.size and rows.stride == columns.stride == 1
     whole_vectors = step.groups == 1 or outputs % isa.lanes == 0
     if square and whole_vectors and not step.direct_only:
@@ -49,6 +57,12 @@ def convolution_options(step: Step, isa: Isa) -> list[Step]:
                     base._replace(kernel="winograd", method=Method(tile, panel), grids=grids)
                 )
     return options
+
+
+def reads_in_place(step: Step, position: int) -> bool:
+    """Whether a kernel touches nothing beyond an input's image: no margin, and no vector's tail."""
+    unpadded = not any(window.before > 0 or window.after > 0 for window in step.windows)
+    return position == 0 and (step.kernel == "stencil" or (step.kernel == "gemm" and unpadded))
 
 
 def planes(step: Step) -> int:
@@ -64,7 +78,7 @@ def packed_bytes(step: Step, isa: Isa) -> int:
     if step.kernel == "depthwise":
         return 4 * round_up(step.shape.channels, isa.lanes) * planes(step)
     outputs = step.shape.channels // step.groups
-    padded = outputs if step.kernel == "planar" else round_up(outputs, isa.lanes)
+    padded = outputs if step.layout == PLANAR else round_up(outputs, isa.lanes)
     return 4 * padded * step.input_channels * planes(step)
 
 
@@ -83,11 +97,12 @@ def block_sites(step: Step, isa: Isa, l2_bytes: int) -> int:
     While the weights stay in the second-level cache, small blocks keep the rest there too. Weights
     that do not are streamed, and a block must be long enough to hide their arrival.
     """
-    if step.kernel not in CONVOLUTIONS or step.kernel == "depthwise":
+    if not step.method.tile and not step.method.block_terms:
         return 0
     unit, streamed = tile_sites(step, isa), packed_bytes(step, isa) > 0.75 * l2_bytes
     if step.kernel == "winograd":
-        return round_up(48 if streamed else 12, unit)
+        inputs = step.input_channels // step.groups
+        return round_up((30 if inputs > 64 else 24) if streamed else 12, unit)
     return round_up(256 if streamed else 96, unit)
 
 
@@ -109,4 +124,4 @@ def scratch_bytes(step: Step, isa: Isa, sites: int) -> int:
         floats = (planes(step) + 1) * plane_floats(max(inputs, panel))
     else:
         floats = planes(step) * (plane_floats(inputs) + plane_floats(panel))
-    return 4 * (floats + panel + rows.size * columns.size * inputs) + 16 * sites
+    return 4 * (floats + rows.size * columns.size * inputs) + 16 * sites

@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rowband.planner.bands import Axis
-from rowband.planner.geometry import ceil_div
+from rowband.planner.geometry import ceil_div, round_up
 
-_BAND_ROWS = (1, 2, 4, 8, 16, 32, 64)
-_STRIP_COLUMNS = (32, 128, 256, 512, 1024, 2048, 4096)
+# Sizes in the image of the stage's finest step.
+_BAND_ROWS = (1, 4, 8, 16, 32, 64, 128)
+_STRIP_COLUMNS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 # A piece is done as one band, and a row as one strip, only up to these sizes.
 _TALLEST_BAND = 256
 _WIDEST_STRIP = 8192
+
+# A few strips are made equal. Many keep a standard width, so the workspace is that of any image.
+_MOST_EVEN_STRIPS = 3
 
 
 class Layout(NamedTuple):
@@ -37,9 +41,9 @@ def _even_size(axis: Axis, count: int) -> int:
 def _strips(columns: Axis, multiple: int, even: bool) -> list[int]:
     """Strip widths that give a multiple of some number of strips."""
     widths = []
-    for target in (*_STRIP_COLUMNS, _WIDEST_STRIP):
-        count = ceil_div(ceil_div(columns.extent, target), multiple) * multiple
-        if even or count == 1:
+    for target in map(columns.from_finest, (*_STRIP_COLUMNS, _WIDEST_STRIP)):
+        count = round_up(ceil_div(columns.extent, target), multiple)
+        if count == 1 or (even and count <= _MOST_EVEN_STRIPS * multiple):
             widths.append(_even_size(columns, count))
         else:
             widths.append(min(columns.lattice_size(target), columns.extent))
@@ -47,9 +51,9 @@ def _strips(columns: Axis, multiple: int, even: bool) -> list[int]:
 
 
 def _band_heights(rows: Axis, piece_rows: int) -> list[int]:
-    heights = dict.fromkeys(rows.lattice_size(size) for size in _BAND_ROWS)
+    heights = dict.fromkeys(rows.lattice_size(rows.from_finest(size)) for size in _BAND_ROWS)
     fitting = [height for height in heights if height < piece_rows]
-    return [0, *fitting] if piece_rows <= _TALLEST_BAND or not fitting else fitting
+    return [0, *fitting] if piece_rows <= rows.from_finest(_TALLEST_BAND) or not fitting else fitting
 
 
 def thread_counts(most: int) -> list[int]:

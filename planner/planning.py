@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from rowband.machine.errors import CapacityError
 from rowband.machine.sizes import format_bytes
@@ -114,9 +115,17 @@ def make_plan(graph: Graph, request: Request) -> Plan:
     return planning.plan(planning.best())
 
 
-def candidate_plans(graph: Graph, request: Request) -> list[Callable[[], Plan]]:
-    """Makers of the chosen plan and then of those it beat, whatever their memory."""
+class Candidate(NamedTuple):
+    seconds: float
+    make: Callable[[], Plan]
+
+
+def candidate_plans(graph: Graph, request: Request) -> list[Candidate]:
+    """The chosen plan, then those it beat, whatever their memory. All give the same bits."""
     planning = _Planning(graph, request)
     best = planning.best()
     others = (outcome for outcome in planning.search.neighbours(best) if outcome != best)
-    return [functools.partial(planning.plan, outcome) for outcome in (best, *others)]
+    return [
+        Candidate(outcome.seconds, functools.partial(planning.plan, outcome))
+        for outcome in (best, *others)
+    ]

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from rowband.machine.limits import Machine
 from rowband.planner.bands import Axis
-from rowband.planner.buffers import LaneNeeds, row_strides, share_slots
+from rowband.planner.buffers import Lane, LaneNeeds, homes, row_strides, share_slots
 from rowband.planner.costs import Costs
-from rowband.planner.effort import effort_of, overflow, vectors, weight_seconds
-from rowband.planner.geometry import AXES, ceil_div
+from rowband.planner.effort import Effort, effort_of, overflow, vectors, weight_seconds
+from rowband.planner.geometry import AXES, ceil_div, round_up
+from rowband.planner.kernels import STENCIL_TILE_ROWS
 from rowband.planner.layouts import Layout
 from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 
@@ -37,11 +38,27 @@ class Price(NamedTuple):
     by_channels: list[bool]
 
 
+class _Misses(NamedTuple):
+    """The shares of some working sets that overflow a cache."""
+
+    cycle_l2: float  # all that a lane touches between two bands of the same step
+    cycle_l3: float
+    cold_l2: float  # all the network's weights
+    cold_l3: float
+    band_l3: float
+
+
 class StageModel:
     def __init__(self, steps: Sequence[Step], setting: Setting) -> None:
         self.steps, self.setting = steps, setting
         self.rows, self.columns = (Axis(steps, axis) for axis in AXES)
         self.efforts = [effort_of(step, setting.machine, setting.costs) for step in steps]
+        self.homes = homes(steps)
+        self._unbuffered = {index for index, step in enumerate(steps) if step.kernel == "store"}
+        for index, home in enumerate(self.homes):
+            if home >= 0 and steps[home].layout == steps[home].input_layout:
+                self.efforts[home] = self.efforts[home]._replace(seconds=0.0)
+                self._unbuffered.add(index)
         self.weight_bytes = sum(effort.weight_bytes for effort in self.efforts)
         self._lanes = lanes = setting.machine.vectors.lanes
         self._areas = [step.shape.height * step.shape.width for step in steps]
@@ -101,71 +118,103 @@ class StageModel:
         per_byte += costs.memory_byte * overflow(size, machine.l3_bytes)
         return 4 * step.shape.channels * rows * columns * per_byte + runs * costs.array_run
 
+    def _cache_misses(self, layout: Layout, lane: Lane) -> _Misses:
+        machine, weights = self.setting.machine, self.weight_bytes
+        l2, l3 = machine.l2_bytes, machine.l3_bytes
+        buffers = lane.ring_bytes + lane.band_bytes
+        cycle_l2 = overflow(buffers / layout.team + weights + lane.scratch_bytes, l2)
+        cycle_l3 = overflow(buffers * layout.lanes + weights, l3)
+        return _Misses(
+            cycle_l2,
+            cycle_l3,
+            max(cycle_l2, overflow(self.setting.weight_bytes, l2)),
+            max(cycle_l3, overflow(self.setting.weight_bytes, l3)),
+            # Bands get about half of the last level: arrays and other cores stream through it.
+            overflow(lane.band_bytes * layout.lanes, l3 / 2),
+        )
+
+    def _weight_seconds(
+        self, effort: Effort, size: float, sites: float, calls: float, misses: _Misses
+    ) -> float:
+        """One call's passes over some of a step's weights. The first of all calls finds them cold."""
+        machine, costs = self.setting.machine, self.setting.costs
+        passes = math.ceil(sites / effort.block_sites)
+        block, cold = sites / passes, 1 / max(calls, 1)
+        l2_miss = misses.cycle_l2 + (misses.cold_l2 - misses.cycle_l2) * cold
+        l3_miss = misses.cycle_l3 + (misses.cold_l3 - misses.cycle_l3) * cold
+        seconds = weight_seconds(size, block, l2_miss, l3_miss, costs)
+        if passes > 1:
+            l2_miss = overflow(size + effort.scratch_bytes, machine.l2_bytes)
+            l3_miss = overflow(size, machine.l3_bytes)
+            seconds += (passes - 1) * weight_seconds(size, block, l2_miss, l3_miss, costs)
+        return seconds
+
+    def _stencil_seconds(self, index: int, rows: float, columns: float, shared: bool) -> float:
+        """What short bands add: part-filled tiles and, where threads share planes, their edges."""
+        height = self.steps[index].shape.height
+        filled = height / round_up(height, STENCIL_TILE_ROWS)
+        idle_rows = round_up(math.ceil(rows), STENCIL_TILE_ROWS) * filled - rows
+        edge = shared * STENCIL_TILE_ROWS * self._pixel_bytes[index] * (self.homes[index] >= 0)
+        per_column = max(idle_rows, 0) * self._pixel_seconds[index]
+        return columns * (per_column + edge * self.setting.costs.repartition_byte / 4)
+
     def price(self, layout: Layout, by_channels: Sequence[bool] | None = None) -> Price:
         """A team splits each convolution by pixels or by output channels, whichever is cheaper once
         a repartition of its input is counted; other steps keep the split that arrives."""
-        machine, costs, _, all_weights, _ = self.setting
-        l2, l3, team = machine.l2_bytes, machine.l3_bytes, layout.team
+        costs, l2, team = self.setting.costs, self.setting.machine.l2_bytes, layout.team
         down = self.rows.pieces(layout.piece_rows)
         across = self.columns.pieces(layout.strip_columns)
-        needs = self.needs(layout)
-        lane = needs.lane()
-        # All that a lane touches between two bands of the same step.
-        buffers = lane.ring_bytes + lane.band_bytes
-        cycle_l2 = overflow(buffers / team + self.weight_bytes + lane.scratch_bytes, l2)
-        cycle_l3 = overflow(buffers * layout.lanes + self.weight_bytes, l3)
-        cold_l2, cold_l3 = max(cycle_l2, overflow(all_weights, l2)), overflow(all_weights, l3)
-        band_l3 = costs.memory_byte * overflow(lane.band_bytes * layout.lanes, l3)
-        ring_price = costs.l3_byte * cycle_l2 + costs.memory_byte * cycle_l3
+        needs, rounds = self.needs(layout), self._rounds(layout)
+        misses = self._cache_misses(layout, needs.lane())
+        ring_price = costs.hidden_byte * misses.cycle_l2 + costs.memory_byte * misses.cycle_l3
         overhead = costs.step + (costs.barrier if team > 1 else 0.0)
-        moved = costs.repartition_byte * (team - 1) / team
-        rounds = self._rounds(layout)
+        exchange = costs.repartition_byte * (team - 1) / team
         made: list[float] = []
         seconds: list[float] = []
         splits: list[bool] = []
         for i, (step, effort) in enumerate(zip(self.steps, self.efforts, strict=True)):
-            rows, columns = down.total[i], across.total[i] / across.count
-            bands = max(rows / max(needs.band_rows[i], 1), down.count)
-            if layout.band_rows:
-                bands = math.ceil(bands / down.count) * down.count
-            rows, calls = rows / bands, bands * across.count
-            share = rows * columns / self._areas[i]
-            made.append(0.0 if step.kernel == "store" else rows * columns * self._pixel_bytes[i])
-            read = sum(made[source] for source in self._sources[i])
-            fixed = effort.weight_bytes + effort.scratch_bytes
-            band_price = costs.l3_byte * overflow((made[i] + read) / team + fixed, l2) + band_l3
+            # From here on, quantities are those of one call: one band of one strip.
+            per_piece = max(down.total[i] / down.count / (needs.band_rows[i] or 1), 1)
+            bands = down.count * (math.ceil(per_piece) if per_piece < 16 else per_piece)
+            strips = max(across.total[i] / (across.computed[i] or 1), 1)
+            rows, columns = down.total[i] / bands, across.total[i] / strips
+            calls, share = bands * strips * rounds, rows * columns / self._areas[i]
+            made.append(0.0 if i in self._unbuffered else rows * columns * self._pixel_bytes[i])
+            read = sum([made[source] for source in self._sources[i]])
+            touched = (made[i] + read) / team + effort.weight_bytes + effort.scratch_bytes
+            per_byte = costs.hidden_byte if step.kernel in ("winograd", "gemm") else costs.l3_byte
+            per_byte = per_byte * overflow(touched, l2) + costs.memory_byte * misses.band_l3
             carried = min(needs.ring_rows[i], 2 * rows) * needs.row_bytes[i]
-            work = effort.seconds * share + (made[i] + read) * band_price + carried * ring_price
+            work = effort.seconds * share + (made[i] + read) * per_byte + carried * ring_price
             if step.kernel in ("load", "store"):
                 work += self._array_seconds(i, rows, columns)
-            sites = max(effort.sites * share, 1.0)
+
             arriving = bool(self._sources[i]) and splits[self._sources[i][0]]
             choices: tuple[bool, ...] = (False,)
             if by_channels is not None:
                 choices = (by_channels[i],)
             elif team > 1 and effort.panels > 1:
                 choices = (False, True) if step.kernel in CONVOLUTIONS else (arriving,)
-            best = math.inf, False
-            for choice in choices:
-                units = effort.panels if choice else sites
-                part = math.ceil(units / team) / math.ceil(units) if team > 1 else 1.0
+            best, sites = (math.inf, False), max(effort.sites * share, 1.0)
+            for channels in choices:
+                units = effort.panels if channels else math.ceil(sites)
+                part = ceil_div(units, team) / units
                 time = work * part + overhead
-                if choice and effort.block_sites and step.groups == 1:
-                    time += effort.input_seconds * share * (1 - part) + read * moved
-                elif choice != arriving:
-                    time += read * moved / team
+                if channels and effort.block_sites and step.groups == 1:
+                    time += effort.input_seconds * share * (1 - part) + read * exchange
+                elif channels != arriving:
+                    time += read * exchange / team
                 if effort.block_sites:
-                    own_sites = sites if choice else sites * part
-                    size = effort.weight_bytes * (part if choice else 1.0)
-                    passes = math.ceil(own_sites / effort.block_sites)
-                    block, first = own_sites / passes, 1 / max(calls * rounds, 1)
-                    again = overflow(size + effort.scratch_bytes, l2), overflow(size, l3)
-                    time += (passes - 1) * weight_seconds(size, block, *again, costs)
-                    l2_miss = cycle_l2 + (cold_l2 - cycle_l2) * first
-                    l3_miss = cycle_l3 + max(cold_l3 - cycle_l3, 0) * first
-                    time += weight_seconds(size, block, l2_miss, l3_miss, costs)
-                best = min(best, (time, choice))
-            seconds.append(best[0] * calls * rounds)
+                    size = effort.weight_bytes * (part if channels else 1.0)
+                    own_sites = sites if channels else sites * part
+                    time += self._weight_seconds(effort, size, own_sites, calls, misses)
+                elif step.kernel == "stencil" and channels:
+                    time += self._stencil_seconds(i, rows, columns, False) * part
+                elif step.kernel == "stencil":
+                    shared = team > 1 or (layout.split == "rows" and bands == down.count)
+                    time += self._stencil_seconds(i, rows * part, columns, shared)
+                best = min(best, (time, channels))
+            seconds.append(best[0] * calls)
             splits.append(best[1])
         total = sum(seconds) + (costs.wake if layout.threads > 1 else 0.0)
         return Price(total, self.arithmetic_seconds(layout), seconds, splits)

@@ -16,7 +16,7 @@ class ScheduledStep(NamedTuple):
     buffer: Buffer
     shares: tuple[Fraction, Fraction]  # its rows and columns per row and column of the stage
     array: int  # the slot of the array that it reads or writes, or -1
-    sole_store: int  # the store that is its only reader, or -1
+    home: int  # the slot of an array that may serve as its rows, or -1
     block_sites: int
     by_channels: bool
     carried_rows: int

@@ -20,9 +20,6 @@ from rowband.planner.tuning import Choice, Tuner, fix_stage, score
 
 _MOST_STORAGE_BOUNDS = 4
 
-# Whole images are stored by choice only where each doubling of the workspace saves this much more.
-_WORTH_OF_STORING = 0.015
-
 
 class Cutting(NamedTuple):
     sections: tuple[Section, ...]
@@ -153,13 +150,8 @@ class Search:
         return self.outcome(cutting, choices)
 
     def best(self, limit: float) -> Outcome | None:
-        def rank(outcome: Outcome) -> float:
-            stored = max(self.storage(outcome.cutting).tops)
-            doublings = math.log2(1 + stored / self.setting.machine.l3_bytes)
-            return score(outcome.seconds, outcome.size_bytes) * (1 + _WORTH_OF_STORING * doublings)
-
         outcomes = filter(None, (self._within(cutting, limit) for cutting in self.cuttings))
-        return min(outcomes, key=rank, default=None)
+        return min(outcomes, key=lambda each: score(each.seconds, each.size_bytes), default=None)
 
     def smallest_bytes(self) -> int:
         return min(

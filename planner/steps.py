@@ -9,7 +9,7 @@ from rowband.planner.ops import Activation
 PLANAR = "planar"  # a row is [channel][pixel]
 INTERLEAVED = "interleaved"  # a row is [pixel][channel]
 
-CONVOLUTIONS = ("winograd", "gemm", "planar", "depthwise")
+CONVOLUTIONS = ("winograd", "gemm", "planar", "depthwise", "stencil")
 
 
 class Operand(NamedTuple):

@@ -8,17 +8,20 @@ from rowband.planner.layouts import Layout, candidate_layouts
 from rowband.planner.pricing import Price, StageModel
 from rowband.planner.regions import Region, arguments_moved, candidate_regions
 from rowband.planner.schedule import Alternative, Arrival, ScheduledStep, Stage, divided_axis
-from rowband.planner.steps import consumers
 
-# Twice the memory must save this share of the time, or it is not taken.
-_WORTH_OF_DOUBLING = 0.005
+# Twice the memory must save this share of the time, or it is not taken; more once it is large.
+_WORTH_OF_DOUBLING = 0.01
+_WORTH_OF_LARGE_DOUBLING = 0.03
+_LARGE_BYTES = 32 << 20
 
 # A run notices Ctrl-C between steps, so layouts with longer steps are a last resort.
 _LONGEST_STEP_SECONDS = 0.1
 
 
 def score(seconds: float, size_bytes: int) -> float:
-    return seconds * (1 + _WORTH_OF_DOUBLING * math.log2(size_bytes + (1 << 20)))
+    """What the planner minimises."""
+    doublings, large = math.log2(1 + size_bytes / (1 << 20)), math.log2(1 + size_bytes / _LARGE_BYTES)
+    return seconds * (1 + _WORTH_OF_DOUBLING * doublings + _WORTH_OF_LARGE_DOUBLING * large)
 
 
 class Choice(NamedTuple):
@@ -130,21 +133,21 @@ def fix_stage(
 ) -> Stage:
     """`slots` gives the array of each whole image; `done` has what earlier stages computed."""
     layout, steps = choice.layout, model.steps
-    needs, readers = model.needs(layout), consumers(steps)
+    needs = model.needs(layout)
     columns = model.columns.pieces(layout.strip_columns).held
     buffers = needs.buffers(steps, columns, model.setting.machine.vectors.lanes)
     carried = model.rows.bands(layout.band_rows).carried if layout.band_rows else [0] * len(steps)
     scheduled = []
     for i, step in enumerate(steps):
         moves = step.kernel in ("load", "store")
-        only_stored = len(readers[i]) == 1 and steps[readers[i][0]].kernel == "store"
+        home = model.homes[i]
         scheduled.append(
             ScheduledStep(
                 step,
                 buffers[i],
                 (model.rows.scales[i], model.columns.scales[i]),
                 slots[step.image] if moves else slots[step.vector] if step.vector >= 0 else -1,
-                readers[i][0] if only_stored else -1,
+                slots[steps[home].image] if home >= 0 else -1,
                 model.efforts[i].block_sites,
                 choice.price.by_channels[i],
                 min(carried[i], buffers[i].ring_rows),

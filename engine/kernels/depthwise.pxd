@@ -3,7 +3,7 @@
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
-from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
+from rowband.engine.simd cimport LANES, bump, fmadd, inlined, load, outlined, splat, store, vec
 from rowband.engine.structs cimport Box, Job, Step, View, X, Y, i64, input_view, pixel
 
 cdef enum:
@@ -12,9 +12,9 @@ cdef enum:
 
 
 cdef inline inlined _depthwise_tile(
-    int pixels, i64 columns, i64 stride, i64 dilation, const Job* job, const Box* box, i64 y, i64 x
+    int pixels, bint sliding, i64 columns, i64 stride, const Job* job, const Box* box, i64 y, i64 x
 ) noexcept nogil:
-    """With constant columns, stride and dilation, neighbouring pixels share their loads."""
+    """Sliding needs constant columns and stride, and no dilation: each input is loaded once."""
     cdef const Step* step = job.step
     cdef const View* source = input_view(job, 0)
     cdef const float* rows[MOST_KERNEL_ROWS]
@@ -27,6 +27,10 @@ cdef inline inlined _depthwise_tile(
     cdef const float* bias = step.bias
     cdef const float* start
     cdef float* target = pixel(job.out, y, x)
+    cdef float* to
+    cdef vec taps[7]
+    cdef vec inputs[9]
+    cdef i64 dilation = step.window[X].dilation
     cdef int i
     for row in range(row_count):
         rows[row] = pixel(
@@ -39,18 +43,35 @@ cdef inline inlined _depthwise_tile(
             sums[i] = load(bias + c)
         for row in range(row_count):
             start = rows[row] + c
-            for column in range(columns):
-                w = load(weights)
-                weights += LANES
+            if sliding:
+                for column in range(columns):
+                    inputs[column] = splat(0)
+                    taps[column] = load(weights + column * LANES)
                 for i in range(pixels):
-                    sums[i] = fmadd(load(start + (i * stride + column * dilation) * pitch), w, sums[i])
+                    for column in range(columns):
+                        if i > 0 and column + stride < columns:
+                            inputs[column] = inputs[column + stride]
+                        else:
+                            inputs[column] = load(start)
+                            start = bump(start, pitch)
+                        sums[i] = fmadd(inputs[column], taps[column], sums[i])
+            else:
+                for column in range(columns):
+                    w = load(weights + column * LANES)
+                    start = rows[row] + c + column * dilation * pitch
+                    for i in range(pixels):
+                        sums[i] = fmadd(load(start), w, sums[i])
+                        start = bump(start, stride * pitch)
+            weights += columns * LANES
+        to = target + c
         for i in range(pixels):
-            store(target + i * target_pitch + c, clip(sums[i], low, high))
+            store(to, clip(sums[i], low, high))
+            to = bump(to, target_pitch)
         c += LANES
 
 
 cdef inline inlined _depthwise_box(
-    i64 columns, i64 stride, i64 dilation, const Job* job, const Box* box
+    bint sliding, i64 columns, i64 stride, const Job* job, const Box* box
 ) noexcept nogil:
     # Going down a narrow column, the rows that outputs share are still in the first-level cache.
     cdef Box part = box[0]
@@ -60,11 +81,11 @@ cdef inline inlined _depthwise_box(
         pixels = TILE_PIXELS if pixels >= TILE_PIXELS else 3 if pixels >= 3 else 1
         for y in range(box.top, box.bottom):
             if pixels == TILE_PIXELS:
-                _depthwise_tile(TILE_PIXELS, columns, stride, dilation, job, box, y, part.left)
+                _depthwise_tile(TILE_PIXELS, sliding, columns, stride, job, box, y, part.left)
             elif pixels == 3:
-                _depthwise_tile(3, columns, stride, dilation, job, box, y, part.left)
+                _depthwise_tile(3, sliding, columns, stride, job, box, y, part.left)
             else:
-                _depthwise_tile(1, columns, stride, dilation, job, box, y, part.left)
+                _depthwise_tile(1, sliding, columns, stride, job, box, y, part.left)
         part.right = part.left + pixels
         finish(job, &part)
         part.left = part.right
@@ -73,10 +94,16 @@ cdef inline inlined _depthwise_box(
 cdef inline outlined convolve_depthwise(const Job* job) noexcept nogil:
     cdef Box box = share_box(job)
     cdef i64 columns = job.step.window[X].size, stride = job.step.window[X].stride
-    cdef i64 dilation = job.step.window[X].dilation
-    if dilation == 1 and columns == 3 and stride == 1:
-        _depthwise_box(3, 1, 1, job, &box)
-    elif dilation == 1 and columns == 5 and stride == 1:
-        _depthwise_box(5, 1, 1, job, &box)
+    cdef i64 sliding_stride = stride if job.step.window[X].dilation == 1 else 0
+    if columns == 3 and sliding_stride == 1:
+        _depthwise_box(True, 3, 1, job, &box)
+    elif columns == 3 and sliding_stride == 2:
+        _depthwise_box(True, 3, 2, job, &box)
+    elif columns == 5 and sliding_stride == 1:
+        _depthwise_box(True, 5, 1, job, &box)
+    elif columns == 5 and sliding_stride == 2:
+        _depthwise_box(True, 5, 2, job, &box)
+    elif columns == 7 and sliding_stride == 1:
+        _depthwise_box(True, 7, 1, job, &box)
     else:
-        _depthwise_box(columns, stride, dilation, job, &box)
+        _depthwise_box(False, columns, stride, job, &box)

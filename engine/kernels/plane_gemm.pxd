@@ -2,6 +2,7 @@
 #
 # The left matrix is stored [channel vector][tile][lane], as the input transform writes it, so a
 # register tile reads it at constant offsets from one pointer.
+from rowband.engine.kernels.lookahead cimport Lookahead, fetch
 from rowband.engine.simd cimport (
     LANES, REGISTERS, fmadd, inlined, load, outlined, prefetch_far, splat, store, vec,
 )
@@ -18,6 +19,7 @@ cdef struct Planes:
     float* products  # [tile][panel channel] in each plane
     i64 count, spread_pitch, product_pitch
     i64 tiles, depth, vectors
+    Lookahead* rows_ahead
 
 
 cdef inline inlined _plane_tile(
@@ -37,8 +39,10 @@ cdef inline inlined _plane_tile(
         term = left
         end = left + min(depth, LANES)
         while True:
-            prefetch_far(ahead)
-            ahead += ahead_step
+            # A tile one vector wide is bound by its loads, and its weights are few.
+            if vectors > 1:
+                prefetch_far(ahead)
+                ahead += ahead_step
             for j in range(vectors):
                 w[j] = load(weights + j * LANES)
             weights += vectors * LANES
@@ -94,10 +98,12 @@ cdef inline inlined _multiply_planes(int vectors, const Planes* p) noexcept nogi
     # Between them the passes over one plane fetch the weights of the next.
     cdef i64 step = min(64, ceil_div(vectors * LANES * 4, passes))
     cdef const float* weights = p.weights
+    cdef i64 lines = ceil_div(p.rows_ahead.lines, max(p.count * passes - p.rows_ahead.count, 1))
     for plane in range(p.count):
         tile = 0
         for each in range(passes):
             tiles = fewest + (each < longer)
+            fetch(p.rows_ahead, lines)
             _plane_tile_of(
                 tiles, most, vectors,
                 p.spread + plane * p.spread_pitch + tile * LANES, p.tiles * LANES, weights, depth,

@@ -1,7 +1,8 @@
 # Weights from OIHW into the order in which a kernel reads them.
 #
 # Output channels are cut into panels, and a panel's weights are [plane or tap][input][channel]. A
-# plane is a point of the Winograd tile. Depthwise weights are panels of one vector with one input.
+# plane is a point of the Winograd tile, column by column.
+# Depthwise weights are panels of one vector with one input.
 from rowband.engine.kernels.transforms cimport point
 from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
 from rowband.engine.structs cimport i64, round_up
@@ -77,7 +78,7 @@ cdef inline inlined _transform_panel(
                     total = splat(0)
                     for k in range(size):
                         total = fmadd(splat(matrix[j * size + k]), half[k], total)
-                    store(packed + ((i * points + j) * f.inputs + depth) * width + first, total)
+                    store(packed + ((j * points + i) * f.inputs + depth) * width + first, total)
             first += LANES
 
 

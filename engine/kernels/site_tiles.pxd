@@ -6,7 +6,7 @@
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, even_lanes, fmadd, inlined, load, outlined, prefetch_far, splat, store,
+    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, outlined, prefetch_far, splat, store,
     store_first, vec,
 )
 from rowband.engine.structs cimport ceil_div, i64
@@ -32,26 +32,29 @@ cdef struct SiteBlock:
 
 
 cdef inline inlined _gemm_tile(
-    int sites, int vectors, const SiteBlock* b, i64 site, const char* ahead, i64 ahead_step
+    int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead
 ) noexcept nogil:
     cdef vec sums[MOST_SITES][4]
     cdef vec w[4]
     cdef const float* sources[MOST_SITES]
     cdef const float* weights = b.weights
-    cdef const i64* offsets = b.offsets
+    cdef const i64* term
+    cdef const i64* end = b.offsets + b.terms
     cdef vec x
-    cdef i64 row, term, offset
+    cdef i64 row, offset
     cdef int i, j
     for i in range(sites):
         for j in range(vectors):
             sums[i][j] = splat(0)
     for row in range(b.kernel_rows):
         for i in range(sites):
-            sources[i] = b.sources[row * b.pitch + site + i] + b.group_offset
-        for term in range(b.terms):
-            offset = offsets[term]
-            prefetch_far(ahead)
-            ahead += ahead_step
+            sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
+        term = b.offsets
+        while term != end:
+            offset = term[0]
+            term += 1
+            if vectors > 1:
+                prefetch_far(weights + ahead)
             for j in range(vectors):
                 w[j] = load(weights + j * LANES)
             weights += vectors * LANES
@@ -90,39 +93,55 @@ cdef inline inlined _gemm_panel(int vectors, const SiteBlock* b) noexcept nogil:
     cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
     cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
     # Between them the tiles fetch the weights that follow, which the next block will read.
-    cdef i64 terms = b.kernel_rows * b.terms, step = min(64, vectors * LANES * 4 // tiles + 1)
-    cdef const char* ahead = <const char*>(b.weights + terms * vectors * LANES)
+    cdef i64 ahead
     for tile in range(tiles):
+        ahead = (b.kernel_rows * b.terms * vectors + tile % vectors) * LANES
         sites = fewest + (tile < longer)
         if sites == most:
-            _gemm_tile(most, vectors, b, site, ahead, step)
+            _gemm_tile(most, vectors, b, site, ahead)
         elif sites == most - 1:
-            _gemm_tile(most - 1, vectors, b, site, ahead, step)
+            _gemm_tile(most - 1, vectors, b, site, ahead)
         elif sites == 6 and most > 7:
-            _gemm_tile(6, vectors, b, site, ahead, step)
+            _gemm_tile(6, vectors, b, site, ahead)
         elif sites == 5 and most > 6:
-            _gemm_tile(5, vectors, b, site, ahead, step)
+            _gemm_tile(5, vectors, b, site, ahead)
         elif sites == 4:
-            _gemm_tile(4, vectors, b, site, ahead, step)
+            _gemm_tile(4, vectors, b, site, ahead)
         elif sites == 3:
-            _gemm_tile(3, vectors, b, site, ahead, step)
+            _gemm_tile(3, vectors, b, site, ahead)
         elif sites == 2:
-            _gemm_tile(2, vectors, b, site, ahead, step)
+            _gemm_tile(2, vectors, b, site, ahead)
         else:
-            _gemm_tile(1, vectors, b, site, ahead, step)
+            _gemm_tile(1, vectors, b, site, ahead)
         site += sites
-        ahead += terms * step
 
 
-cdef inline outlined gemm_tiles(const SiteBlock* b) noexcept nogil:
+# A function for each width, since the register allocator does badly in a larger one.
+cdef inline outlined _gemm_1(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(1, b)
+
+
+cdef inline outlined _gemm_2(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(2, b)
+
+
+cdef inline outlined _gemm_3(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(3, b)
+
+
+cdef inline outlined _gemm_4(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(4, b)
+
+
+cdef inline void gemm_tiles(const SiteBlock* b) noexcept nogil:
     if b.channels <= LANES:
-        _gemm_panel(1, b)
+        _gemm_1(b)
     elif b.channels <= 2 * LANES or REGISTERS < 32:
-        _gemm_panel(2, b)
+        _gemm_2(b)
     elif b.channels <= 3 * LANES:
-        _gemm_panel(3, b)
+        _gemm_3(b)
     else:
-        _gemm_panel(4, b)
+        _gemm_4(b)
 
 
 cdef inline inlined _planar_tile(
@@ -132,18 +151,21 @@ cdef inline inlined _planar_tile(
     cdef vec x[MOST_SITES]
     cdef const float* sources[MOST_SITES]
     cdef const float* weights = b.weights
-    cdef const i64* offsets = b.offsets
+    cdef const i64* term
+    cdef const i64* end = b.offsets + b.terms
     cdef vec w
-    cdef i64 row, term, offset
+    cdef i64 row, offset
     cdef int i, c
     for c in range(channels):
         for i in range(sites):
             sums[c][i] = splat(0)
     for row in range(b.kernel_rows):
         for i in range(sites):
-            sources[i] = b.sources[row * b.pitch + site + i] + b.group_offset
-        for term in range(b.terms):
-            offset = offsets[term]
+            sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
+        term = b.offsets
+        while term != end:
+            offset = term[0]
+            term += 1
             for i in range(sites):
                 x[i] = load(sources[i] + offset)
                 if stride == 2:
@@ -172,9 +194,8 @@ cdef inline inlined _planar_tile(
         target = b.targets[site + i] + b.target_offset
         width = b.widths[site + i]
         for c in range(channels):
-            store_first(
-                target + c * channel_stride, clip(sums[c][i] + splat(bias[c]), low, high), width
-            )
+            store_first(target, clip(sums[c][i] + splat(bias[c]), low, high), width)
+            target = bump(target, channel_stride)
 
 
 cdef inline inlined _planar_panel(int channels, int stride, const SiteBlock* b) noexcept nogil:

@@ -7,7 +7,7 @@ from rowband.engine.kernels.elements cimport Run, convert
 from rowband.engine.kernels.exact_sum cimport add_exactly, round_sum
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, outlined, splat, store, store_first, transpose, vec,
+    LANES, bump, inlined, load, load_first, outlined, prefetch_far, splat, store, store_first, transpose, vec,
 )
 from rowband.engine.structs cimport (
     EXACT_SUM, Array, Box, Job, View, element_at, i64, input_view, pixel,
@@ -38,7 +38,7 @@ cdef inline inlined _transpose_block(
         v[i] = splat(0)
         if i < lines:
             v[i] = load(source) if length == LANES else load_first(source, length)
-            source += source_pitch
+            source = bump(source, source_pitch)
     transpose(v)
     for i in range(LANES):
         if i < length:
@@ -46,7 +46,7 @@ cdef inline inlined _transpose_block(
                 store(target, v[i])
             else:
                 store_first(target, v[i], lines)
-            target += target_pitch
+            target = bump(target, target_pitch)
 
 
 cdef inline outlined _transpose(
@@ -103,6 +103,16 @@ cdef inline Patch patch_of(const View* view, i64 y, i64 x, i64 channel) noexcept
     return patch
 
 
+cdef inline inlined _fetch_planes(const float* row, i64 pitch, i64 pixels, i64 planes) noexcept nogil:
+    """Start on the rows of the next planes, unless they are long enough for the hardware to."""
+    cdef i64 plane, x
+    if pixels > 256:
+        return
+    for plane in range(planes):
+        for x in range(0, pixels, 16):
+            prefetch_far(row + plane * pitch + x)
+
+
 cdef inline inlined _move_floats(
     const Job* job, const View* view, const Box* box, bint writing
 ) noexcept nogil:
@@ -117,6 +127,11 @@ cdef inline inlined _move_floats(
         for y in range(box.top, box.bottom):
             outer.data = <float*>element_at(array, job.image, c, y, box.left)
             inner = patch_of(view, y, box.left, c)
+            if c + together < box.last_channel:
+                _fetch_planes(
+                    outer.data + together * outer.channel_stride, outer.channel_stride, pixels,
+                    min(together, box.last_channel - c - together),
+                )
             if writing:
                 copy_patch(outer, inner, pixels, channels)
             else:

@@ -10,14 +10,19 @@ from libc.math cimport INFINITY
 
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
+from rowband.engine.kernels.lookahead cimport Lookahead, clear, expect
 from rowband.engine.kernels.plane_gemm cimport Planes, multiply_planes
 from rowband.engine.kernels.repair cimport repair_pixel
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.transforms cimport gather, spread
-from rowband.engine.simd cimport LANES, any_nan, inlined, load, outlined, splat, store, vec
+from rowband.engine.simd cimport LANES, any_nan, bump, inlined, load, outlined, splat, store, vec
 from rowband.engine.structs cimport (
     CACHE_LINE, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up, tile_start,
 )
+
+
+cdef enum:
+    LONG_PRODUCT = 96  # multiply-adds per tile and plane: fewer cannot hide the prefetching
 
 
 cdef struct Corner:
@@ -28,7 +33,6 @@ cdef struct Block:
     const Job* job
     Corner* corners  # of each tile's outputs
     float* field  # room for the inputs of one pixel
-    float* spill  # takes the outputs that fall outside the job
     Planes planes
     i64 first_input, first_output, outputs
 
@@ -55,7 +59,7 @@ cdef inline i64 _plane_floats(const Step* step) noexcept nogil:
 
 cdef inline i64 winograd_scratch_bytes(const Step* step) noexcept nogil:
     cdef i64 field = step.window[Y].size * step.window[X].size * step.input_channels // step.groups
-    return 4 * (_plane_floats(step) + step.panel_channels + field) + 16 * step.block_sites
+    return 4 * (_plane_floats(step) + field) + 16 * step.block_sites
 
 
 cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
@@ -67,6 +71,7 @@ cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
     cdef vec half[8][8]
     cdef i64 pitch = source.pixel_stride * step.window[X].dilation, plane = b.planes.spread_pitch
     cdef i64 tiles = b.planes.tiles, depth = b.planes.depth, tile, c
+    cdef const float* start
     cdef float* target
     cdef int i, j
     for tile in range(tiles):
@@ -78,18 +83,20 @@ cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
             )
         c = 0
         while c < depth:
-            for j in range(points):
-                for i in range(points):
-                    line[i] = load(rows[i] + j * pitch + c)
+            for i in range(points):
+                start = rows[i] + c
+                for j in range(points):
+                    line[j] = load(start)
+                    start = bump(start, pitch)
                 spread(points, line, result)
-                for i in range(points):
-                    half[i][j] = result[i]
+                for j in range(points):
+                    half[j][i] = result[j]
             target = <float*>b.planes.spread + c * tiles + tile * LANES
             for i in range(points):
                 spread(points, half[i], result)
                 for j in range(points):
                     store(target, result[j])
-                    target += plane
+                    target = bump(target, plane)
             c += LANES
 
 
@@ -116,7 +123,8 @@ cdef inline inlined _gather_tile(
     cdef vec line[8]
     cdef vec result[6]
     cdef vec half[6][8]
-    cdef vec low = splat(bounds.low), high = splat(bounds.high), check = splat(0), row_check
+    cdef vec low = splat(bounds.low), high = splat(bounds.high), check = splat(0), row_check, shift
+    cdef float* target
     cdef i64 dilation = job.step.window[X].dilation, pitch = job.out.pixel_stride * dilation
     cdef i64 plane = b.planes.product_pitch, width = b.planes.vectors * LANES, c = 0, y
     cdef Corner corner = b.corners[tile]
@@ -131,21 +139,20 @@ cdef inline inlined _gather_tile(
         for i in range(points):
             for j in range(points):
                 line[j] = load(products)
-                products += plane
+                products = bump(products, plane)
             gather(points, size, line, result)
             for j in range(size):
                 half[j][i] = result[j]
-        for j in range(size):
-            gather(points, size, half[j], result)
-            row_check = result[0]
-            for i in range(size):
-                if i > 0:
-                    row_check = row_check + result[i]
-                store(
-                    rows[i] + j * pitch + c if whole or row_inside[i] and column_inside[j]
-                    else b.spill,
-                    clip(result[i] + load(bias + c), low, high),
-                )
+        shift = load(bias + c)
+        for i in range(size):
+            gather(points, size, half[i], result)
+            row_check, target = result[0], rows[i] + c
+            for j in range(size):
+                if j > 0:
+                    row_check = row_check + result[j]
+                if whole or row_inside[i] and column_inside[j]:
+                    store(target, clip(result[j] + shift, low, high))
+                target = bump(target, pitch)
             check = check + row_check
         c += LANES
     total[0] = check
@@ -234,6 +241,27 @@ cdef inline i64 _tile_offset(const Step* step, int axis, i64 index) noexcept nog
     return index // dilation * step.axis[axis].period + index % dilation
 
 
+cdef inline void _expect_rows(
+    Lookahead* ahead, const Job* job, bint inputs, i64 first, i64 last
+) noexcept nogil:
+    """The rows that tiles [first, last) of the job read, or write. Dilated tiles go without."""
+    cdef const Step* step = job.step
+    cdef const View* view = input_view(job, 0) if inputs else job.out
+    cdef i64 top = tile_start(&step.axis[Y], job.top), left = tile_start(&step.axis[X], job.left)
+    cdef i64 per_row = _tile_count(step, X, left, job.right), halo = 0, run, y, x, row
+    if step.window[Y].dilation != 1 or step.window[X].dilation != 1:
+        return
+    if inputs:
+        top, left = top - step.window[Y].before, left - step.window[X].before
+        halo = step.window[Y].size - 1
+    while first < last:
+        run = min(last - first, per_row - first % per_row)
+        y, x = top + first // per_row * step.tile, left + first % per_row * step.tile
+        for row in range(step.tile + halo):
+            expect(ahead, pixel(view, y + row, x), (run * step.tile + halo) * view.pixel_stride)
+        first += run
+
+
 cdef inline void _lay_out_planes(const Job* job, Block* b) noexcept nogil:
     cdef const Step* step = job.step
     cdef Planes* p = &b.planes
@@ -249,8 +277,7 @@ cdef inline void _lay_out_planes(const Job* job, Block* b) noexcept nogil:
         p.spread_pitch = _plane_pitch(step, p.depth)
         p.spread = p.products + p.count * p.product_pitch
     b.job = job
-    b.spill = p.products + _plane_floats(step)
-    b.corners = <Corner*>(b.spill + step.panel_channels)
+    b.corners = <Corner*>(p.products + _plane_floats(step))
     b.field = <float*>(b.corners + step.block_sites)
 
 
@@ -264,9 +291,11 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
     cdef Range tiles = share(job, _tile_count(step, Y, top, job.bottom) * per_row, not step.by_channels)
     cdef i64 blocks = ceil_div(tiles.last - tiles.first, step.block_sites), remaining
     cdef i64 row = tiles.first // per_row, column = tiles.first % per_row
-    cdef i64 block, tile, panel, group, within
+    cdef i64 block, tile, panel, group, within, done
     cdef Block b
+    cdef Lookahead ahead
     _lay_out_planes(job, &b)
+    b.planes.rows_ahead = &ahead
     remaining = tiles.last - tiles.first
     for block in range(blocks):
         b.planes.tiles = step.block_sites if block < blocks - 2 else remaining // (blocks - block)
@@ -287,5 +316,11 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
             b.outputs = min(step.panel_channels, outputs - within)
             b.planes.vectors = ceil_div(b.outputs, LANES)
             b.planes.weights = step.weights + b.first_output * b.planes.depth * b.planes.count
+            clear(&ahead)
+            if panel == panels.last - 1 and b.planes.depth * b.planes.vectors >= LONG_PRODUCT:
+                done = tiles.last - remaining
+                if _one_panel(step):
+                    _expect_rows(&ahead, job, False, done - b.planes.tiles, done)
+                _expect_rows(&ahead, job, True, done, min(done + step.block_sites, tiles.last))
             multiply_planes(&b.planes)
             _gather_block(&b)

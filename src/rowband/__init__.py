@@ -1,6 +1,7 @@
 """Convolutional networks on the CPU, band by band: exact, fast and within a memory limit."""
 
 from rowband._activations import Activation, Clip, LeakyReLU, PReLU
+from rowband._calibration import calibrate
 from rowband._convolution import Conv2d, ConvTranspose2d, conv2d
 from rowband._layers import (
     AvgPool2d,
@@ -54,6 +55,7 @@ __all__ = [
     "Tensor",
     "UnsupportedError",
     "Upsample",
+    "calibrate",
     "concat",
     "conv2d",
     "crop_like",

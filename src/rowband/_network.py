@@ -133,7 +133,7 @@ class Network:
             _remember(self._plans, (shapes, settings), plan)
         return plan
 
-    def _program(self, plan: Plan) -> Program:
+    def program(self, plan: Plan) -> Program:
         program = self._programs.get(plan)
         if program is None:
             program = compile_plan(plan, self.parameters)
@@ -154,7 +154,7 @@ class Network:
         watcher = Watcher(plan, (*inputs, *outputs), options.progress)
         _check_memory(plan, 0 if outputs else plan.output_bytes)
 
-        program = self._program(plan)
+        program = self.program(plan)
         if not outputs:
             results = outputs = [new_result(shape, 4 * math.prod(shape)) for shape in shapes]
         if streamed:

@@ -10,7 +10,7 @@ from scaffold import noise, only_kernel, other_plans
 
 import rowband as rb
 
-DIRECT = [("gemm", 0, None), ("planar", 0, None), ("depthwise", 0, None)]
+DIRECT = [("gemm", 0, None), ("planar", 0, None), ("depthwise", 0, None), ("stencil", 0, None)]
 WINOGRAD = [("winograd", *pair) for pair in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5))]
 CHANNELS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 24, 32, 33, 48, 64, 65, 80])
 
@@ -21,9 +21,12 @@ def problems(draw, kernel, size):
         return draw(st.integers(low, high)), draw(st.integers(low, high))
 
     groups = draw(st.sampled_from([1, 1, 1, 2, 3]))
-    inputs, outputs, sizes, stride = draw(CHANNELS), draw(CHANNELS), two(1, 5), two(1, 3)
+    inputs, outputs, sizes, stride = draw(CHANNELS), draw(CHANNELS), two(1, 7), two(1, 3)
     if kernel == "depthwise":
         groups, inputs, outputs = 1 + outputs, 1, 1
+    elif kernel == "stencil":
+        groups, inputs, outputs = inputs, 1, draw(st.integers(1, 3))
+        stride = draw(st.sampled_from([(1, 1), (2, 2), (3, 1), (1, 2)]))
     elif kernel == "planar":
         stride = stride[0], min(stride[1], 2)
     elif kernel == "winograd":
@@ -31,7 +34,7 @@ def problems(draw, kernel, size):
     dilation = draw(st.sampled_from([(1, 1), (1, 1), (2, 2), (1, 3), (2, 1)]))
     padding = draw(st.sampled_from(["same", "valid", (two(0, 7), two(0, 7)), two(0, 2)]))
     mode = draw(st.sampled_from(["zeros", "zeros", "reflect", "replicate"]))
-    least = [max((k - 1) * d + 1, 8 * (mode == "reflect")) for k, d in zip(sizes, dilation, strict=True)]
+    least = [max((k - 1) * d + 1, 10 * (mode == "reflect")) for k, d in zip(sizes, dilation, strict=True)]
     extents = least[0] + draw(st.integers(0, 20)), least[1] + draw(st.integers(0, 70))
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     shapes = (draw(st.integers(1, 2)), groups * inputs, *extents), (groups * outputs, inputs, *sizes)

@@ -66,7 +66,7 @@ def other_plans(net, shape, most, seed=0, threads=3, **options):
     request = make_request(shapes, threads, machine=machine(cores=threads), **options)
     plans = planning.candidate_plans(graph, request)
     order = np.random.default_rng(seed).permutation(len(plans))
-    return [plans[i]() for i in order[:most]]
+    return [plans[i].make() for i in order[:most]]
 
 
 @contextlib.contextmanager

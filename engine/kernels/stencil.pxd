@@ -1,0 +1,148 @@
+# Convolution of one plane at a time: depthwise layers and gray filters on planar rows.
+#
+# A tile is one vector wide and several rows high, so each load serves a whole kernel column. Loads
+# are masked to the image, so the input needs no margins and may be the user's array itself.
+# Weights are [channel][kernel row][kernel column].
+from rowband.engine.kernels.activations cimport clip
+from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
+from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.simd cimport (
+    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, lane_range, lanes_between, load_lanes,
+    outlined, prefetch_far, splat, store_first, vec,
+)
+from rowband.engine.structs cimport Box, Job, Step, View, Window, X, Y, i64, input_view, pixel
+
+cdef enum:
+    TILE_ROWS = 8
+    MOST_INPUT_ROWS = 64  # of one tile
+
+
+cdef struct Strip:
+    # One tile's rows of one plane, at column 0.
+    const float* sources[MOST_INPUT_ROWS]
+    float* targets[TILE_ROWS]
+    const float* weights
+    i64 rows, first_column, last_column
+    i64 source_ahead, target_ahead  # floats to the same place in the next tile down
+    Window down, across
+    float bias
+    Bounds bounds
+
+
+cdef inline vec _read(const float* p, int stride, lane_range first, lane_range second) noexcept nogil:
+    if stride == 1:
+        return load_lanes(p, first)
+    return even_lanes(load_lanes(p, first), load_lanes(p + LANES, second))
+
+
+cdef inline inlined _stencil_tile(
+    int size, int stride, const Strip* s, i64 x, i64 width
+) noexcept nogil:
+    """`size` is the kernel's height where rows are shared: no dilation, and the same stride on
+    both axes. Otherwise it is 0."""
+    cdef vec sums[TILE_ROWS]
+    cdef vec taps[7]
+    cdef vec inputs[9]
+    cdef vec tap
+    cdef lane_range first, second
+    cdef const float* const* sources
+    cdef i64 column, place, row, columns = s.across.size
+    cdef int i, k
+    for i in range(TILE_ROWS):
+        sums[i] = splat(s.bias)
+    for column in range(columns):
+        place = x * stride - s.across.before + column * s.across.dilation
+        first = lanes_between(s.first_column - place, s.last_column - place)
+        second = lanes_between(s.first_column - place - LANES, s.last_column - place - LANES)
+        sources = <const float* const*>bump(<const float*>s.sources, 0)
+        if size == 0:
+            for row in range(s.down.size):
+                tap = splat(s.weights[row * columns + column])
+                for i in range(TILE_ROWS):
+                    sums[i] = fmadd(
+                        _read(sources[i * s.down.size + row] + place, stride, first, second),
+                        tap, sums[i],
+                    )
+            continue
+        for k in range(size):
+            inputs[k] = splat(0)
+            taps[k] = splat(s.weights[k * columns + column])
+        for i in range(TILE_ROWS):
+            for k in range(size):
+                if i > 0 and k + stride < size:
+                    inputs[k] = inputs[k + stride]
+                else:
+                    inputs[k] = _read(sources[i * stride + k] + place, stride, first, second)
+                sums[i] = fmadd(inputs[k], taps[k], sums[i])
+    cdef vec low = splat(s.bounds.low), high = splat(s.bounds.high)
+    # Upwards, so that the last real row overwrites the rows that only fill the tile.
+    for i in range(TILE_ROWS):
+        k = TILE_ROWS - 1 - i
+        store_first(s.targets[k] + x, clip(sums[k], low, high), width)
+        prefetch_far(s.targets[k] + x + s.target_ahead)
+    if size:
+        for i in range(TILE_ROWS * stride):
+            for k in range(stride):
+                prefetch_far(s.sources[i + size - stride] + x * stride + k * LANES + s.source_ahead)
+
+
+cdef inline i64 _row_pitch(const View* view) noexcept nogil:
+    """Of the user's array; a buffer is in cache already."""
+    return view.rows[1] - view.rows[0] if view.in_place and view.row_count > 1 else 0
+
+
+cdef inline inlined _stencil_box(int size, int stride, const Job* job, const Box* box) noexcept nogil:
+    cdef const Step* step = job.step
+    cdef const View* source = input_view(job, 0)
+    cdef Strip s
+    cdef Box done = box[0]
+    cdef i64 multiplier = step.channels // step.groups, c, y, x, i, row, offset
+    s.down, s.across, s.bounds = step.window[Y], step.window[X], register_clip(step)
+    s.first_column, s.last_column = source.span[X].start, source.span[X].end
+    cdef i64 count = (TILE_ROWS - 1) * stride + size if size else TILE_ROWS * s.down.size
+    cdef float* zeros = source.zeros - source.left
+    s.source_ahead = _row_pitch(source) * TILE_ROWS * s.down.stride
+    s.target_ahead = _row_pitch(job.out) * TILE_ROWS
+    for c in range(box.first_channel, box.last_channel):
+        s.weights, s.bias = step.weights + c * s.down.size * s.across.size, step.bias[c]
+        offset = c // multiplier * source.channel_stride - source.left
+        y = box.top
+        while y < box.bottom:
+            s.rows = min(<i64>TILE_ROWS, box.bottom - y)
+            for i in range(count):
+                row = y * s.down.stride - s.down.before - source.first_row + (
+                    i if size else i // s.down.size * s.down.stride + i % s.down.size * s.down.dilation
+                )
+                s.sources[i] = (
+                    source.rows[row] + offset if <size_t>row < <size_t>source.row_count else zeros
+                )
+            for i in range(TILE_ROWS):
+                s.targets[i] = pixel(job.out, y + min(i, s.rows - 1), 0) + c * job.out.channel_stride
+            x = box.left
+            while x < box.right:
+                _stencil_tile(size, stride, &s, x, min(LANES, box.right - x))
+                x += LANES
+            done.top, done.bottom, done.first_channel, done.last_channel = y, y + s.rows, c, c + 1
+            finish(job, &done)
+            y += TILE_ROWS
+
+
+cdef inline inlined _stencil_at(int stride, const Job* job, const Box* box) noexcept nogil:
+    cdef const Window* down = &job.step.window[Y]
+    cdef i64 size = down.size if down.dilation == 1 and down.stride == stride else 0
+    if size == 3:
+        _stencil_box(3, stride, job, box)
+    elif size == 5 and REGISTERS == 32:
+        _stencil_box(5, stride, job, box)
+    elif size == 7 and REGISTERS == 32:
+        _stencil_box(7, stride, job, box)
+    else:
+        _stencil_box(0, stride, job, box)
+
+
+cdef inline outlined convolve_stencil(const Job* job) noexcept nogil:
+    cdef Box box = share_box(job)
+    if job.step.window[X].stride == 1:
+        _stencil_at(1, job, &box)
+    else:
+        _stencil_at(2, job, &box)
