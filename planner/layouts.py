@@ -14,6 +14,11 @@ _STRIP_COLUMNS = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 _TALLEST_BAND = 256
 _WIDEST_STRIP = 8192
 
+# Strips of full height would each pass over all of a memory-mapped file. So they stop after about
+# this many bytes of arrays, though not before this many times the rows that they then compute twice.
+_STOREY_BYTES = 128 << 20
+_STOREY_HALOS = 32
+
 # A few strips are made equal. Many keep a standard width, so the workspace is that of any image.
 _MOST_EVEN_STRIPS = 3
 
@@ -56,14 +61,32 @@ def _band_heights(rows: Axis, piece_rows: int) -> list[int]:
     return [0, *fitting] if piece_rows <= rows.from_finest(_TALLEST_BAND) or not fitting else fitting
 
 
+def _storeys(rows: Axis, array_bytes: int) -> int:
+    """Into how many storeys of strips a large image is cut, so that a file is walked in order."""
+    wanted = ceil_div(array_bytes, _STOREY_BYTES)
+    if wanted == 1:
+        return 1
+    computed = rows.spans(0, rows.period, clip=False)[1]
+    halo = max((last - first) / scale for (first, last), scale in zip(computed, rows.scales, strict=True))
+    return max(1, min(wanted, int(rows.extent / (_STOREY_HALOS * halo))))
+
+
 def thread_counts(most: int) -> list[int]:
     """The ceiling and its halves."""
     return [most, *thread_counts(ceil_div(most, 2))] if most > 1 else [1]
 
 
 def candidate_layouts(
-    rows: Axis, columns: Axis, images: int, threads: int, single_lane: bool, even_strips: bool
+    rows: Axis,
+    columns: Axis,
+    images: int,
+    array_bytes: int,
+    threads: int,
+    single_lane: bool,
+    even_strips: bool,
 ) -> Iterator[Layout]:
+    """`array_bytes` are those that the stage loads and stores for one image."""
+    fewest_down = _storeys(rows, array_bytes)
     for count in thread_counts(threads):
         # (split, lanes, team, pieces down, multiple of strips across)
         splits = [("steps" if count > 1 else "none", 1, count, 1, 1)]
@@ -78,5 +101,8 @@ def candidate_layouts(
             for strip in _strips(columns, across, even_strips):
                 if split == "columns" and strip == columns.extent:
                     continue
-                for band_rows in _band_heights(rows, piece_rows):
-                    yield Layout(split, lanes, team, piece_rows, strip, band_rows)
+                height = piece_rows
+                if strip < columns.extent and fewest_down > down:
+                    height = _even_size(rows, round_up(fewest_down, down))
+                for band_rows in _band_heights(rows, height):
+                    yield Layout(split, lanes, team, height, strip, band_rows)

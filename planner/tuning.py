@@ -55,6 +55,7 @@ class Tuner:
                 model.rows,
                 model.columns,
                 model.setting.images,
+                sum(4 * s.shape.elements for s in model.steps if s.kernel in ("load", "store")),
                 threads,
                 single_lane=needs_python or streamed,
                 even_strips=not streamed,

@@ -104,6 +104,14 @@ cdef inline int64_t _saturate(float x, double low, double high) noexcept nogil:
     return <int64_t>((bounded + 6755399441055744.0) - 6755399441055744.0)
 
 
+cdef inline int32_t _saturate_small(float x, float high) noexcept nogil:
+    """The same for [0, high], with high below 2^16, without a branch or a double."""
+    cdef float bounded = x if x > 0 else 0
+    cdef Value v
+    v.f32 = (bounded if bounded < high else high) + <float>12582912.0
+    return v.i32 & 0xffff
+
+
 cdef inline inlined _encode(Element element, float x, Value* v) noexcept nogil:
     cdef double two_63 = 9223372036854775808.0
     if element == s.FLOAT16:
@@ -123,9 +131,9 @@ cdef inline inlined _encode(Element element, float x, Value* v) noexcept nogil:
     elif element == s.INT32:
         v.i32 = _saturate(x, -2147483648.0, 2147483647.0)
     elif element == s.UINT8:
-        v.u8 = _saturate(x, 0, 255)
+        v.u8 = _saturate_small(x, 255)
     elif element == s.UINT16:
-        v.u16 = _saturate(x, 0, 65535)
+        v.u16 = _saturate_small(x, 65535)
     elif element == s.UINT32:
         v.u32 = _saturate(x, 0, 4294967295.0)
     elif element == s.INT64:

@@ -1,0 +1,38 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from scaffold import ROOT, run_python
+
+import rowband as rb
+from rowband.engine import _pool
+from rowband.engine.kernel_set import kernels
+from rowband.machine.isa import supported_isas
+from rowband.planner.planning import MOST_THREADS
+
+KERNEL_TESTS = ["convolution_kernels", "random_graphs", "activations", "elements"]
+
+
+def test_the_planner_knows_the_engine():
+    assert rb.Machine.detect().vectors[:2] == (kernels.lanes, kernels.registers)
+    assert _pool.most_threads == MOST_THREADS
+
+
+@pytest.mark.parametrize("isa", supported_isas())
+def test_only_the_chosen_kernels_are_imported(isa):
+    modules = run_python("import sys; print(*sys.modules)", ROWBAND_ISA=isa).split()
+    assert [name for name in modules if "._kernels_" in name] == [f"rowband.engine._kernels_{isa}"]
+
+
+@pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != rb.Machine.detect().isa])
+def test_the_kernel_tests_pass_on_the_other_sets(isa):
+    files = [f"tests/engine/test_{name}.py" for name in KERNEL_TESTS]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
+        cwd=ROOT,
+        env={"ROWBAND_TEST_EXAMPLES": "20", **os.environ, "ROWBAND_ISA": isa},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
