@@ -51,16 +51,33 @@ def extensions() -> list[Extension]:
         )
 
     kernel_sets: dict[str, list[str]] = {"baseline": []}
-    if platform.machine().lower() in ("x86_64", "amd64") and "arm64" not in sysconfig.get_platform():
+    if (
+        platform.machine().lower() in ("x86_64", "amd64")
+        and "arm64" not in sysconfig.get_platform()
+    ):
         kernel_sets |= X86_FLAGS
     return [
-        *(extension(f"_kernels_{isa}", "_kernels.pyx", flags) for isa, flags in kernel_sets.items()),
+        *(
+            extension(f"_kernels_{isa}", "_kernels.pyx", flags)
+            for isa, flags in kernel_sets.items()
+        ),
         *(extension(name, f"{name}.pyx", []) for name in RUNTIME_MODULES),
     ]
 
 
+def packages() -> list[str]:
+    """src/rowband links to the top-level folders for the type checker; the build needs no link."""
+    linked = ["engine", "planner", "machine"]
+    folders = [
+        path for path in Path("src/rowband").glob("*/__init__.py") if path.parent.name not in linked
+    ]
+    folders += [path for top in linked for path in Path(top).rglob("__init__.py")]
+    names = (".".join(path.parent.parts).removeprefix("src.rowband.") for path in folders)
+    return ["rowband", *sorted(f"rowband.{name}" for name in names)]
+
+
 setup(
-    packages=["rowband", "rowband.engine", "rowband.planner", "rowband.machine"],
+    packages=packages(),
     package_dir={
         "rowband": "src/rowband",
         "rowband.engine": "engine",

@@ -37,7 +37,9 @@ def rowband_one_shot(case: Case, threads: int) -> Runner:
 
     (c,) = case.layers
     arguments = *c.parameters(0), c.stride, c.padding, c.dilation, c.groups
-    return lambda x: rb.conv2d(x, *arguments, activation="relu" if c.relu else None, threads=threads)
+    return lambda x: rb.conv2d(
+        x, *arguments, activation="relu" if c.relu else None, threads=threads
+    )
 
 
 def _torch(case: Case, threads: int, channels_last: bool) -> Runner:
@@ -130,7 +132,9 @@ def ncnn(case: Case, threads: int) -> Runner:
             lines.append(f"Pooling {wiring} 0=0 1=2 2=2 5=1")
             continue
         weight, bias = c.parameters(seed)
-        kind, groups = ("ConvolutionDepthWise", f" 7={c.groups}") if c.groups > 1 else ("Convolution", "")
+        kind, groups = (
+            ("ConvolutionDepthWise", f" 7={c.groups}") if c.groups > 1 else ("Convolution", "")
+        )
         lines.append(
             f"{kind} {wiring} 0={c.outputs} 1={c.size} 2={c.dilation} 3={c.stride} 4={c.padding} "
             f"5=1 6={weight.size}{groups} 9={int(c.relu)}"
@@ -142,7 +146,9 @@ def ncnn(case: Case, threads: int) -> Runner:
         if hasattr(net.opt, f"use_{option}"):
             setattr(net.opt, f"use_{option}", False)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "param").write_text(f"7767517\n{len(lines)} {len(lines)}\n" + "\n".join(lines) + "\n")
+        Path(folder, "param").write_text(
+            f"7767517\n{len(lines)} {len(lines)}\n" + "\n".join(lines) + "\n"
+        )
         Path(folder, "bin").write_bytes(b"".join(blobs))
         if net.load_param(f"{folder}/param") or net.load_model(f"{folder}/bin"):
             raise RuntimeError("ncnn could not load the case")

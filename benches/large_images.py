@@ -42,18 +42,31 @@ def growth(engine: str, case: Case) -> int:
 def within_limit() -> None:
     cases = [Case((1, 1, *extents), DNCNN) for extents in ((1536, 2048), (96, 30000))]
     model = rowband_model(cases[0])
-    columns = ["image", "limit", "workspace (MiB)", "time (s)", "unlimited (s)", "speed", "target 80%"]
+    columns = [
+        "image",
+        "limit",
+        "workspace (MiB)",
+        "time (s)",
+        "unlimited (s)",
+        "speed",
+        "target 80%",
+    ]
     print_heading(f"dncnn within a limit, {THREADS} threads", columns)
     for case in cases:
         x, limits = case.input(), (LIMIT, "8MiB")
-        *times, free = best_seconds([partial(model, x, THREADS, each) for each in (*limits, None)], ROUNDS)
+        *times, free = best_seconds(
+            [partial(model, x, THREADS, each) for each in (*limits, None)], ROUNDS
+        )
         for limit, seconds in zip(limits, times, strict=True):
             workspace = mebibytes(model.plan(case.shape, THREADS, limit).workspace_bytes)
             figures = f"{seconds:.2f}", f"{free:.2f}", f"{free / seconds:.0%}"
             met = verdict(free / seconds >= 0.8) if limit == LIMIT else ""
             print_row(["{}x{}".format(*case.shape[2:]), limit, workspace, *figures, met])
     engines = ["rowband", *PEERS]
-    print_heading(f"dncnn peak memory growth with the output (MiB), rowband within {LIMIT}", ["image", *engines])
+    print_heading(
+        f"dncnn peak memory growth with the output (MiB), rowband within {LIMIT}",
+        ["image", *engines],
+    )
     for case in cases:
         sizes = (in_fresh_process(growth, engine, case) for engine in engines)
         print_row(["{}x{}".format(*case.shape[2:]), *map(mebibytes, sizes)])
@@ -98,7 +111,9 @@ def main() -> None:
     within_limit()
     scaling()
     columns = ["image", "time (s)", "workspace (MiB)", "peak growth with file pages (MiB)"]
-    print_heading(f"a gigapixel from memmap to memmap, four layers of 16 channels, {THREADS} threads", columns)
+    print_heading(
+        f"a gigapixel from memmap to memmap, four layers of 16 channels, {THREADS} threads", columns
+    )
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         print_row(in_fresh_process(gigapixel, folder))
 

@@ -42,7 +42,9 @@ def regret(case: Case, costs: rb.Costs, threads: int) -> tuple[int, float, float
     """Time every candidate once, then the fastest few against the chosen one with care."""
     model, x = rowband_model(case), case.input()
     network, y = model._network, model(x)
-    candidates = candidate_plans(network.graph, make_request({"input": case.shape}, threads, costs=costs))
+    candidates = candidate_plans(
+        network.graph, make_request({"input": case.shape}, threads, costs=costs)
+    )
     runs = [partial(run_whole, network.program(each.make()), (x,), (y,)) for each in candidates]
     first = best_seconds(runs, 1, 0.003)
     fastest = sorted(range(1, len(runs)), key=first.__getitem__)[:FINALISTS]
@@ -57,7 +59,9 @@ def main() -> None:
     start = time.perf_counter()
     costs = rb.calibrate()
     print(f"Calibration took {time.perf_counter() - start:.1f} s.")
-    print_heading("predicted against measured time", ["prices", "threads", "median error", "worst", "target"])
+    print_heading(
+        "predicted against measured time", ["prices", "threads", "median error", "worst", "target"]
+    )
     for threads in options.threads:
         accuracy(costs, threads)
     columns = ["case", "threads", "candidates", "chosen (ms)", "best (ms)", "loss", "target 10%"]

@@ -18,7 +18,14 @@ from typing import Any
 
 import numpy as np
 from engines import ENGINES, PEERS, SCIPY
-from measuring import fma_peak_gflops, median_seconds, milliseconds, print_heading, print_row, verdict
+from measuring import (
+    fma_peak_gflops,
+    median_seconds,
+    milliseconds,
+    print_heading,
+    print_row,
+    verdict,
+)
 from workloads import CASES, GROUPS
 
 # The least geometric mean, and the least single ratio.
@@ -70,7 +77,10 @@ def race(field: dict[str, Contestant], name: str, rounds: int) -> dict[str, floa
     outputs = {engine: contestant.ask(name) for engine, contestant in field.items()}
     first = next(iter(outputs.values()))
     for engine, output in outputs.items():
-        if output.shape != first.shape or not abs(output - first).max() <= TOLERANCE * abs(first).max():
+        if (
+            output.shape != first.shape
+            or not abs(output - first).max() <= TOLERANCE * abs(first).max()
+        ):
             raise AssertionError(f"{name}: {engine} disagrees with rowband")
     turns = [[contestant.ask(None) for contestant in field.values()] for _ in range(rounds)]
     return dict(zip(field, map(min, zip(*turns, strict=True)), strict=True))
@@ -104,13 +114,17 @@ def side_by_side(title: str, engines: Sequence[str], names: Sequence[str], round
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--groups", nargs="+", default=[*GROUPS, "extras"], choices=[*GROUPS, "extras"])
+    parser.add_argument(
+        "--groups", nargs="+", default=[*GROUPS, "extras"], choices=[*GROUPS, "extras"]
+    )
     parser.add_argument("--match", default="", help="only the cases whose name holds this")
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     peak = fma_peak_gflops()
-    print(f"FMA peak of one core: {peak:.0f} GFLOP/s. GFLOP/s count direct convolution's arithmetic.")
+    print(
+        f"FMA peak of one core: {peak:.0f} GFLOP/s. GFLOP/s count direct convolution's arithmetic."
+    )
     for group in options.groups:
         names = [name for name in GROUPS.get(group, ()) if options.match in name]
         for threads in options.threads if names else ():

@@ -60,7 +60,11 @@ def plain(ends: int, channels: int, depth: int) -> list[Conv | None]:
 
 
 def bottleneck(inputs: int, wide: int, outputs: int, size: int = 3) -> list[Conv]:
-    return [Conv(inputs, wide, 1), Conv(wide, wide, size, groups=wide), Conv(wide, outputs, 1, relu=False)]
+    return [
+        Conv(inputs, wide, 1),
+        Conv(wide, wide, size, groups=wide),
+        Conv(wide, outputs, 1, relu=False),
+    ]
 
 
 def vgg(*blocks: tuple[int, int]) -> list[Conv | None]:
@@ -97,13 +101,17 @@ GROUPS = {
     },
     "pipelines": {
         "dncnn": Case((1, 1, 384, 512), DNCNN),
-        "espcn 720p": Case((1, 1, 720, 1280), [Conv(1, 64, 5), Conv(64, 32), Conv(32, 9, relu=False)]),
+        "espcn 720p": Case(
+            (1, 1, 720, 1280), [Conv(1, 64, 5), Conv(64, 32), Conv(32, 9, relu=False)]
+        ),
         "thin 1080p": Case((1, 3, 1080, 1920), plain(3, 16, 8)),
         "separable 720p": Case(
             (1, 3, 720, 1280),
             [Conv(3, 32, stride=2), *bottleneck(32, 96, 24), *bottleneck(24, 144, 24)],
         ),
-        "vgg16 features": Case((1, 3, 224, 224), vgg((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))),
+        "vgg16 features": Case(
+            (1, 3, 224, 224), vgg((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+        ),
     },
     # Other shapes of the same kinds, which show whether the tuning generalises.
     "other layers": {
@@ -134,12 +142,16 @@ GROUPS = {
         "denoiser 48": Case((1, 3, 300, 450), plain(3, 48, 10)),
         "denoiser 96": Case((1, 3, 200, 270), plain(3, 96, 12)),
         "thin 24": Case((1, 1, 900, 1400), plain(1, 24, 6)),
-        "srcnn": Case((1, 1, 500, 700), [Conv(1, 64, 9), Conv(64, 32, 5), Conv(32, 1, 5, relu=False)]),
+        "srcnn": Case(
+            (1, 1, 500, 700), [Conv(1, 64, 9), Conv(64, 32, 5), Conv(32, 1, 5, relu=False)]
+        ),
         "separable 5x5": Case(
             (1, 3, 540, 960),
             [Conv(3, 16, stride=2), *bottleneck(16, 64, 40, 5), *bottleneck(40, 120, 40)],
         ),
-        "vgg11 batch 4": Case((4, 3, 128, 160), vgg((64, 1), (128, 1), (256, 2), (512, 2), (512, 2))),
+        "vgg11 batch 4": Case(
+            (4, 3, 128, 160), vgg((64, 1), (128, 1), (256, 2), (512, 2), (512, 2))
+        ),
     },
 }
 

@@ -19,7 +19,14 @@ class Run:
     def unbind(self, slot: int) -> None: ...
     def begin_stage(self, number: int, first_image: int) -> None: ...
     def compute(
-        self, number: int, first_image: int, images: int, top: int, bottom: int, left: int, right: int
+        self,
+        number: int,
+        first_image: int,
+        images: int,
+        top: int,
+        bottom: int,
+        left: int,
+        right: int,
     ) -> None: ...
 
 def run_whole(

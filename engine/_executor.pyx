@@ -4,7 +4,7 @@ Only the calling thread ever takes the GIL: between steps, for signals, progress
 activations. A stage with a NumPy activation has one lane, which that thread drives.
 """
 cimport cython
-from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBuffer_Release
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
@@ -14,7 +14,7 @@ from rowband.engine cimport bands
 from rowband.engine._memory cimport Block, Shelf
 from rowband.engine._pool cimport nanoseconds, run_parts
 from rowband.engine._program cimport Program
-from rowband.engine.arrays cimport describe
+from rowband.engine.arrays cimport acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
 from rowband.engine.bands cimport Stage
 from rowband.engine.simd cimport KERNEL_MODE, get_mode, set_mode
@@ -226,10 +226,7 @@ cdef class Run:
         """Give a slot its array: the whole of it, or a window that starts at (image, top, left)."""
         cdef Array* bound = &self.arrays[slot]
         PyBuffer_Release(&self.buffers[slot])
-        PyObject_GetBuffer(
-            array, &self.buffers[slot], PyBUF_RECORDS if writable else PyBUF_RECORDS_RO
-        )
-        bound[0] = describe(&self.buffers[slot], self.program.channels_last)
+        bound[0] = acquire(array, &self.buffers[slot], writable, self.program.channels_last)
         bound.origin = -(
             image * bound.image_stride + top * bound.row_stride + left * bound.pixel_stride
         )
@@ -309,8 +306,7 @@ cdef class Run:
 cdef void exchange(Kernel kernel, Job job, values) except *:
     """Load or store a job's rectangle, with `values` as its CHW array."""
     cdef Py_buffer buffer
-    PyObject_GetBuffer(values, &buffer, PyBUF_RECORDS_RO)
-    cdef Array array = describe(&buffer, False)
+    cdef Array array = acquire(values, &buffer, False, False)
     array.origin = array.data - element_at(&array, 0, 0, job.top, job.left)
     job.array = &array
     kernel(&job)

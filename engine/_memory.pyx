@@ -31,7 +31,9 @@ cdef char* allocate(Py_ssize_t capacity) noexcept:
     cdef size_t skipped
     if capacity < MAPPED_BYTES:
         return <char*>data if posix_memalign(&data, 64, capacity) == 0 else NULL
-    data = mmap(NULL, capacity + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+    data = mmap(
+        NULL, capacity + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
+    )
     if data == MAP_FAILED:
         return NULL
     skipped = -<size_t>data % HUGE_PAGE

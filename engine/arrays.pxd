@@ -1,4 +1,6 @@
 # From the buffer protocol to an Array.
+from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyObject_GetBuffer
+
 from rowband.engine cimport structs as s
 from rowband.engine.structs cimport Array, Element, i64
 
@@ -14,8 +16,8 @@ cdef inline Element _element(char code, i64 size) noexcept:
     return s.LONG_DOUBLE if size > 8 else <Element>(<int>s.FLOAT16 + width - 1)
 
 
-cdef inline Array describe(const Py_buffer* buffer, bint channels_last) noexcept:
-    """The buffer holds real numbers, and has three axes or four. Supported CPUs are little-endian."""
+cdef inline Array _describe(const Py_buffer* buffer, bint channels_last) noexcept:
+    """The buffer holds real numbers, on three axes or four. Supported CPUs are little-endian."""
     cdef const char* code = buffer.format
     cdef const Py_ssize_t* strides = buffer.strides + buffer.ndim - 3
     cdef Array a
@@ -33,3 +35,20 @@ cdef inline Array describe(const Py_buffer* buffer, bint channels_last) noexcept
         <i64><size_t>a.data | a.image_stride | a.channel_stride | a.row_stride | a.pixel_stride
     ) & 3 == 0
     return a
+
+
+cdef inline Array acquire(array, Py_buffer* buffer, bint writable, bint channels_last) except *:
+    """The caller releases the buffer."""
+    cdef int flags = PyBUF_RECORDS if writable else PyBUF_RECORDS_RO
+    cdef Array a
+    try:
+        PyObject_GetBuffer(array, buffer, flags)
+    except ValueError:
+        if array.dtype.isnative:
+            raise
+        # NumPy exports long doubles in native byte order only.
+        PyObject_GetBuffer(array.view(array.dtype.newbyteorder()), buffer, flags)
+        a = _describe(buffer, channels_last)
+        a.swapped = True
+        return a
+    return _describe(buffer, channels_last)

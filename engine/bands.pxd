@@ -68,7 +68,9 @@ cdef inline void find_spans(
             source.low = min(
                 source.low, _first_read(&operand.reach[axis], tile_start(along, span.start))
             )
-            source.high = max(source.high, _end_read(&operand.reach[axis], tile_end(along, span.end)))
+            source.high = max(
+                source.high, _end_read(&operand.reach[axis], tile_end(along, span.end))
+            )
 
 
 cdef inline bint set_goals(const Stage* stage, View* views, i64 band_end) noexcept nogil:
@@ -99,7 +101,9 @@ cdef inline bint set_goals(const Stage* stage, View* views, i64 band_end) noexce
             source.goal = max(source.goal, _end_read(&operand.reach[Y], reached))
             if view.goal < view.span[Y].end:
                 source.keep = min(
-                    source.keep, _first_read(&operand.reach[Y], tile_start(&step.axis[Y], view.goal))
+                    source.keep, _first_read(
+                        &operand.reach[Y], tile_start(&step.axis[Y], view.goal)
+                    )
                 )
     return begun
 
@@ -181,7 +185,9 @@ cdef inline void _zero_columns(
         memset(row, 0, (right - left) * view.pixel_stride * sizeof(float))
 
 
-cdef inline void zero_margins(const Step* step, const View* view, i64 top, i64 bottom) noexcept nogil:
+cdef inline void zero_margins(
+    const Step* step, const View* view, i64 top, i64 bottom
+) noexcept nogil:
     cdef const Span* span = &view.span[X]
     cdef i64 y
     for y in range(top - view.first_row, bottom - view.first_row):

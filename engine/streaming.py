@@ -37,7 +37,9 @@ def _window(
     request: Request, image: int, channels: int, rows: Pair, columns: Pair
 ) -> tuple[tuple[slice, ...], tuple[int, ...]]:
     """The slices of a window of one image, and its shape."""
-    spans = [rows, columns, (0, channels)] if request.channels_last else [(0, channels), rows, columns]
+    spans = (
+        [rows, columns, (0, channels)] if request.channels_last else [(0, channels), rows, columns]
+    )
     if request.batched:
         spans.insert(0, (image, image + 1))
     return tuple(slice(*span) for span in spans), tuple(end - start for start, end in spans)
@@ -72,7 +74,9 @@ class _Streaming:
             if 0 in shape:
                 continue
             writes = slot >= self.input_count
-            values = np.empty(shape, self.arrays[slot].dtype) if writes else self._read(slot, key, shape)
+            values = (
+                np.empty(shape, self.arrays[slot].dtype) if writes else self._read(slot, key, shape)
+            )
             self.run.bind(slot, values, writes, image, window[0][0], window[1][0])
             if writes:
                 written.append((self.arrays[slot], key, values))

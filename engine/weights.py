@@ -100,7 +100,7 @@ class Parameters:
         return Attachment(Held(packed.address, packed), raw if step.method.tile else None, bias)
 
     def prepared(self, step: Step) -> Attachment:
-        # Threads that race here do the work twice and keep one result. A lock could be held at fork.
+        # Racing threads do the work twice and keep one result. A lock could be held at a fork.
         key = step.kernel, step.method, step.taps, step.shape.channels
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 
@@ -112,7 +112,9 @@ def attach(step: Step, parameters: list[Parameters]) -> Attachment:
     if step.weights_node >= 0:
         attachment = parameters[step.weights_node].prepared(step)
     elif step.kernel == "elementwise" and step.fill:
-        attachment = Attachment(_per_channel(step.fill, channels), bias=_per_channel(-0.0, channels))
+        attachment = Attachment(
+            _per_channel(step.fill, channels), bias=_per_channel(-0.0, channels)
+        )
     if step.activation is None:
         return attachment
     slopes, function, c_function = parameters[step.activation_node].activation

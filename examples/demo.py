@@ -22,7 +22,7 @@ LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def filter_bank() -> tuple[NDArray[np.float64], list[float]]:
-    """Blur, sharpen, two edge directions and spots, on the luma of RGB. Mid-gray stands for zero."""
+    """Blur, sharpen, two edge directions and spots, on the luma of RGB. Mid-gray is zero."""
     y, x = np.mgrid[:SIZE, :SIZE] - SIZE // 2
 
     def gaussian(sigma: float) -> NDArray[np.float64]:
@@ -30,7 +30,13 @@ def filter_bank() -> tuple[NDArray[np.float64], list[float]]:
         return bell / bell.sum()
 
     fine, coarse = gaussian(1.0), gaussian(2.5)
-    filters = [coarse, 3 * gaussian(0.1) - 2 * coarse, 3 * x * fine, 3 * y * fine, 5 * (fine - coarse)]
+    filters = [
+        coarse,
+        3 * gaussian(0.1) - 2 * coarse,
+        3 * x * fine,
+        3 * y * fine,
+        5 * (fine - coarse),
+    ]
     return np.stack(filters)[:, None] * LUMA[:, None, None], [0, 0, 128, 128, 128]
 
 

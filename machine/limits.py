@@ -38,7 +38,7 @@ class Machine:
         if describe_isa(self.architecture, self.isa) is None:
             known = isa_names(self.architecture) or "none: use x86_64 or aarch64"
             raise GeometryError(
-                f"machine isa={self.isa!r} is unknown; architecture {self.architecture!r} has {known}"
+                f"machine isa={self.isa!r} is unknown; {self.architecture!r} has {known}"
             )
 
     @property

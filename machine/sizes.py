@@ -20,7 +20,7 @@ def parse_bytes(value: object, argument: str) -> int:
             unit = base ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
             count = int(whole + fraction) * unit // 10 ** len(fraction)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        count = math.floor(value) if math.isfinite(value) else 0
+        count = math.floor(float(value)) if math.isfinite(value) else 0
     else:
         raise TypeError(f"{argument} must be bytes or text such as '256MiB', not {value!r}")
     if count < 1:

@@ -71,7 +71,10 @@ def _choose_kernels(network: Network, machine: Machine) -> list[Step]:
     ]
     all_weights = sum(weights)
     priced = [
-        [(option, _seconds(option, machine, all_weights - own)) for option in _options(step, machine)]
+        [
+            (option, _seconds(option, machine, all_weights - own))
+            for option in _options(step, machine)
+        ]
         for step, own in zip(steps, weights, strict=True)
     ]
     change = [transpose_seconds(step.shape, lanes, _PRICES) for step in steps]
@@ -90,7 +93,10 @@ def _choose_kernels(network: Network, machine: Machine) -> list[Step]:
     for index, options in enumerate(priced):
         later = min(ahead[index].values())
         totals = [
-            seconds + ahead[index][option.layout] - later + _arrival_seconds(option, chosen, machine)
+            seconds
+            + ahead[index][option.layout]
+            - later
+            + _arrival_seconds(option, chosen, machine)
             for option, seconds in options
         ]
         ranking = sorted(range(len(options)), key=totals.__getitem__)

@@ -19,9 +19,9 @@ _ONE = Fraction(1)
 
 
 class Pieces(NamedTuple):
-    """An axis cut into `count` pieces. Lists have an entry for each step."""
+    """An axis cut into `number` pieces. Lists have an entry for each step."""
 
-    count: int
+    number: int
     held: list[int]  # the most positions that a piece reads, margins included
     computed: list[int]  # the most that a piece computes
     total: list[float]  # computed by all the pieces together, overlaps included
@@ -173,7 +173,10 @@ class Axis:
         if size not in self._bands:
             fresh, carried, ring = ([0] * len(self.extents) for _ in range(3))
             for start in self._phases(size):
-                (before, carried_in), (after, carried_on) = self._edge(start), self._edge(start + size)
+                (before, carried_in), (after, carried_on) = (
+                    self._edge(start),
+                    self._edge(start + size),
+                )
                 for i, rows in enumerate(carried_on):
                     fresh[i] = max(fresh[i], after[i] - before[i])
                     carried[i] = max(carried[i], rows)

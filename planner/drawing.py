@@ -36,7 +36,9 @@ def _text(x: float, y: float, words: str, most: int = 120, style: str = "") -> s
 
 
 def _box(x: float, y: float, width: float, height: float, fill: str) -> str:
-    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{fill}"/>'
+    return (
+        f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{fill}"/>'
+    )
 
 
 def _memory(plan: Summary, y: float) -> Iterator[str]:
@@ -78,7 +80,10 @@ def _band_map(stage: Summary, x: float, y: float) -> Iterator[str]:
         for piece in range(int(length / size + 0.999)):
             tint = _THREAD_TINTS[piece % stage["threads"] % len(_THREAD_TINTS)]
             start, extent = piece * size, min(size, length - piece * size)
-            yield _box(*((x, y + start, width, extent) if by_rows else (x + start, y, extent, height)), tint)
+            if by_rows:
+                yield _box(x, y + start, width, extent, tint)
+            else:
+                yield _box(x + start, y, extent, height, tint)
     for line in range(1, stage["bands"], -(-stage["bands"] // _MOST_MAP_LINES)):
         yield _box(x, y + line * band, width, 0.6, "#ffffff")
     for line in range(1, stage["strips"], -(-stage["strips"] // _MOST_MAP_LINES)):
@@ -104,7 +109,9 @@ def _layers(stage: Summary, x: float, y: float) -> Iterator[str]:
         yield _text(x + columns[2], y, " + ".join([layer["algorithm"], *layer["fused"]]), 30)
         yield _box(x + columns[3], y - 10, band, 11, _PARTS["band_bytes"][1])
         yield _box(x + columns[3] + band, y - 10, halo, 11, _PARTS["halo_bytes"][1])
-        yield _text(x + columns[3] + band + halo + 5, y, f"{layer['band_rows']}+{layer['halo_rows']}")
+        yield _text(
+            x + columns[3] + band + halo + 5, y, f"{layer['band_rows']}+{layer['halo_rows']}"
+        )
         yield _text(x + columns[4], y, format_seconds(layer["predicted_seconds"]))
 
 
@@ -121,10 +128,14 @@ def draw(plan: Summary) -> str:
         ),
         *_memory(plan, 64),
     ]
-    y = 140
+    y = 140.0
     for number, stage in enumerate(plan["stages"], 1):
-        notes = [f"stores {each['name']} ({format_bytes(each['bytes'])})" for each in stage["stores"]]
-        notes += [f"recomputes {count(len(stage['recomputes']), 'layer')}"] * bool(stage["recomputes"])
+        notes = [
+            f"stores {each['name']} ({format_bytes(each['bytes'])})" for each in stage["stores"]
+        ]
+        notes += [f"recomputes {count(len(stage['recomputes']), 'layer')}"] * bool(
+            stage["recomputes"]
+        )
         height = 56 + max(_map_size(stage)[1] + 4, _LINE * len(stage["layers"]))
         title = f"Stage {number}: {describe_bands(stage)}, {describe_threads(stage)}"
         parts += [

@@ -62,7 +62,9 @@ def _winograd(step: Step, machine: Machine, costs: Costs) -> Effort:
     per_vector += 4 * isa.lanes * costs.plane_byte * overflow(touched, machine.l2_bytes)
     products = out_vectors * (inputs * _fma_seconds(step, isa, tiles, costs) + costs.tile_vector)
     spreading = tiles * planes * in_vectors * per_vector
-    return Effort(spreading + tiles * planes * (products + out_vectors * per_vector), spreading, tiles)
+    return Effort(
+        spreading + tiles * planes * (products + out_vectors * per_vector), spreading, tiles
+    )
 
 
 def _fma_seconds(step: Step, isa: Isa, sites: int, costs: Costs) -> float:
@@ -78,14 +80,18 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
     terms = kernels.planes(step) * step.input_channels // step.groups
     if step.kernel == "depthwise":
         sums = vectors(step.shape, step.layout, isa.lanes)
-        loads = step.windows[0].size * step.windows[1].stride
-        return Effort(sums * ((terms + loads) * costs.depthwise_fma + costs.tile_vector), 0, height * width)
+        loads: float = step.windows[0].size * step.windows[1].stride
+        return Effort(
+            sums * ((terms + loads) * costs.depthwise_fma + costs.tile_vector), 0, height * width
+        )
     if step.kernel == "stencil":
         sums = channels * round_up(height, kernels.STENCIL_TILE_ROWS) * ceil_div(width, isa.lanes)
         rows, columns = step.windows
         loads = columns.size * columns.stride * (rows.stride + rows.size / 8) * costs.stencil_load
         pointers = channels * height * 2 * costs.site
-        return Effort(sums * (terms * costs.fma + loads + costs.tile_vector) + pointers, 0, height * width)
+        return Effort(
+            sums * (terms * costs.fma + loads + costs.tile_vector) + pointers, 0, height * width
+        )
     blocks = max(1, ceil_div(terms, step.method.block_terms))
     panels = step.groups * ceil_div(outputs, panel)
     if step.kernel == "planar":
@@ -96,7 +102,9 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
         sites, sums = height * width, step.groups * ceil_div(outputs, isa.lanes)
         per_term = sums * _fma_seconds(step, isa, sites, costs)
     pointers = (step.windows[0].size + 1) * (1 + panels / 2) * costs.site
-    return Effort(sites * (terms * per_term + sums * blocks * costs.tile_vector + pointers), 0, sites)
+    return Effort(
+        sites * (terms * per_term + sums * blocks * costs.tile_vector + pointers), 0, sites
+    )
 
 
 def _light_seconds(step: Step, lanes: int, costs: Costs) -> float:

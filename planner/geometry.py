@@ -70,7 +70,7 @@ class Window(NamedTuple):
         return (extent + self.before + self.after - self.span) // self.stride + 1
 
     def padded_to_same(self, extent: int) -> "Window":
-        """Padding for ceil(extent / stride) outputs. It is never negative; the odd one goes last."""
+        """Padding for ceil(extent / stride) outputs. Never negative; the odd one goes last."""
         total = max((ceil_div(extent, self.stride) - 1) * self.stride + self.span - extent, 0)
         return self._replace(before=total // 2, after=total - total // 2)
 

@@ -15,7 +15,7 @@ _TALLEST_BAND = 256
 _WIDEST_STRIP = 8192
 
 # Strips of full height would each pass over all of a memory-mapped file. So they stop after about
-# this many bytes of arrays, though not before this many times the rows that they then compute twice.
+# this many bytes of arrays, though not before this many times the rows that they compute twice.
 _STOREY_BYTES = 128 << 20
 _STOREY_HALOS = 32
 
@@ -58,7 +58,9 @@ def _strips(columns: Axis, multiple: int, even: bool) -> list[int]:
 def _band_heights(rows: Axis, piece_rows: int) -> list[int]:
     heights = dict.fromkeys(rows.lattice_size(rows.from_finest(size)) for size in _BAND_ROWS)
     fitting = [height for height in heights if height < piece_rows]
-    return [0, *fitting] if piece_rows <= rows.from_finest(_TALLEST_BAND) or not fitting else fitting
+    return (
+        [0, *fitting] if piece_rows <= rows.from_finest(_TALLEST_BAND) or not fitting else fitting
+    )
 
 
 def _storeys(rows: Axis, array_bytes: int) -> int:
@@ -67,7 +69,9 @@ def _storeys(rows: Axis, array_bytes: int) -> int:
     if wanted == 1:
         return 1
     computed = rows.spans(0, rows.period, clip=False)[1]
-    halo = max((last - first) / scale for (first, last), scale in zip(computed, rows.scales, strict=True))
+    halo = max(
+        (last - first) / scale for (first, last), scale in zip(computed, rows.scales, strict=True)
+    )
     return max(1, min(wanted, int(rows.extent / (_STOREY_HALOS * halo))))
 
 

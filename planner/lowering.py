@@ -155,7 +155,9 @@ class _Lowering:
             if self.steps[second].kernel == "input":
                 # A vector is read from a stored image, whatever the type of the user's array.
                 source = self.steps[second]
-                second = self._add(Step("elementwise", source.name, source.shape, (Operand(second),)))
+                second = self._add(
+                    Step("elementwise", source.name, source.shape, (Operand(second),))
+                )
             return self._add(step._replace(inputs=(Operand(first),), vector=second, mode=mode))
         for node in sorted(nodes, reverse=True) if mode == "add" else ():
             conv = self.steps[self.step_of[node]]

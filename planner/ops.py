@@ -141,7 +141,9 @@ class Pool(Op):
         extended = window._replace(after=window.after + window.stride - 1)
         _check_fit(extended, axis, inputs[0])
         # No window may start past the image.
-        return min(extended.outputs(inputs[0]), (inputs[0] + window.before - 1) // window.stride + 1)
+        return min(
+            extended.outputs(inputs[0]), (inputs[0] + window.before - 1) // window.stride + 1
+        )
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,8 @@ class StageModel:
         self._sources = [[operand.source for operand in step.inputs] for step in steps]
         sizes = map(float.__mul__, self._pixel_bytes, map(float, self._areas))
         self._slots = share_slots(
-            steps, [size * (step.kernel != "store") for size, step in zip(sizes, steps, strict=True)]
+            steps,
+            [size * (step.kernel != "store") for size, step in zip(sizes, steps, strict=True)],
         )
         self._scratch_bytes = max(effort.scratch_bytes for effort in self.efforts)
         self._row_bytes: dict[int, list[int]] = {}
@@ -136,7 +137,7 @@ class StageModel:
     def _weight_seconds(
         self, effort: Effort, size: float, sites: float, calls: float, misses: _Misses
     ) -> float:
-        """One call's passes over some of a step's weights. The first of all calls finds them cold."""
+        """One call's passes over some of a step's weights. The first call finds them cold."""
         machine, costs = self.setting.machine, self.setting.costs
         passes = math.ceil(sites / effort.block_sites)
         block, cold = sites / passes, 1 / max(calls, 1)
@@ -174,8 +175,8 @@ class StageModel:
         splits: list[bool] = []
         for i, (step, effort) in enumerate(zip(self.steps, self.efforts, strict=True)):
             # From here on, quantities are those of one call: one band of one strip.
-            per_piece = max(down.total[i] / down.count / (needs.band_rows[i] or 1), 1)
-            bands = down.count * (math.ceil(per_piece) if per_piece < 16 else per_piece)
+            per_piece = max(down.total[i] / down.number / (needs.band_rows[i] or 1), 1)
+            bands = down.number * (math.ceil(per_piece) if per_piece < 16 else per_piece)
             strips = max(across.total[i] / (across.computed[i] or 1), 1)
             rows, columns = down.total[i] / bands, across.total[i] / strips
             calls, share = bands * strips * rounds, rows * columns / self._areas[i]
@@ -211,7 +212,7 @@ class StageModel:
                 elif step.kernel == "stencil" and channels:
                     time += self._stencil_seconds(i, rows, columns, False) * part
                 elif step.kernel == "stencil":
-                    shared = team > 1 or (layout.split == "rows" and bands == down.count)
+                    shared = team > 1 or (layout.split == "rows" and bands == down.number)
                     time += self._stencil_seconds(i, rows * part, columns, shared)
                 best = min(best, (time, channels))
             seconds.append(best[0] * calls)

@@ -18,7 +18,7 @@ class Region(NamedTuple):
     rows: int
     columns: int
     size_bytes: int  # of the windows of all inputs and outputs
-    count: int  # in one image
+    per_image: int
     repeated: float  # the stage's arithmetic with the regions' overlaps, over that without
 
 
@@ -32,7 +32,7 @@ def arguments_moved(model: StageModel, input_count: int) -> list[int]:
 
 
 def _shapes(model: StageModel) -> Iterator[Pair]:
-    """Squares with sides of a power of two, as chunks mostly are; longer where the image is thin."""
+    """Squares with sides of a power of two, as chunks mostly are; longer in a thin image."""
     height, width = model.rows.extent, model.columns.extent
     for side in _SIDES:
         rows = side * 2 ** max(0, int(math.log2(side / min(side, width))))

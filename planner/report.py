@@ -13,6 +13,10 @@ _RIGHT_ALIGNED = range(3, 7)
 _MOST_NAMES = 6
 
 
+def _price(part: Summary) -> str:
+    return f"{format_seconds(part['predicted_seconds'])}, {format_bytes(part['workspace_bytes'])}"
+
+
 def printable(text: str) -> str:
     """A user's name on one line, with control characters spelled out."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -117,10 +121,7 @@ def _stage(stage: Summary) -> Iterator[str]:
         stores = [f"{image['name']} ({format_bytes(image['bytes'])})" for image in stage["stores"]]
         yield f"stores {_names(stores)}"
     for other in stage["alternatives"]:
-        yield (
-            f"alternative: {describe_threads(other)}, {describe_bands(other)}: "
-            f"{format_seconds(other['predicted_seconds'])}, {format_bytes(other['workspace_bytes'])}"
-        )
+        yield (f"alternative: {describe_threads(other)}, {describe_bands(other)}: {_price(other)}")
 
 
 def format_report(plan: Summary) -> str:
@@ -139,8 +140,7 @@ def format_report(plan: Summary) -> str:
     for number, stage in enumerate(plan["stages"], 1):
         lines += [
             "",
-            f"stage {number}: {describe_bands(stage)}, {describe_threads(stage)}: "
-            f"{format_seconds(stage['predicted_seconds'])}, {format_bytes(stage['workspace_bytes'])}",
+            f"stage {number}: {describe_bands(stage)}, {describe_threads(stage)}: {_price(stage)}",
             *(f"  {line}" for line in _stage(stage)),
         ]
     return "\n".join(lines)

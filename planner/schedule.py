@@ -1,4 +1,4 @@
-"""A schedule: the stages of a plan with every size and offset fixed. The engine runs exactly this."""
+"""A schedule: the stages of a plan with every size and offset fixed. The engine runs just this."""
 
 from fractions import Fraction
 from typing import NamedTuple

@@ -74,7 +74,8 @@ class Search:
             paths: dict[int, tuple[float, list[int]]] = {first: (0.0, [])}
             for end in (*between, last) if between else ():
                 paths[end] = min(
-                    (time + seconds(start, end), [*path, end]) for start, (time, path) in paths.items()
+                    (time + seconds(start, end), [*path, end])
+                    for start, (time, path) in paths.items()
                 )
             cuts += paths[last][1] if between else [last]
         return cuts
@@ -112,7 +113,9 @@ class Search:
                 lives |= {index: range(number, number + 1) for index in section.stored}
                 lives |= {i: range(lives[i].start, number + 1) for i in self._reads(section)}
             lanes = self.setting.machine.vectors.lanes
-            images = [stored_image(self.network.steps[i], cutting.pass_images, lanes) for i in lives]
+            images = [
+                stored_image(self.network.steps[i], cutting.pass_images, lanes) for i in lives
+            ]
             offsets = place_images([image.size_bytes for image in images], list(lives.values()))
             placed, tops = {}, [0] * len(cutting.sections)
             for index, image, offset in zip(lives, images, offsets, strict=True):

@@ -111,9 +111,7 @@ def sections_between(
 def cut(network: Network, cuts: Sequence[int], most_elements: float) -> tuple[Section, ...]:
     wanted: set[int] = set()
     # An input that is also an output is only copied.
-    sections = [
-        Section((), (), (i,)) for i, index in enumerate(network.outputs) if index < cuts[0]
-    ]
+    sections = [Section((), (), (i,)) for i, index in enumerate(network.outputs) if index < cuts[0]]
     for start, end in reversed(list(pairwise(cuts))):
         sections[:0] = sections_between(network, start, end, wanted, most_elements)
     return tuple(sections)

@@ -62,7 +62,9 @@ class Step(NamedTuple):
         if self.kernel == "winograd":
             return f"winograd F({self.method.tile},{self.windows[0].size})"
         if self.kernel == "gemm":
-            return "1x1 gemm" if self.windows[0].size == self.windows[1].size == 1 else "direct gemm"
+            return (
+                "1x1 gemm" if self.windows[0].size == self.windows[1].size == 1 else "direct gemm"
+            )
         return "direct planar" if self.kernel == "planar" else self.kernel
 
     def layout_of_input(self, index: int) -> str:

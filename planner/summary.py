@@ -87,7 +87,9 @@ def summarise_stages(schedule: Schedule, images: int) -> list[dict[str, Any]]:
                 "band_bytes": lanes * stage.lane.band_bytes,
                 "halo_bytes": lanes * stage.lane.ring_bytes,
                 "stored_bytes": stage.offset,
-                "workspace_bytes": stage.offset + stage.size_bytes + (region.size_bytes if region else 0),
+                "workspace_bytes": stage.offset
+                + stage.size_bytes
+                + (region.size_bytes if region else 0),
                 "predicted_seconds": stage.seconds * passes,
                 "region": [region.rows, region.columns] if region else None,
                 "arrival": arrival._asdict() if arrival else None,

@@ -20,7 +20,10 @@ _LONGEST_STEP_SECONDS = 0.1
 
 def score(seconds: float, size_bytes: int) -> float:
     """What the planner minimises."""
-    doublings, large = math.log2(1 + size_bytes / (1 << 20)), math.log2(1 + size_bytes / _LARGE_BYTES)
+    doublings, large = (
+        math.log2(1 + size_bytes / (1 << 20)),
+        math.log2(1 + size_bytes / _LARGE_BYTES),
+    )
     return seconds * (1 + _WORTH_OF_DOUBLING * doublings + _WORTH_OF_LARGE_DOUBLING * large)
 
 
@@ -83,7 +86,9 @@ class Tuner:
         price, setting = self._prices[layout], self.model.setting
         seconds, size = price.seconds, self.size_bytes(layout)
         if region:
-            seconds = seconds * region.repeated + setting.images * region.count * setting.costs.region
+            seconds = (
+                seconds * region.repeated + setting.images * region.per_image * setting.costs.region
+            )
             size += region.size_bytes
         choice = Choice(layout, region, price, None, seconds, size)
         if not arriving:
@@ -100,9 +105,13 @@ class Tuner:
         calls = model.setting.images * model.rows.extent * model.columns.extent / layout.lanes
         calls /= (layout.band_rows or layout.piece_rows) * layout.strip_columns
         step_seconds = max(choice.price.step_seconds) / max(calls, 1)
-        return score(choice.seconds, choice.size_bytes) * max(1, step_seconds / _LONGEST_STEP_SECONDS)
+        return score(choice.seconds, choice.size_bytes) * max(
+            1, step_seconds / _LONGEST_STEP_SECONDS
+        )
 
-    def _fitting(self, layout: Layout, budget: float, arriving: Mapping[str, int]) -> Iterator[Choice]:
+    def _fitting(
+        self, layout: Layout, budget: float, arriving: Mapping[str, int]
+    ) -> Iterator[Choice]:
         for region in self.regions:
             if self.size_bytes(layout) + (region.size_bytes if region else 0) <= budget:
                 yield self.choice(layout, region, arriving)

@@ -10,7 +10,7 @@ cdef inline vec clip(vec x, vec low, vec high) noexcept nogil:
 
 
 cdef inline vec split_exp(vec x, vec* scale) noexcept nogil:
-    """Returns p with exp(x) = scale * (1 + p). The scale is 0 below -87.7 and infinite above 88.4."""
+    """Returns p with exp(x) = scale * (1 + p). The scale is 0 below -87.7, infinite above 88.4."""
     cdef vec rounder = splat(12582912.0)
     cdef vec bounded = clip(x, splat(-88.0), splat(89.0))
     cdef vec biased = fmadd(bounded, splat(1.4426950408889634), rounder)

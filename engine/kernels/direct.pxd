@@ -150,7 +150,9 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
     b.channel_stride = job.out.channel_stride
     b.bounds = register_clip(step)
     for block in range(blocks):
-        b.sites = step.block_sites if block < blocks - 2 else (sites.last - first) // (blocks - block)
+        b.sites = step.block_sites
+        if block >= blocks - 2:
+            b.sites = (sites.last - first) // (blocks - block)
         _point(job, &s, first, b.sites)
         for panel in range(panels.first, panels.last):
             group = panel // group_panels

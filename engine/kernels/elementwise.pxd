@@ -15,7 +15,9 @@ cdef inline vec _per_channel(const float* values, bint planar, i64 run, i64 i) n
     return splat(values[run]) if planar else load(values + i)
 
 
-cdef inline inlined _combine_row(Mode mode, bint planar, const Job* job, const Box* box) noexcept nogil:
+cdef inline inlined _combine_row(
+    Mode mode, bint planar, const Job* job, const Box* box
+) noexcept nogil:
     cdef const Step* step = job.step
     cdef const View* first = input_view(job, 0)
     cdef const View* second = input_view(job, step.input_count - 1)
@@ -41,7 +43,8 @@ cdef inline inlined _combine_row(Mode mode, bint planar, const Job* job, const B
                 x = x + other if mode == s.ADD else x - other if mode == s.SUBTRACT else x * other
             elif scale != NULL:
                 x = fmadd(
-                    x, _per_channel(scale, planar, run, i), _per_channel(step.bias + c, planar, run, i)
+                    x, _per_channel(scale, planar, run, i),
+                    _per_channel(step.bias + c, planar, run, i),
                 )
             store_first(target + i, clip(x, low, high), min(LANES, count - i))
             i += LANES

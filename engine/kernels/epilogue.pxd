@@ -30,7 +30,9 @@ cdef inline Bounds register_clip(const Step* step) noexcept nogil:
     return bounds
 
 
-cdef inline vec _activate(ActivationKind kind, const Activation* a, vec x, vec slope) noexcept nogil:
+cdef inline vec _activate(
+    ActivationKind kind, const Activation* a, vec x, vec slope
+) noexcept nogil:
     if kind == s.CLIP:
         return f.clip(x, splat(a.low), splat(a.high))
     if kind == s.LEAKY_RELU or kind == s.PRELU:
@@ -113,7 +115,7 @@ cdef inline inlined _finish_as(
 cdef inline outlined finish_lattice(
     const Job* job, const Box* box, i64 row_step, i64 column_step
 ) noexcept nogil:
-    """Finish every row_step-th row and column_step-th column of a box. Planar needs every column."""
+    """Finish every row_step-th row and column_step-th column of a box. Planar needs all columns."""
     cdef ActivationKind kind = job.step.activation.kind
     if kind == s.CLIP:
         _finish_as(s.CLIP, job, box, row_step, column_step)

@@ -66,14 +66,18 @@ cdef inline inlined _transform_panel(
         first = 0
         while first < width:
             for lane in range(LANES):
-                source = weights + (min(first + lane, channels - 1) * f.inputs + depth) * size * size
+                source = weights + size * size * (
+                    min(first + lane, channels - 1) * f.inputs + depth
+                )
                 for k in range(size * size):
                     taps[k][lane] = source[k] if first + lane < channels else 0
             for i in range(points):
                 for j in range(size):
                     half[j] = splat(0)
                     for k in range(size):
-                        half[j] = fmadd(splat(matrix[i * size + k]), load(taps[k * size + j]), half[j])
+                        half[j] = fmadd(
+                            splat(matrix[i * size + k]), load(taps[k * size + j]), half[j]
+                        )
                 for j in range(points):
                     total = splat(0)
                     for k in range(size):
@@ -84,10 +88,10 @@ cdef inline inlined _transform_panel(
 
 cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
     cdef i64 taps = f.rows * f.columns, points = f.tile + f.rows - 1
-    cdef i64 planes = points * points if f.tile else taps, group, first, channels, width
+    cdef i64 planes = points * points if f.tile else taps, _group, first, channels, width
     cdef const float* weights = f.weights
     cdef float* packed = f.packed
-    for group in range(f.groups):
+    for _group in range(f.groups):
         first = 0
         while first < f.outputs:
             channels = min(f.panel_channels, f.outputs - first)

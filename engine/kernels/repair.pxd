@@ -56,4 +56,6 @@ cdef inline outlined repair_pixel(
         if not copied:
             usable = _copy_field(job, y, x, c // (step.channels // step.groups), field)
             copied = True
-        values[c] = _dot(field, step.raw_weights + c * terms, terms) + step.bias[c] if usable else NAN
+        values[c] = NAN
+        if usable:
+            values[c] = _dot(field, step.raw_weights + c * terms, terms) + step.bias[c]

@@ -29,7 +29,9 @@ cdef struct Strip:
     Bounds bounds
 
 
-cdef inline vec _read(const float* p, int stride, lane_range first, lane_range second) noexcept nogil:
+cdef inline vec _read(
+    const float* p, int stride, lane_range first, lane_range second
+) noexcept nogil:
     if stride == 1:
         return load_lanes(p, first)
     return even_lanes(load_lanes(p, first), load_lanes(p + LANES, second))
@@ -91,7 +93,9 @@ cdef inline i64 _row_pitch(const View* view) noexcept nogil:
     return view.rows[1] - view.rows[0] if view.in_place and view.row_count > 1 else 0
 
 
-cdef inline inlined _stencil_box(int size, int stride, const Job* job, const Box* box) noexcept nogil:
+cdef inline inlined _stencil_box(
+    int size, int stride, const Job* job, const Box* box
+) noexcept nogil:
     cdef const Step* step = job.step
     cdef const View* source = input_view(job, 0)
     cdef Strip s
@@ -111,13 +115,15 @@ cdef inline inlined _stencil_box(int size, int stride, const Job* job, const Box
             s.rows = min(<i64>TILE_ROWS, box.bottom - y)
             for i in range(count):
                 row = y * s.down.stride - s.down.before - source.first_row + (
-                    i if size else i // s.down.size * s.down.stride + i % s.down.size * s.down.dilation
+                    i if size
+                    else i // s.down.size * s.down.stride + i % s.down.size * s.down.dilation
                 )
                 s.sources[i] = (
                     source.rows[row] + offset if <size_t>row < <size_t>source.row_count else zeros
                 )
             for i in range(TILE_ROWS):
-                s.targets[i] = pixel(job.out, y + min(i, s.rows - 1), 0) + c * job.out.channel_stride
+                s.targets[i] = pixel(job.out, y + min(i, s.rows - 1), 0)
+                s.targets[i] += c * job.out.channel_stride
             x = box.left
             while x < box.right:
                 _stencil_tile(size, stride, &s, x, min(LANES, box.right - x))

@@ -7,7 +7,8 @@ from rowband.engine.kernels.elements cimport Run, convert
 from rowband.engine.kernels.exact_sum cimport add_exactly, round_sum
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, bump, inlined, load, load_first, outlined, prefetch_far, splat, store, store_first, transpose, vec,
+    LANES, bump, inlined, load, load_first, outlined, prefetch_far, splat, store, store_first,
+    transpose, vec,
 )
 from rowband.engine.structs cimport (
     EXACT_SUM, Array, Box, Job, View, element_at, i64, input_view, pixel,
@@ -103,7 +104,9 @@ cdef inline Patch patch_of(const View* view, i64 y, i64 x, i64 channel) noexcept
     return patch
 
 
-cdef inline inlined _fetch_planes(const float* row, i64 pitch, i64 pixels, i64 planes) noexcept nogil:
+cdef inline inlined _fetch_planes(
+    const float* row, i64 pitch, i64 pixels, i64 planes
+) noexcept nogil:
     """Start on the rows of the next planes, unless they are long enough for the hardware to."""
     cdef i64 plane, x
     if pixels > 256:
@@ -143,7 +146,8 @@ cdef inline void _move_converting(
     const Job* job, const View* view, const Box* box, bint writing
 ) noexcept nogil:
     cdef const Array* array = job.array
-    cdef i64 channels = box.last_channel - box.first_channel, pixels = box.right - box.left, y, i
+    cdef i64 channels = box.last_channel - box.first_channel, pixels = box.right - box.left
+    cdef i64 y, _line
     cdef bint along_channels = (
         channels >= 16 and llabs(array.channel_stride) < llabs(array.pixel_stride)
     )
@@ -154,7 +158,7 @@ cdef inline void _move_converting(
     for y in range(box.top, box.bottom):
         run.elements = element_at(array, job.image, box.first_channel, y, box.left)
         run.floats = patch_of(view, y, box.left, box.first_channel).data
-        for i in range(pixels if along_channels else channels):
+        for _line in range(pixels if along_channels else channels):
             convert(array, writing, run)
             run.elements += array.pixel_stride if along_channels else array.channel_stride
             run.floats += view.pixel_stride if along_channels else view.channel_stride

@@ -186,7 +186,8 @@ cdef inline outlined _repair_tile(const Block* b, i64 tile) noexcept nogil:
 cdef inline inlined _gather_tiles(int points, int size, const Block* b) noexcept nogil:
     cdef const Job* job = b.job
     cdef i64 row_step = job.step.window[Y].dilation, column_step = job.step.window[X].dilation
-    cdef i64 last_y = job.bottom - (size - 1) * row_step, last_x = job.right - (size - 1) * column_step
+    cdef i64 last_y = job.bottom - (size - 1) * row_step
+    cdef i64 last_x = job.right - (size - 1) * column_step
     cdef Bounds bounds
     cdef Corner corner
     cdef Box box
@@ -288,7 +289,9 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
     cdef i64 outputs = step.channels // step.groups
     cdef i64 group_panels = ceil_div(outputs, step.panel_channels)
     cdef Range panels = share(job, step.groups * group_panels, step.by_channels)
-    cdef Range tiles = share(job, _tile_count(step, Y, top, job.bottom) * per_row, not step.by_channels)
+    cdef Range tiles = share(
+        job, _tile_count(step, Y, top, job.bottom) * per_row, not step.by_channels
+    )
     cdef i64 blocks = ceil_div(tiles.last - tiles.first, step.block_sites), remaining
     cdef i64 row = tiles.first // per_row, column = tiles.first % per_row
     cdef i64 block, tile, panel, group, within, done

@@ -22,7 +22,10 @@ _NAMED = {
     "relu": ops.Activation("clip", "relu", low=0.0),
     "relu6": ops.Activation("clip", "relu6", low=0.0, high=6.0),
     "leaky_relu": ops.Activation("leaky_relu", "leaky_relu", slope=0.01),
-    **{name: ops.Activation(name, name) for name in ("sigmoid", "tanh", "silu", "gelu", "gelu_tanh")},
+    **{
+        name: ops.Activation(name, name)
+        for name in ("sigmoid", "tanh", "silu", "gelu", "gelu_tanh")
+    },
     **{
         name: ops.Activation(name, name, slope=1 / 6, offset=0.5)
         for name in ("hard_sigmoid", "hard_swish")
@@ -114,7 +117,9 @@ class PReLU(Activation):
 
     def __init__(self, slopes: ArrayLike, *, name: str | None = None) -> None:
         values = per_channel(slopes, "PReLU: slopes")
-        planned = ops.Activation("prelu", "prelu", channels=values.size if values.size > 1 else None)
+        planned = ops.Activation(
+            "prelu", "prelu", channels=values.size if values.size > 1 else None
+        )
         self._adopt(Resolved(planned, UserActivation(slopes=values)), name, slopes=values)
 
 

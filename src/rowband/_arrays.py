@@ -81,7 +81,9 @@ def as_input(value: Any, name: str) -> Any:
 
 def _overlaps_itself(array: NDArray[Any]) -> bool:
     reach = array.itemsize
-    for stride, size in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True)):
+    for stride, size in sorted(
+        (abs(s), n) for s, n in zip(array.strides, array.shape, strict=True)
+    ):
         if size > 1 and stride < reach:
             return array.size > 0
         reach += stride * (size - 1)

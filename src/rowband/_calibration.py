@@ -108,7 +108,9 @@ def fit(units: Sequence[Sequence[float]], seconds: Sequence[float], groups: Sequ
     trust = np.ones(len(shares))
     for _ in range(3):
         # Each round trusts less the samples that the last one explained worst.
-        rows = np.vstack([shares * trust[:, None], _CONTRAST_WEIGHT * contrasts * trust[:, None], pull])
+        rows = np.vstack(
+            [shares * trust[:, None], _CONTRAST_WEIGHT * contrasts * trust[:, None], pull]
+        )
         wanted = np.concatenate([trust, np.zeros_like(trust), np.full(len(pull), _DEFAULTS_WEIGHT)])
         multiples = nnls(rows, wanted, maxiter=100 * len(pull))[0]
         trust = 1 / np.hypot(1, (shares @ multiples - 1) / 0.15)

@@ -44,7 +44,12 @@ def _checked_weight(label: str, weight: ArrayLike, groups: Any, axes: str) -> tu
 
 class _Filter(Layer):
     def _own(
-        self, label: str, weight: ArrayLike, bias: ArrayLike | None, channels: int, resolved: Resolved
+        self,
+        label: str,
+        weight: ArrayLike,
+        bias: ArrayLike | None,
+        channels: int,
+        resolved: Resolved,
     ) -> Parameters:
         if resolved.planned is not None:
             try:

@@ -23,7 +23,9 @@ class Layer(Operator):
             raise TypeError(f"name must be text, not {name!r}")
         return name or self._kind
 
-    def _define(self, op: ops.Op, parameters: Parameters, name: str | None, **arguments: Any) -> None:
+    def _define(
+        self, op: ops.Op, parameters: Parameters, name: str | None, **arguments: Any
+    ) -> None:
         """`arguments` and `name` must build the same layer again: they are what is pickled."""
         self.name = self._label(name)
         self._op, self._parameters = op, parameters
@@ -47,7 +49,9 @@ class Layer(Operator):
 
     def __repr__(self) -> str:
         shown = (
-            f"{key}=<{'x'.join(map(str, value.shape))}>" if hasattr(value, "shape") else f"{key}={value!r}"
+            f"{key}=<{'x'.join(map(str, value.shape))}>"
+            if hasattr(value, "shape")
+            else f"{key}={value!r}"
             for key, value in self._arguments.items()
             if value is not None
         )

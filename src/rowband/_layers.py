@@ -14,10 +14,18 @@ from rowband.planner import ops
 
 
 def _pool(
-    label: str, mode: str, size: Ints, stride: Ints | None, padding: Padding, dilation: Ints, ceil: bool
+    label: str,
+    mode: str,
+    size: Ints,
+    stride: Ints | None,
+    padding: Padding,
+    dilation: Ints,
+    ceil: bool,
 ) -> ops.Pool:
     size = pair(size, f"{label}: kernel_size")
-    windows, same = _arguments.windows(label, size, size if stride is None else stride, padding, dilation)
+    windows, same = _arguments.windows(
+        label, size, size if stride is None else stride, padding, dilation
+    )
     if any(max(window.before, window.after) >= window.span for window in windows):
         raise GeometryError(f"{label}: padding={padding!r} must be less than the kernel, {size}")
     return ops.Pool(mode, windows, same, bool(ceil))
@@ -105,7 +113,9 @@ class Upsample(Layer):
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor]
         if any(isinstance(factor, float) and not factor.is_integer() for factor in factors):
             raise GeometryError(f"{label}: scale_factor={scale_factor!r} must be whole numbers")
-        scale = pair([int(f) if isinstance(f, float) else f for f in factors], f"{label}: scale_factor")
+        scale = pair(
+            [int(f) if isinstance(f, float) else f for f in factors], f"{label}: scale_factor"
+        )
         placing = "align_corners" if align_corners else "half_pixel"
         if one_of(mode, f"{label}: mode", ("nearest", "bilinear")) == "nearest":
             if align_corners:
@@ -137,7 +147,12 @@ class Pad(Layer):
     _kind = "pad"
 
     def __init__(
-        self, padding: Padding, mode: str = "constant", value: float = 0.0, *, name: str | None = None
+        self,
+        padding: Padding,
+        mode: str = "constant",
+        value: float = 0.0,
+        *,
+        name: str | None = None,
     ) -> None:
         label = self._label(name)
         amounts, value = sides(padding, f"{label}: padding"), real(value, f"{label}: value")
@@ -160,7 +175,7 @@ class Crop(Layer):
 
 
 class BatchNorm2d(Layer):
-    """Inference-time batch norm. After a convolution with no activation, it folds into its weights."""
+    """Batch norm for inference. After a convolution with no activation, it folds into that."""
 
     _kind = "batch_norm"
 
@@ -175,7 +190,12 @@ class BatchNorm2d(Layer):
         name: str | None = None,
     ) -> None:
         label = self._label(name)
-        given = {"running_mean": running_mean, "running_var": running_var, "weight": weight, "bias": bias}
+        given = {
+            "running_mean": running_mean,
+            "running_var": running_var,
+            "weight": weight,
+            "bias": bias,
+        }
         vectors = {
             key: per_channel(value, f"{label}: {key}")
             for key, value in given.items()
@@ -190,5 +210,7 @@ class BatchNorm2d(Layer):
             raise GeometryError(f"{label}: running_var + eps must be positive, not {spread.min()}")
         exact_scale = vectors.get("weight", 1.0) / np.sqrt(spread)
         scale = exact_scale.astype(np.float32)
-        shift = (vectors.get("bias", 0.0) - vectors["running_mean"] * exact_scale).astype(np.float32)
+        shift = (vectors.get("bias", 0.0) - vectors["running_mean"] * exact_scale).astype(
+            np.float32
+        )
         self._define(affine_op(scale, shift), Parameters(scale, shift), name, **vectors, eps=eps)

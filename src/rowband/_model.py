@@ -85,10 +85,14 @@ class Model(Operator):
         copies = dict(zip(self._inputs, inputs, strict=True))
         for own, given in copies.items():
             if None not in (own.channels, given.channels) and own.channels != given.channels:
-                raise GeometryError(f"{own.name}: takes {own.channels} channels, not {given.channels}")
+                raise GeometryError(
+                    f"{own.name}: takes {own.channels} channels, not {given.channels}"
+                )
         for tensor in self._tensors[len(inputs) :]:
             sources = [copies[source] for source in tensor._inputs]
-            copies[tensor] = Tensor(tensor.name, tensor._op, sources, tensor._parameters, tensor._layer)
+            copies[tensor] = Tensor(
+                tensor.name, tensor._op, sources, tensor._parameters, tensor._layer
+            )
         outputs = tuple(copies[tensor] for tensor in self._outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -128,7 +132,9 @@ class Model(Operator):
         # A flat list, since pickling the linked tensors would recurse once for each layer.
         place = {tensor: index for index, tensor in enumerate(self._tensors)}
         return pickled(
-            nodes=[([place[s] for s in tensor._inputs], *_record(tensor)) for tensor in self._tensors],
+            nodes=[
+                ([place[s] for s in tensor._inputs], *_record(tensor)) for tensor in self._tensors
+            ],
             outputs=[place[tensor] for tensor in self._outputs],
             input_names=self._names[0],
             output_names=self._names[1],

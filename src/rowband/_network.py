@@ -53,7 +53,8 @@ class Shortcut(NamedTuple):
 
 def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
     if size_bytes in _SHELVED_RESULT_BYTES:
-        return np.ndarray(shape, FLOAT32, _memory.results.take(size_bytes))
+        block: Any = _memory.results.take(size_bytes)
+        return np.ndarray(shape, FLOAT32, block)
     return np.empty(shape, FLOAT32)
 
 
@@ -149,7 +150,9 @@ class Network:
         streamed = not all(isinstance(array, np.ndarray) for array in (*inputs, *results))
         plan = self._plan_call(inputs, streamed, options)
         shapes = list(plan.output_shapes.values())
-        outputs = [as_output(out, "out", shape) for out, shape in zip(results, shapes, strict=False)]
+        outputs = [
+            as_output(out, "out", shape) for out, shape in zip(results, shapes, strict=False)
+        ]
         check_apart(inputs, outputs)
         watcher = Watcher(plan, (*inputs, *outputs), options.progress)
         _check_memory(plan, 0 if outputs else plan.output_bytes)

@@ -75,8 +75,9 @@ class Operator(ABC):
         `threads` and `memory_limit` are ceilings that never change the result. `progress` is
         called with (done, total). `plan` runs a plan made earlier, once it is checked.
         """
-        key = None
-        if type(x) is np.ndarray and x.dtype is FLOAT32 and out is progress is plan is None:
+        key: Any = None
+        plain = out is None and progress is None and plan is None
+        if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
             # The types are part of the key because True and 1.0 equal 1, yet are refused.
             key = x.shape, threads, type(threads), memory_limit, type(memory_limit), channels_last
             try:
@@ -112,5 +113,7 @@ class Operator(ABC):
         graph = self._network.graph
         shapes = by_name(shape, graph.input_names, "shape")
         named = dict(zip(graph.input_names, shapes, strict=True))
-        request = make_request(named, threads, memory_limit, channels_last, streamed, machine, costs)
+        request = make_request(
+            named, threads, memory_limit, channels_last, streamed, machine, costs
+        )
         return make_plan(graph, request)

@@ -25,7 +25,9 @@ def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
     if len(names) == 1:
         return [values]
     if not isinstance(values, list | tuple) or len(values) != len(names):
-        raise GeometryError(f"{what} must be a dict or a list with an entry for each of {list(names)}")
+        raise GeometryError(
+            f"{what} must be a dict or a list with an entry for each of {list(names)}"
+        )
     return list(values)
 
 

@@ -67,7 +67,9 @@ class Tensor:
     def __truediv__(self, other: Any) -> "Tensor":
         if isinstance(other, Tensor):
             return NotImplemented
-        return affine("divide", self, 1 / per_channel(other, "divide: the constant"), _NOTHING)
+        return affine(
+            "divide", self, np.reciprocal(per_channel(other, "divide: the constant")), _NOTHING
+        )
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}, channels={self.channels}>"

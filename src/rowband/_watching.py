@@ -13,7 +13,7 @@ _LARGE_MAPPING_BYTES = 16 << 20
 
 def _shared_mappings(arrays: Sequence[Any]) -> list[mmap.mmap]:
     """Large file mappings whose pages can be dropped without loss. Copy-on-write ones cannot."""
-    mappings = (mapping_of(array) for array in arrays)
+    mappings: list[Any] = [mapping_of(array) for array in arrays]
     return [
         mapping.base
         for mapping in mappings

@@ -11,7 +11,13 @@ from scipy import LowLevelCallable
 
 import rowband as rb
 
-KERNELS = [("gemm", 0, 1), ("planar", 0, 1), ("winograd", 4, 1), ("depthwise", 0, 19), ("stencil", 0, 19)]
+KERNELS = [
+    ("gemm", 0, 1),
+    ("planar", 0, 1),
+    ("winograd", 4, 1),
+    ("depthwise", 0, 19),
+    ("stencil", 0, 19),
+]
 SLOPES = noise(19)
 
 
@@ -23,14 +29,20 @@ def c_function(name, signature=None):
 
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name])
 def test_definitions_over_the_whole_range(name):
-    size = np.concatenate([np.linspace(0, 12, 5001), np.logspace(-30, 38, 500), [87.5, 88.5, 89, 104]])
+    size = np.concatenate(
+        [np.linspace(0, 12, 5001), np.logspace(-30, 38, 500), [87.5, 88.5, 89, 104]]
+    )
     x = np.concatenate([size, -size, [np.nan]]).astype(np.float32)
     y = rb.Activation(name)(x[None, None])[0, 0]
     absolute = 1e-37 if name in ("sigmoid", "tanh") else 5e-7
-    np.testing.assert_allclose(y, ACTIVATIONS[name](x.astype(float)), rtol=3e-6, atol=absolute + 1.2e-38)
+    np.testing.assert_allclose(
+        y, ACTIVATIONS[name](x.astype(float)), rtol=3e-6, atol=absolute + 1.2e-38
+    )
 
 
-@pytest.mark.parametrize(("name", "limits"), [("sigmoid", [0, 1]), ("tanh", [-1, 1]), ("relu", [0, np.inf])])
+@pytest.mark.parametrize(
+    ("name", "limits"), [("sigmoid", [0, 1]), ("tanh", [-1, 1]), ("relu", [0, np.inf])]
+)
 def test_limits(name, limits):
     np.testing.assert_array_equal(rb.Activation(name)([[[-np.inf, np.inf]]])[0, 0], limits)
 

@@ -34,10 +34,15 @@ def problems(draw, kernel, size):
     dilation = draw(st.sampled_from([(1, 1), (1, 1), (2, 2), (1, 3), (2, 1)]))
     padding = draw(st.sampled_from(["same", "valid", (two(0, 7), two(0, 7)), two(0, 2)]))
     mode = draw(st.sampled_from(["zeros", "zeros", "reflect", "replicate"]))
-    least = [max((k - 1) * d + 1, 10 * (mode == "reflect")) for k, d in zip(sizes, dilation, strict=True)]
+    least = [
+        max((k - 1) * d + 1, 10 * (mode == "reflect")) for k, d in zip(sizes, dilation, strict=True)
+    ]
     extents = least[0] + draw(st.integers(0, 20)), least[1] + draw(st.integers(0, 70))
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    shapes = (draw(st.integers(1, 2)), groups * inputs, *extents), (groups * outputs, inputs, *sizes)
+    shapes = (
+        (draw(st.integers(1, 2)), groups * inputs, *extents),
+        (groups * outputs, inputs, *sizes),
+    )
     return *shapes, {**options, "padding_mode": mode}
 
 
@@ -74,7 +79,9 @@ def test_long_sums_of_equal_terms_stay_within_the_direct_bound(channels, size):
     x = np.full((channels, size + 2, size + 20), 0.1, np.float32)
     weight = np.full((16, channels, size, size), 0.7, np.float32)
     y = rb.conv2d(x, weight, algorithm="direct")
-    assert_close(y, np.full(y.shape, float(x.flat[0]) * float(weight.flat[0]) * weight[0].size), 1e-5)
+    assert_close(
+        y, np.full(y.shape, float(x.flat[0]) * float(weight.flat[0]) * weight[0].size), 1e-5
+    )
 
 
 @pytest.mark.parametrize(("channels", "size"), [(256, 3), (2048, 3), (256, 5), (1024, 5)])
@@ -97,7 +104,11 @@ def test_a_non_finite_pixel_reaches_only_the_outputs_that_see_it(
     half = size // 2 * dilation
     for row, column in ((5, 5), (9, 14)):
         x[0, 3, row, column] = value
-        expected[..., row - half : row + half + 1 : dilation, column - half : column + half + 1 : dilation] = value
+        expected[
+            ...,
+            row - half : row + half + 1 : dilation,
+            column - half : column + half + 1 : dilation,
+        ] = value
     with only_kernel(kernel, tile):
         y = rb.conv2d(x, weight, padding="same", dilation=dilation, activation=activation)
     np.testing.assert_allclose(y, reference.ACTIVATIONS[activation](expected), rtol=5e-5)

@@ -44,7 +44,9 @@ def test_any_type_reads_as_its_float32(dtype, channels):
         assert_same_bits(layer(arrange(x)), layer(x.astype(np.float32)))
 
 
-@pytest.mark.parametrize("layer", [conv(32, 32), conv(32, 3), conv(32, 16, 1), conv(32, 32, groups=32)])
+@pytest.mark.parametrize(
+    "layer", [conv(32, 32), conv(32, 3), conv(32, 16, 1), conv(32, 32, groups=32)]
+)
 @pytest.mark.parametrize("arrange", ARRANGEMENTS)
 def test_any_arrangement_in_and_out(layer, arrange):
     x = noise(2, 32, 19, 35)
@@ -56,11 +58,18 @@ def test_any_arrangement_in_and_out(layer, arrange):
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, ">i2", ">u8"])
 def test_integers_are_rounded_and_saturated(dtype):
-    values = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 126.6, 254.5, 300, -300, 7e4, 2**31, 2**63, 1e30, -1e30], "f4")
+    values = np.array(
+        [0.5, 1.5, 2.5, -0.5, -1.5, 126.6, 254.5, 300, -300, 7e4, 2**31, 2**63, 1e30, -1e30], "f4"
+    )
     bounds = np.iinfo(dtype)
     expected = [min(max(round(float(value)), bounds.min), bounds.max) for value in values]
     x = np.append(values, [np.inf, -np.inf, np.nan])[None, None]
-    assert COPY(x, out=np.ones(x.shape, dtype)).ravel().tolist() == [*expected, bounds.max, bounds.min, 0]
+    assert COPY(x, out=np.ones(x.shape, dtype)).ravel().tolist() == [
+        *expected,
+        bounds.max,
+        bounds.min,
+        0,
+    ]
 
 
 def test_every_float16_converts_as_numpy_does():
@@ -68,9 +77,13 @@ def test_every_float16_converts_as_numpy_does():
     np.testing.assert_array_equal(COPY(halves), halves.astype(np.float32))
     ordered = np.sort(halves[np.isfinite(halves)]).astype(np.float32)
     ties = np.append((ordered[1:] + ordered[:-1]) / 2, np.float32([65519, 65520, np.inf, np.nan]))
-    x = np.stack([ties, np.nextafter(ties, np.float32(1e9)), np.nextafter(ties, np.float32(-1e9))])[None]
+    x = np.stack([ties, np.nextafter(ties, np.float32(1e9)), np.nextafter(ties, np.float32(-1e9))])[
+        None
+    ]
     with np.errstate(over="ignore"):
-        np.testing.assert_array_equal(COPY(x, out=np.empty(x.shape, np.float16)), x.astype(np.float16))
+        np.testing.assert_array_equal(
+            COPY(x, out=np.empty(x.shape, np.float16)), x.astype(np.float16)
+        )
 
 
 def fenced(array, at_end):
@@ -114,10 +127,13 @@ def test_no_byte_beyond_an_array_is_touched(kernel, tile, options, channels):
 
 def test_offsets_beyond_32_bits():
     """A small image whose rows lie 64 MiB apart, in address space that is never touched."""
-    memory = np.frombuffer(mmap.mmap(-1, 9 << 30, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE), "f4")
+    memory = np.frombuffer(
+        mmap.mmap(-1, 9 << 30, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE), "f4"
+    )
     x = noise(16, 140, 40)
     far_in, far_out = (
-        np.lib.stride_tricks.as_strided(memory[start:], x.shape, (160, 64 << 20, 4)) for start in (0, 4096)
+        np.lib.stride_tricks.as_strided(memory[start:], x.shape, (160, 64 << 20, 4))
+        for start in (0, 4096)
     )
     far_in[...] = x
     assert_same_bits(conv(16, 16)(far_in, out=far_out).copy(), conv(16, 16)(x))

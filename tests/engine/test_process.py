@@ -106,7 +106,9 @@ def test_denormals_are_flushed_inside_a_call_and_nowhere_else():
     assert all(checks)
 
 
-@pytest.mark.parametrize("split", ["machine(cores=1)", "machine(cores=2), costs=rb.Costs(barrier=1)"])
+@pytest.mark.parametrize(
+    "split", ["machine(cores=1)", "machine(cores=2), costs=rb.Costs(barrier=1)"]
+)
 def test_ctrl_c_stops_a_long_run_and_leaves_the_model_usable(split):
     run_python(f"""
         import os, signal, threading
@@ -144,7 +146,13 @@ def test_memory_levels_off_over_many_shapes():
 
 @linux
 @pytest.mark.parametrize(
-    ("net", "limit"), [("chain(64, 8)", "6MiB"), ("unet(3)", "4MiB"), ("squeeze_excite()", "16MiB"), ("squeeze_excite()", "1GiB")]
+    ("net", "limit"),
+    [
+        ("chain(64, 8)", "6MiB"),
+        ("unet(3)", "4MiB"),
+        ("squeeze_excite()", "16MiB"),
+        ("squeeze_excite()", "1GiB"),
+    ],
 )
 def test_growth_stays_within_the_promise(net, limit):
     run_python(f"""

@@ -85,15 +85,25 @@ class Grower:
         return layer(tensor), reference.conv_transpose2d(value, *arguments, **options)
 
     def single(self, tensor, value):
-        window = self.pair(2, 4), self.pick(None, self.pair(1, 3)), self.pick("same", self.pair(0, 1))
+        window = (
+            self.pair(2, 4),
+            self.pick(None, self.pair(1, 3)),
+            self.pick("same", self.pair(0, 1)),
+        )
         ceil, counted = self.pick(False, True) and window[2] != "same", self.pick(False, True)
         sides = self.pair(0, 3), self.pair(0, 3)
         padding = sides, *self.pick(("constant", 1.5), ("reflect",), ("replicate",))
         scaling = self.pair(1, 3), *self.pick(("nearest",), ("bilinear",), ("bilinear", True))
         given, function = self.activation(value.shape[1])
         layer, compute = self.pick(
-            (rb.MaxPool2d(*window, ceil_mode=ceil), lambda v: reference.max_pool(v, *window, 1, ceil)),
-            (rb.AvgPool2d(*window, ceil, counted), lambda v: reference.avg_pool(v, *window, ceil, counted)),
+            (
+                rb.MaxPool2d(*window, ceil_mode=ceil),
+                lambda v: reference.max_pool(v, *window, 1, ceil),
+            ),
+            (
+                rb.AvgPool2d(*window, ceil, counted),
+                lambda v: reference.avg_pool(v, *window, ceil, counted),
+            ),
             (rb.Upsample(*scaling), lambda v: reference.upsample(v, *scaling)),
             (rb.PixelShuffle(2), lambda v: reference.pixel_shuffle(v, 2)),
             (rb.Pad(*padding), lambda v: reference.pad(v, *padding)),
@@ -123,12 +133,16 @@ class Grower:
 
     def excite(self, tensor, value):
         pooled = rb.GlobalAvgPool2d()(tensor), value.mean(axis=(2, 3), keepdims=True)
-        gate = self.pick(pooled, self.conv(*pooled, value.shape[1], padding="same", padding_mode="zeros"))
+        gate = self.pick(
+            pooled, self.conv(*pooled, value.shape[1], padding="same", padding_mode="zeros")
+        )
         return self.combine(gate, (tensor, value))
 
     def skip(self, tensor, value):
         height, width = value.shape[2:]
-        other, larger = self.pick(*[m for m in self.made if m[1].shape[2] >= height and m[1].shape[3] >= width])
+        other, larger = self.pick(
+            *[m for m in self.made if m[1].shape[2] >= height and m[1].shape[3] >= width]
+        )
         top, left = (larger.shape[2] - height) // 2, (larger.shape[3] - width) // 2
         middle = larger[:, :, top : top + height, left : left + width]
         other = other if middle.shape == larger.shape else rb.crop_like(other, tensor)
@@ -145,7 +159,9 @@ class Grower:
             if value.size < 300_000 and np.abs(value).max() < 100:
                 self.made.append((tensor, value))
         chosen = [self.made[-1], self.pick(*self.made)]
-        return rb.Model(self.source, [tensor for tensor, _ in chosen]), [value for _, value in chosen]
+        return rb.Model(self.source, [tensor for tensor, _ in chosen]), [
+            value for _, value in chosen
+        ]
 
 
 def assert_all_same(results, expected):

@@ -31,7 +31,14 @@ def root(tmp_path, monkeypatch):
         ({"CG/cpu.max": "50000 100000"}, 1),
         ({"CG/cpu.max": "max 100000"}, 32),
         ({"CG/cpu.max": "nonsense"}, 32),
-        ({"proc/self/cgroup": "0::/a/b", "CG/a/cpu.max": "250000 100000", "CG/a/b/cpu.max": "max 1"}, 3),
+        (
+            {
+                "proc/self/cgroup": "0::/a/b",
+                "CG/a/cpu.max": "250000 100000",
+                "CG/a/b/cpu.max": "max 1",
+            },
+            3,
+        ),
         ({"CG/cpu/cpu.cfs_quota_us": 200000, "CG/cpu/cpu.cfs_period_us": 100000}, 2),
         ({"CG/cpu/cpu.cfs_quota_us": -1, "CG/cpu/cpu.cfs_period_us": 100000}, 32),
         (
@@ -59,7 +66,14 @@ def test_cores_follow_the_affinity_mask(root, monkeypatch):
         ({}, 8 * GIB),
         ({"CG/memory.max": "max"}, 8 * GIB),
         ({"CG/memory.max": 3 * GIB, "CG/memory.current": GIB}, 2 * GIB),
-        ({"CG/memory.max": 3 * GIB, "CG/memory.current": 2 * GIB, "CG/memory.stat": f"inactive_file {GIB}"}, 2 * GIB),
+        (
+            {
+                "CG/memory.max": 3 * GIB,
+                "CG/memory.current": 2 * GIB,
+                "CG/memory.stat": f"inactive_file {GIB}",
+            },
+            2 * GIB,
+        ),
         ({"CG/memory/memory.limit_in_bytes": 2 * GIB, "CG/memory/memory.usage_in_bytes": GIB}, GIB),
         ({"CG/memory/memory.limit_in_bytes": 9223372036854771712}, 8 * GIB),
     ],
@@ -70,7 +84,12 @@ def test_memory_follows_the_cgroup_limit(root, files, available):
 
 
 def test_caches_are_read_by_level(root):
-    caches = [("Data", 1, "48K"), ("Instruction", 1, "32K"), ("Unified", 2, "2048K"), ("Unified", 3, "")]
+    caches = [
+        ("Data", 1, "48K"),
+        ("Instruction", 1, "32K"),
+        ("Unified", 2, "2048K"),
+        ("Unified", 3, ""),
+    ]
     files = {
         f"sys/devices/system/cpu/cpu0/cache/index{index}/{name}": value
         for index, cache in enumerate(caches)
@@ -85,7 +104,8 @@ def test_a_system_that_tells_nothing_gets_fallbacks(root):
 
 
 @pytest.mark.parametrize(
-    ("own", "openmp", "threads"), [("3", "5", 3), ("", "5,2", 5), ("", "many", None), ("", "", None)]
+    ("own", "openmp", "threads"),
+    [("3", "5", 3), ("", "5,2", 5), ("", "many", None), ("", "", None)],
 )
 def test_threads_from_the_environment(monkeypatch, own, openmp, threads):
     monkeypatch.setenv("ROWBAND_NUM_THREADS", own)

@@ -50,7 +50,9 @@ def test_pieces_cover_each_store_once_within_their_bounds(sixteenths, size, whic
             computed = [range(*piece[1][index]) for piece in pieces]
             assert max(map(len, computed)) <= rows.pieces(size).computed[index]
             if scheduled.step.kernel == "store":
-                assert [y for span in computed for y in span] == [*range(scheduled.step.shape.height)]
+                assert [y for span in computed for y in span] == [
+                    *range(scheduled.step.shape.height)
+                ]
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), SMALL, SMALL), max_size=12))

@@ -69,7 +69,9 @@ def test_prices_change_the_schedule():
 
 def test_a_stage_keeps_the_arriving_split_when_moving_is_dear():
     def moved(price):
-        found = stages(squeeze_excite(64), (3, 300, 300), threads=4, costs=rb.Costs(repartition_byte=price))
+        found = stages(
+            squeeze_excite(64), (3, 300, 300), threads=4, costs=rb.Costs(repartition_byte=price)
+        )
         return [stage["arrival"]["moved_bytes"] for stage in found if stage["arrival"]]
 
     assert moved(1e-6) == [0] * len(moved(1e-6)) != []
@@ -78,7 +80,9 @@ def test_a_stage_keeps_the_arriving_split_when_moving_is_dear():
 def test_a_predicted_time_is_its_units_at_their_prices():
     plan = squeeze_excite().plan((3, 3, 300, 300), machine=SERVER)
     prices = (getattr(rb.Costs(), name) for name in PRICE_NAMES)
-    total = sum(units * price for units, price in zip(work_units(plan._schedule, 3), prices, strict=True))
+    total = sum(
+        units * price for units, price in zip(work_units(plan._schedule, 3), prices, strict=True)
+    )
     assert total == pytest.approx(plan.predicted_seconds)
 
 
@@ -106,7 +110,9 @@ def test_the_default_limit_comes_from_the_machine():
 
 def test_a_global_pool_stores_or_recomputes_and_says_which():
     net, shape = squeeze_excite(128), (3, 500, 500)
-    roomy, tight = (net.plan(shape, memory_limit=limit, machine=SERVER) for limit in ("1GiB", "32MiB"))
+    roomy, tight = (
+        net.plan(shape, memory_limit=limit, machine=SERVER) for limit in ("1GiB", "32MiB")
+    )
     assert "stores conv_2" in str(roomy)
     assert "recomputes" not in str(roomy)
     assert "recomputes conv_1, conv_2" in str(tight)
@@ -144,4 +150,6 @@ def test_scales_fold_and_residuals_fuse():
     x = rb.Input(16)
     y = rb.BatchNorm2d([0] * 16, [1] * 16)(conv(16, 16)(x))
     (stage,) = stages(rb.Model(x, rb.Activation("relu")(y * 0.2 + x)), (16, 50, 50))
-    assert [layer["fused"] for layer in stage["layers"] if layer["kind"] == "layer"] == [["residual", "relu"]]
+    assert [layer["fused"] for layer in stage["layers"] if layer["kind"] == "layer"] == [
+        ["residual", "relu"]
+    ]

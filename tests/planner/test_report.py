@@ -11,7 +11,18 @@ HOSTILE = "<script>&\"'\n\x1b[2J\x00"
 
 def test_a_layer_report_has_every_part():
     plan = conv(64, 64, activation="relu").plan((1, 64, 300, 400), machine=machine(cores=4))
-    for part in ("1x64x300x400", "winograd", "relu", "band", "halo", "threads", "workspace", "predicted", "beat", "alternative"):
+    for part in (
+        "1x64x300x400",
+        "winograd",
+        "relu",
+        "band",
+        "halo",
+        "threads",
+        "workspace",
+        "predicted",
+        "beat",
+        "alternative",
+    ):
         assert part in str(plan)
 
 
@@ -36,7 +47,9 @@ def test_the_picture_shows_each_stage(tmp_path):
 def test_names_stay_text():
     x = rb.Input(3, HOSTILE)
     plan = rb.Model(x, {HOSTILE: conv(3, 4, name=HOSTILE)(x)}).plan((3, 20, 20))
-    tags = {element.tag.partition("}")[2] for element in ElementTree.fromstring(plan.to_svg()).iter()}
+    tags = {
+        element.tag.partition("}")[2] for element in ElementTree.fromstring(plan.to_svg()).iter()
+    }
     assert tags == {"svg", "rect", "text"}
     assert all(line.isprintable() for line in str(plan).split("\n"))
     assert len(str(plan).split("\n")) == len(str(conv(3, 4).plan((3, 20, 20))).split("\n"))

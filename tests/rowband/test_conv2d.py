@@ -37,7 +37,9 @@ def test_dilation_with_groups():
 def test_strided_and_swapped_weights():
     weight = noise(4, 5, 3, 6)[:, 1:4, :, ::2]
     assert_same_bits(rb.conv2d(X, weight), rb.conv2d(X, weight.copy()))
-    assert_same_bits(rb.conv2d(X, weight.astype(">f8"), BIAS[::-1]), rb.conv2d(X, weight, BIAS[::-1].copy()))
+    assert_same_bits(
+        rb.conv2d(X, weight.astype(">f8"), BIAS[::-1]), rb.conv2d(X, weight, BIAS[::-1].copy())
+    )
 
 
 class ThroughDlpack:
@@ -103,7 +105,11 @@ def test_a_layer_owns_its_weights():
         ({"weight": np.ma.array(WEIGHT)}, TypeError, "masked"),
         ({"weight": WEIGHT[0]}, rb.GeometryError, r"weight has shape \(3, 3, 3\)"),
         ({"weight": WEIGHT[:, :, :0]}, rb.GeometryError, "no empty axis"),
-        ({"weight": np.broadcast_to(np.float32(1), (4, 3, 10**6, 10**6))}, rb.CapacityError, "weight"),
+        (
+            {"weight": np.broadcast_to(np.float32(1), (4, 3, 10**6, 10**6))},
+            rb.CapacityError,
+            "weight",
+        ),
         ({"bias": noise(5)}, rb.GeometryError, r"bias has shape \(5,\).*\(4,\)"),
         ({"stride": 0}, rb.GeometryError, "stride=0 must be at least 1"),
         ({"stride": 1.5}, TypeError, "stride"),
@@ -154,7 +160,11 @@ def test_an_output_that_cannot_fit_is_refused_before_weights_are_reordered():
         (np.ma.zeros((1, 4, 4, 5), "f4"), TypeError, "masked"),
         (np.zeros((1, 4, 4, 5)).tolist(), TypeError, "list"),
         (np.broadcast_to(np.float32(0), (1, 4, 4, 5)), rb.GeometryError, "read-only"),
-        (np.lib.stride_tricks.as_strided(noise(80), (1, 4, 4, 5), (0, 4, 4, 4)), rb.GeometryError, "same memory"),
+        (
+            np.lib.stride_tricks.as_strided(noise(80), (1, 4, 4, 5), (0, 4, 4, 4)),
+            rb.GeometryError,
+            "same memory",
+        ),
     ],
 )
 def test_a_bad_out(out, error, message):
@@ -190,5 +200,11 @@ def test_a_plan_is_checked_against_the_net_the_input_and_the_cpu():
 
 
 def test_the_errors_are_also_the_standard_ones():
-    kinds = {rb.GeometryError: ValueError, rb.CapacityError: MemoryError, rb.UnsupportedError: NotImplementedError}
-    assert all(issubclass(ours, rb.RowbandError) and issubclass(ours, kind) for ours, kind in kinds.items())
+    kinds = {
+        rb.GeometryError: ValueError,
+        rb.CapacityError: MemoryError,
+        rb.UnsupportedError: NotImplementedError,
+    }
+    assert all(
+        issubclass(ours, rb.RowbandError) and issubclass(ours, kind) for ours, kind in kinds.items()
+    )

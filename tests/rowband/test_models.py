@@ -24,8 +24,16 @@ def test_several_inputs_and_outputs():
     assert_close(small, reference.max_pool(y, 2))
     assert_same_bits(net([left, right])[0], total)
     assert_same_bits(net.run(["small"], {"left": left, "right": right})[0], small)
-    assert [port.name for port in net.get_inputs() + net.get_outputs()] == ["left", "right", "sum", "small"]
-    assert net.plan({"left": left.shape, "right": right.shape}).output_shape == (total.shape, small.shape)
+    assert [port.name for port in net.get_inputs() + net.get_outputs()] == [
+        "left",
+        "right",
+        "sum",
+        "small",
+    ]
+    assert net.plan({"left": left.shape, "right": right.shape}).output_shape == (
+        total.shape,
+        small.shape,
+    )
 
 
 def test_a_pipeline_runs_as_onnxruntime_would():
@@ -42,7 +50,9 @@ def test_models_nest_and_layers_repeat():
 def test_an_input_of_one_pixel_spreads_over_an_image():
     image, vector = rb.Input(5), rb.Input(5)
     x, v = noise(2, 5, 9, 40), noise(2, 5, 1, 1)
-    product, difference = rb.Model([image, vector], [image * vector, vector - image])([x, v.astype(float)])
+    product, difference = rb.Model([image, vector], [image * vector, vector - image])(
+        [x, v.astype(float)]
+    )
     assert_same_bits(product, x * v)
     assert_same_bits(difference, v - x)
 
@@ -95,7 +105,8 @@ def test_a_pickle_holds_raw_weights_and_runs_on_another_kernel_set(tmp_path):
     assert pickle.dumps(net) == before
     assert_same_bits(copy.deepcopy(net)(x), y)
     (tmp_path / "net").write_bytes(pickle.dumps((net, x, y)))
-    code = "import pickle, sys; net, x, y = pickle.load(open(sys.argv[1], 'rb')); print(abs(net(x) - y).max())"
+    code = "import pickle, sys; net, x, y = pickle.load(open(sys.argv[1], 'rb'))\n"
+    code += "print(abs(net(x) - y).max())"
     assert float(run_python(code, tmp_path / "net", ROWBAND_ISA="baseline")) < 1e-3
 
 
@@ -118,7 +129,11 @@ class Future:
     [
         (lambda: rb.Pipeline([]), rb.GeometryError, "empty"),
         (lambda: rb.Pipeline([conv(3, 8), "relu"]), TypeError, r"layers\[1\].*Activation"),
-        (lambda: rb.Pipeline([conv(3, 8), conv(4, 8)]), rb.GeometryError, r"layers\[1\].*8 channels"),
+        (
+            lambda: rb.Pipeline([conv(3, 8), conv(4, 8)]),
+            rb.GeometryError,
+            r"layers\[1\].*8 channels",
+        ),
         (lambda: rb.Input(3) + rb.Input(4), rb.GeometryError, "3 and 4 channels"),
         (lambda: rb.Input(3) * np.ones(4), rb.GeometryError, "4 per-channel values for 3"),
         (lambda: rb.Input(3) * np.ones((3, 3)), rb.GeometryError, "per channel"),
@@ -134,9 +149,17 @@ class Future:
         (lambda: rb.Clip(2, 1), rb.GeometryError, "low=2.0"),
         (lambda: rb.BatchNorm2d([0, 0], [1, -1]), rb.GeometryError, "positive"),
         (lambda: rb.BatchNorm2d([0, 0], [1, 1, 1]), rb.GeometryError, "differ in length"),
-        (lambda: rb.ConvTranspose2d(noise(2, 2, 3, 3), output_padding=1), rb.GeometryError, "output_padding"),
+        (
+            lambda: rb.ConvTranspose2d(noise(2, 2, 3, 3), output_padding=1),
+            rb.GeometryError,
+            "output_padding",
+        ),
         (lambda: two_by_two()({"left": noise(3, 4, 4)}), rb.GeometryError, "needs.*right"),
-        (lambda: two_by_two()([noise(2, 3, 4, 4), noise(1, 8, 4, 4)]), rb.GeometryError, "batch size"),
+        (
+            lambda: two_by_two()([noise(2, 3, 4, 4), noise(1, 8, 4, 4)]),
+            rb.GeometryError,
+            "batch size",
+        ),
         (lambda: two_by_two()([noise(3, 4, 4), noise(8, 4, 1)]), rb.GeometryError, "single pixel"),
         (lambda: two_by_two().run(["big"], {}), rb.GeometryError, "sum.*small"),
         (lambda: chain()(noise(3, 9, 9), progress=1), TypeError, "progress"),

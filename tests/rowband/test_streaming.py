@@ -17,7 +17,9 @@ def on_disk(kind, path, shape, dtype):
     if kind == "memmap":
         return np.lib.format.open_memmap(path, "w+", dtype, shape)
     if kind == "zarr":
-        return zarr.open(str(path), mode="w", shape=shape, dtype=dtype, chunks=(*shape[:-2], 100, 90))
+        return zarr.open(
+            str(path), mode="w", shape=shape, dtype=dtype, chunks=(*shape[:-2], 100, 90)
+        )
     return h5py.File(path, "w").create_dataset("image", shape, dtype)
 
 
@@ -70,7 +72,10 @@ def test_an_array_like_that_returns_the_wrong_thing():
 @pytest.mark.parametrize("net", [conv(3, 3), chain(64, 8), squeeze_excite()])
 def test_progress_rises_to_its_total_on_the_calling_thread(net):
     calls = []
-    net(noise(2, 3, 500, 700), progress=lambda *counts: calls.append((*counts, threading.get_ident())))
+    net(
+        noise(2, 3, 500, 700),
+        progress=lambda *counts: calls.append((*counts, threading.get_ident())),
+    )
     done, totals, threads = zip(*calls, strict=True)
     assert len(done) > 1
     assert list(done) == sorted(set(done))

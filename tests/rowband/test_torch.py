@@ -25,17 +25,40 @@ def from_torch(function, *arguments, **options):
     return getattr(torch.nn.functional, function)(*tensors, **options).numpy()
 
 
-@given(CHANNELS, CHANNELS, pairs(1, 5), pairs(1, 3), pairs(0, 4), pairs(1, 2), st.integers(1, 3), st.data())
+@given(
+    CHANNELS,
+    CHANNELS,
+    pairs(1, 5),
+    pairs(1, 3),
+    pairs(0, 4),
+    pairs(1, 2),
+    st.integers(1, 3),
+    st.data(),
+)
 def test_convolutions(inputs, outputs, size, stride, padding, dilation, groups, data):
     x, bias = noise(2, inputs * groups, 23, 31), noise(outputs * groups)
     weight = noise(outputs * groups, inputs, *size)
     mode = data.draw(st.sampled_from(["zeros", "reflect", "replicate"]))
-    padded = from_torch("pad", x, (padding[1],) * 2 + (padding[0],) * 2, mode.replace("zeros", "constant"))
+    padded = from_torch(
+        "pad", x, (padding[1],) * 2 + (padding[0],) * 2, mode.replace("zeros", "constant")
+    )
     expected = from_torch("conv2d", padded, weight, bias, stride, 0, dilation, groups)
-    assert_close(rb.conv2d(x, weight, bias, stride, padding, dilation, groups, padding_mode=mode), expected)
+    assert_close(
+        rb.conv2d(x, weight, bias, stride, padding, dilation, groups, padding_mode=mode), expected
+    )
 
-    extra = tuple(data.draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True))
-    arguments = noise(inputs * groups, outputs, *size), bias, stride, padding, extra, groups, dilation
+    extra = tuple(
+        data.draw(st.integers(0, max(pair) - 1)) for pair in zip(stride, dilation, strict=True)
+    )
+    arguments = (
+        noise(inputs * groups, outputs, *size),
+        bias,
+        stride,
+        padding,
+        extra,
+        groups,
+        dilation,
+    )
     assert_close(rb.ConvTranspose2d(*arguments)(x), from_torch("conv_transpose2d", x, *arguments))
 
 
@@ -43,12 +66,20 @@ def test_convolutions(inputs, outputs, size, stride, padding, dilation, groups, 
 def test_pools(extents, size, stride, padding, ceil_mode, count_include_pad):
     assume(all(2 * p <= k for p, k in zip(padding, size, strict=True)))
     x, window = noise(1, 5, *extents), (size, stride, padding)
-    assert_close(rb.MaxPool2d(*window, ceil_mode=ceil_mode)(x), from_torch("max_pool2d", x, *window, ceil_mode=ceil_mode), 0)
+    assert_close(
+        rb.MaxPool2d(*window, ceil_mode=ceil_mode)(x),
+        from_torch("max_pool2d", x, *window, ceil_mode=ceil_mode),
+        0,
+    )
     arguments = *window, ceil_mode, count_include_pad
     assert_close(rb.AvgPool2d(*arguments)(x), from_torch("avg_pool2d", x, *arguments))
 
 
-@given(pairs(1, 9), pairs(1, 5), st.sampled_from([("nearest", None), ("bilinear", False), ("bilinear", True)]))
+@given(
+    pairs(1, 9),
+    pairs(1, 5),
+    st.sampled_from([("nearest", None), ("bilinear", False), ("bilinear", True)]),
+)
 def test_upsampling(extents, scale, how):
     x = noise(2, 18, *extents)
     assert_close(rb.Upsample(scale, *how)(x), from_torch("interpolate", x, None, scale, *how))

@@ -55,13 +55,17 @@ def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padd
     planes = []
     for channel, kernel in enumerate(weight[:, :, ::-1, ::-1]):
         first = channel // (len(weight) // groups) * inputs
-        products = signal.fftconvolve(x[:, first : first + inputs], kernel[None], "valid", axes=(2, 3))
+        products = signal.fftconvolve(
+            x[:, first : first + inputs], kernel[None], "valid", axes=(2, 3)
+        )
         planes.append(products.sum(axis=1)[:, :: stride[0], :: stride[1]])
     y = np.stack(planes, axis=1)
     return y if bias is None else y + np.asarray(bias, float)[:, None, None]
 
 
-def conv_transpose2d(x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1):
+def conv_transpose2d(
+    x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1
+):
     x, weight = spaced(np.asarray(x, float), two(stride)), spaced(weight, two(dilation))
     planes = []
     for inputs, kernels in zip(np.split(x, groups, 1), np.split(weight, groups), strict=True):
@@ -86,7 +90,11 @@ def _pool(x, reduce, size, stride, padding, dilation, ceil_mode):
         x.shape[2:], spans, stride, dilation, sides, strict=True
     ):
         last = extent + after - span + (step - 1) * ceil_mode
-        taps = [np.arange(s, s + span, gap) for s in range(-before, last + 1, step) if s < extent or not ceil_mode]
+        taps = [
+            np.arange(s, s + span, gap)
+            for s in range(-before, last + 1, step)
+            if s < extent or not ceil_mode
+        ]
         axes.append([(t[(t >= 0) & (t < extent)], np.sum(t < extent + after)) for t in taps])
     y = np.empty((*x.shape[:2], len(axes[0]), len(axes[1])))
     for i, (rows, height) in enumerate(axes[0]):

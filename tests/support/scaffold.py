@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def chain(channels=16, depth=4, ends=3):
     widths = [ends, *[channels] * (depth - 1), ends]
     return rb.Pipeline(
         conv(a, b, seed=i, activation="relu" if i < depth - 1 else None)
-        for i, (a, b) in enumerate(zip(widths, widths[1:], strict=False))
+        for i, (a, b) in enumerate(itertools.pairwise(widths))
     )
 
 
@@ -60,7 +61,7 @@ def machine(**changes):
 
 
 def other_plans(net, shape, most, seed=0, threads=3, **options):
-    """Some of the schedules that the planner considered, on more cores than this machine may have."""
+    """Some schedules that the planner considered, on more cores than this machine may have."""
     graph = net._network.graph
     shapes = shape if isinstance(shape, dict) else {graph.input_names[0]: shape}
     request = make_request(shapes, threads, machine=machine(cores=threads), **options)
