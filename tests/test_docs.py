@@ -25,7 +25,7 @@ def test_examples_run(page, tmp_path):
 
 
 def test_the_demo_writes_its_picture(tmp_path):
-    demo = [sys.executable, ROOT / "examples/demo.py", "-o", tmp_path / "demo.png"]
+    demo = [sys.executable, ROOT / "examples/filter_bank.py", "-o", tmp_path / "demo.png"]
     assert "workspace" in subprocess.run(demo, capture_output=True, text=True, check=True).stdout
     with Image.open(tmp_path / "demo.png") as picture:
         assert picture.size == (1536, 1024)

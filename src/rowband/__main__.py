@@ -1,0 +1,6 @@
+"""`python -m rowband`."""
+
+from rowband._cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
