@@ -9,7 +9,7 @@ from rowband.planner.pricing import StageModel
 
 # A region's arrays are in the user's type, which the plan does not know.
 _ELEMENT_BYTES = 8
-_SIDES = (32, 64, 128, 256, 512, 1024, 2048)
+_SIDES = (4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 
 
 class Region(NamedTuple):
