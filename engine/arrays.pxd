@@ -44,11 +44,9 @@ cdef inline Array acquire(array, Py_buffer* buffer, bint writable, bint channels
     try:
         PyObject_GetBuffer(array, buffer, flags)
     except ValueError:
-        if array.dtype.isnative:
-            raise
-        # NumPy exports long doubles in native byte order only.
-        PyObject_GetBuffer(array.view(array.dtype.newbyteorder()), buffer, flags)
+        # NumPy exports long doubles only if their byte order is spelt as native.
+        PyObject_GetBuffer(array.view(array.dtype.newbyteorder("=")), buffer, flags)
         a = _describe(buffer, channels_last)
-        a.swapped = True
+        a.swapped = not array.dtype.isnative
         return a
     return _describe(buffer, channels_last)

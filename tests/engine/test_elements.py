@@ -44,6 +44,11 @@ def test_any_type_reads_as_its_float32(dtype, channels):
         assert_same_bits(layer(arrange(x)), layer(x.astype(np.float32)))
 
 
+def test_long_doubles_whose_native_order_is_spelt_out():
+    x = noise(2, 3, 4)
+    assert_same_bits(COPY(x.astype(np.dtype(">g").newbyteorder())), x)
+
+
 @pytest.mark.parametrize(
     "layer", [conv(32, 32), conv(32, 3), conv(32, 16, 1), conv(32, 32, groups=32)]
 )
