@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(abspath $(BIN)):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
 COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/kernels/*.pxd)
 
