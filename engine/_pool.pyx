@@ -33,6 +33,13 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from *:
+    """
+    /* Exported, because threadpoolctl knows a library by its file name and by a symbol. */
+    __attribute__((visibility("default"))) int64_t rowband_thread_limit;
+    """
+    i64 limit "rowband_thread_limit"  # 0 for none; unlike the pool, it outlasts a fork
+
 cdef enum:
     MOST_THREADS = 256
     # Waking a thread takes tens of microseconds, so threads spin through short gaps.
@@ -51,7 +58,7 @@ cdef struct Seat:
 
 
 cdef struct Pool:
-    i64 busy, threads, parts
+    i64 busy, threads, parts, seats_in_use
     Task task
     void* context
     char apart[128]
@@ -73,7 +80,7 @@ cdef void take_parts(i64 seat) noexcept nogil:
     # The task is read only once a part is claimed: until then it may be the next call's.
     cdef i64 parts = atomic_get(&pool.parts), turn
     cdef i64* unclaimed
-    if seat >= parts:
+    if seat >= atomic_get(&pool.seats_in_use):
         return
     for turn in range(parts):
         unclaimed = &pool.seats[(seat + turn) % parts].unclaimed
@@ -158,19 +165,21 @@ cdef void await_parts(Waiting waiting, void* context) noexcept nogil:
 
 cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexcept nogil:
     """Run every part once. While the caller waits long for others, it calls `waiting`."""
-    cdef i64 part
-    if parts == 1 or parts > MOST_THREADS or atomic_swap(&pool.busy, 1):
+    cdef i64 part, seats = min(parts, atomic_get(&limit) or parts)
+    if seats == 1 or parts > MOST_THREADS or atomic_swap(&pool.busy, 1):
         for part in range(parts):
             task(context, part, True)
         return
-    if pool.threads < parts - 1:
-        start_threads(parts - 1)
+    if pool.threads < seats - 1:
+        start_threads(seats - 1)
     pool.task, pool.context = task, context
     atomic_swap(&pool.parts, parts)
+    if pool.seats_in_use != seats:
+        atomic_swap(&pool.seats_in_use, seats)
     atomic_swap(&pool.unfinished, parts)
     for part in range(1, parts):
         atomic_swap(&pool.seats[part].unclaimed, 1)
-    for part in range(1, min(parts, pool.threads + 1)):
+    for part in range(1, min(seats, pool.threads + 1)):
         call(&pool.seats[part])
     task(context, 0, True)
     atomic_add(&pool.unfinished, -1)
@@ -181,6 +190,15 @@ cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexce
 
 cdef void forget_threads() noexcept nogil:
     memset(&pool, 0, sizeof(pool))
+
+
+def thread_limit():
+    return atomic_get(&limit)
+
+
+def limit_threads(count):
+    """Let no more than `count` threads take the parts of a call, or any number if it is 0."""
+    atomic_swap(&limit, min(count, MOST_THREADS))
 
 
 pthread_atfork(NULL, NULL, forget_threads)

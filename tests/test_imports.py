@@ -10,6 +10,7 @@ ALLOWED = {
     "planner": {"machine", "planner"},
     "engine": {"machine", "planner", "engine"},
 }
+EXTRAS = {"scipy", "torch", "PIL", "tifffile", "zarr", "h5py", "onnx", "dask", "threadpoolctl"}
 
 
 def imports(folder):
@@ -30,4 +31,25 @@ def test_the_planner_sees_no_arrays():
 
 def test_a_call_needs_only_numpy():
     loaded = run_python("import sys; chain()(noise(3, 20, 20)); print(*sys.modules)").split()
-    assert not {"scipy", "torch", "PIL", "zarr", "h5py"} & set(loaded)
+    assert not EXTRAS & set(loaded)
+
+
+def test_importing_the_package_loads_next_to_nothing():
+    code = """
+        import sys, numpy
+        before = set(sys.modules)
+        import rowband
+        print(*(set(sys.modules) - before))
+    """
+    loaded = {name for name in run_python(code, prelude="").split() if "importlib" not in name}
+    assert loaded == {"rowband", "rowband._threadpoolctl"}
+
+
+def test_the_public_names_appear_on_first_use():
+    code = """
+        import rowband as rb
+        assert "Conv2d" in dir(rb) and not hasattr(rb, "Conv9d")
+        from rowband import *
+        assert type(Crop(1).plan((1, 5, 5))).__module__ == Conv2d.__module__ == "rowband"
+    """
+    run_python(code, prelude="")

@@ -1,67 +1,26 @@
 """Convolutional networks on the CPU, band by band: exact, fast and within a memory limit."""
 
-from rowband._activations import Activation, Clip, LeakyReLU, PReLU
-from rowband._calibration import calibrate
-from rowband._convolution import Conv2d, ConvTranspose2d, conv2d
-from rowband._layers import (
-    AvgPool2d,
-    BatchNorm2d,
-    Crop,
-    GlobalAvgPool2d,
-    MaxPool2d,
-    Pad,
-    PixelShuffle,
-    Upsample,
-)
-from rowband._model import Model, Pipeline
-from rowband._network import release_memory
-from rowband._tensors import Input, Tensor, concat, crop_like
-from rowband.machine import Machine
-from rowband.machine.errors import (
-    CapacityError,
-    FormatError,
-    GeometryError,
-    RowbandError,
-    UnsupportedError,
-)
-from rowband.planner import Costs, Plan
+import importlib
+from typing import TYPE_CHECKING
+
+from rowband._threadpoolctl import register_when_imported as _register_when_imported
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Activation",
-    "AvgPool2d",
-    "BatchNorm2d",
-    "CapacityError",
-    "Clip",
-    "Conv2d",
-    "ConvTranspose2d",
-    "Costs",
-    "Crop",
-    "FormatError",
-    "GeometryError",
-    "GlobalAvgPool2d",
-    "Input",
-    "LeakyReLU",
-    "Machine",
-    "MaxPool2d",
-    "Model",
-    "PReLU",
-    "Pad",
-    "Pipeline",
-    "PixelShuffle",
-    "Plan",
-    "RowbandError",
-    "Tensor",
-    "UnsupportedError",
-    "Upsample",
-    "calibrate",
-    "concat",
-    "conv2d",
-    "crop_like",
-    "release_memory",
-]
+_register_when_imported()
 
-# Pickles and tracebacks then name the public place of each class, which will not move.
-for _name in __all__:
-    globals()[_name].__module__ = __name__
+if TYPE_CHECKING:
+    from rowband._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # Private names include the submodules that the API itself imports from here.
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("rowband._api")
+            globals().update({key: getattr(api, key) for key in ("__all__", *api.__all__)})
+            if name in globals():
+                return globals()[name]
+        raise AttributeError(f"module 'rowband' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

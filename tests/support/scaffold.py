@@ -86,12 +86,15 @@ def only_kernel(kernel, tile=0):
         planning.make_plan.cache_clear()
 
 
-def run_python(code, *arguments, succeed=True, **environment):
+PRELUDE = "import numpy as np, rowband as rb\nfrom scaffold import *\n"
+
+
+def run_python(code, *arguments, succeed=True, prelude=PRELUDE, **environment):
     """Run code in a fresh interpreter that has np, rb and this module's names."""
-    prelude = "import numpy as np, rowband as rb\nfrom scaffold import *\n"
+    path = filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")])
     result = subprocess.run(
         [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT / "tests/support"), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(path), **environment},
         capture_output=True,
         text=True,
         timeout=300,
