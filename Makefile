@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 PIP := $(BIN)/python -m pip install --quiet
-COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/kernels/*.pxd)
+COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*/*.pxd)
 
 # Installs the packages of one extra of pyproject.toml, without building rowband again.
 EXTRA = $(BIN)/python -c "import tomllib; \

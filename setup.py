@@ -9,6 +9,7 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 
 STAGING = Path("build/pxd")
+KERNEL_MODULES = ["_kernels", "_recurrence"]
 RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program"]
 
 # A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
@@ -35,8 +36,8 @@ def extensions() -> list[Extension]:
     declarations = sorted(Path("engine").rglob("*.pxd"))
     for path in declarations:
         stage(path, STAGING / "rowband" / path)
-    for package in ("rowband", "rowband/engine", "rowband/engine/kernels"):
-        (STAGING / package / "__init__.py").touch()
+        (STAGING / "rowband" / path.parent / "__init__.py").touch()
+    (STAGING / "rowband/__init__.py").touch()
 
     def extension(name: str, source: str, flags: list[str]) -> Extension:
         return Extension(
@@ -58,7 +59,8 @@ def extensions() -> list[Extension]:
         kernel_sets |= X86_FLAGS
     return [
         *(
-            extension(f"_kernels_{isa}", "_kernels.pyx", flags)
+            extension(f"{name}_{isa}", f"{name}.pyx", flags)
+            for name in KERNEL_MODULES
             for isa, flags in kernel_sets.items()
         ),
         *(extension(name, f"{name}.pyx", []) for name in RUNTIME_MODULES),

@@ -1,5 +1,7 @@
 # From the buffer protocol to an Array.
-from cpython.buffer cimport PyBUF_RECORDS, PyBUF_RECORDS_RO, PyObject_GetBuffer
+from cpython.buffer cimport (
+    PyBUF_RECORDS, PyBUF_RECORDS_RO, PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer,
+)
 
 from rowband.engine cimport structs as s
 from rowband.engine.structs cimport Array, Element, i64
@@ -50,3 +52,14 @@ cdef inline Array acquire(array, Py_buffer* buffer, bint writable, bint channels
         a.swapped = not array.dtype.isnative
         return a
     return _describe(buffer, channels_last)
+
+
+cdef inline void* address_of(array) except? NULL:
+    """Of a NumPy array's first element, for as long as the caller holds it; NULL for None."""
+    cdef Py_buffer buffer
+    if array is None:
+        return NULL
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    cdef void* address = buffer.buf
+    PyBuffer_Release(&buffer)
+    return address

@@ -36,6 +36,9 @@ class Costs:
     memory_byte: float = 1.7e-11  # band or array byte that overflows the last-level cache
     weight_l3_byte: float = 3.9e-12  # weight byte waited for from the last-level cache
     weight_memory_byte: float = 3.4e-11  # weight byte waited for from memory
+    stream_l2_byte: float = 5.0e-12  # matrix byte that few rows read from the second-level cache
+    stream_l3_byte: float = 1.1e-11  # the same from the last-level cache
+    stream_memory_byte: float = 2.5e-11  # the same from memory
     array_byte: float = 1.4e-12  # byte of an input, output or stored image
     array_run: float = 1.7e-9  # contiguous run of such bytes
     step: float = 1.3e-7  # one step of one band

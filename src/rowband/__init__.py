@@ -1,4 +1,4 @@
-"""Convolutional networks on the CPU, band by band: exact, fast and within a memory limit."""
+"""Convolutional and recurrent networks on the CPU: exact, fast and within a memory limit."""
 
 import importlib
 from typing import TYPE_CHECKING

@@ -1,6 +1,7 @@
 """The public names. `rowband` loads them all when the first is asked for."""
 
 from rowband._activations import Activation, Clip, LeakyReLU, PReLU
+from rowband._allocation import release_memory
 from rowband._calibration import calibrate
 from rowband._convolution import Conv2d, ConvTranspose2d, conv2d
 from rowband._layers import (
@@ -14,7 +15,7 @@ from rowband._layers import (
     Upsample,
 )
 from rowband._model import Model, Pipeline
-from rowband._network import release_memory
+from rowband._recurrent import GRU, LSTM, RNN, Reserve
 from rowband._tensors import Input, Tensor, concat, crop_like
 from rowband.machine import Machine
 from rowband.machine.errors import (
@@ -25,8 +26,12 @@ from rowband.machine.errors import (
     UnsupportedError,
 )
 from rowband.planner import Costs, Plan
+from rowband.planner.recurrent import RecurrentPlan
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Activation",
     "AvgPool2d",
     "BatchNorm2d",
@@ -49,6 +54,8 @@ __all__ = [
     "Pipeline",
     "PixelShuffle",
     "Plan",
+    "RecurrentPlan",
+    "Reserve",
     "RowbandError",
     "Tensor",
     "UnsupportedError",

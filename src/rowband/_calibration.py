@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowband._allocation import release_memory
 from rowband._arguments import real
 from rowband._convolution import Conv2d
 from rowband._layers import MaxPool2d, PixelShuffle, Upsample
 from rowband._model import Pipeline
-from rowband._network import release_memory
 from rowband._requests import make_request
 from rowband.engine._executor import run_whole
 from rowband.machine.documents import FilePath, check_writable

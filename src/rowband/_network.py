@@ -6,32 +6,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowband._allocation import check_memory, is_large, new_result, remember
 from rowband._arrays import as_input, as_output, check_apart
 from rowband._requests import by_name, limit_bytes, make_request, thread_ceiling
 from rowband._watching import Watcher
-from rowband.engine import _memory
 from rowband.engine._executor import run_whole
 from rowband.engine._program import Program
 from rowband.engine.compilation import compile_plan
 from rowband.engine.streaming import run_streamed
-from rowband.engine.weights import Floats, Parameters
+from rowband.engine.weights import Parameters
 from rowband.machine.errors import CapacityError, GeometryError, UnsupportedError
 from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
-from rowband.machine.system import available_memory
 from rowband.planner.graph import Graph
 from rowband.planner.plan import Plan
 from rowband.planner.planning import make_plan
-
-FLOAT32 = np.dtype(np.float32)
-
-_CACHED_CALLS = 32
-
-# Results in this range are aligned to cache lines and reuse the memory of freed ones.
-_SHELVED_RESULT_BYTES = range(64 << 10, 64 << 20)
-
-# A call that allocates more than this, or than a quarter of the memory, asks what is free now.
-_LARGE_ALLOCATION_BYTES = 256 << 20
 
 
 class Options(NamedTuple):
@@ -51,38 +40,10 @@ class Shortcut(NamedTuple):
     output_bytes: int
 
 
-def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
-    if size_bytes in _SHELVED_RESULT_BYTES:
-        block: Any = _memory.results.take(size_bytes)
-        return np.ndarray(shape, FLOAT32, block)
-    return np.empty(shape, FLOAT32)
-
-
-def release_memory() -> None:
-    """Give back the spare workspaces and result buffers that are kept for the next call."""
-    _memory.workspaces.clear()
-    _memory.results.clear()
-
-
-def _remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
-    # Each operation on the dict is atomic, so callers on other threads need no lock.
-    for stale in list(cache)[: max(len(cache) + 1 - _CACHED_CALLS, 0)]:
-        cache.pop(stale, None)
-    cache[key] = value
-
-
-def _is_large(size_bytes: int) -> bool:
-    return size_bytes > min(_LARGE_ALLOCATION_BYTES, this_machine().memory_bytes // 4)
-
-
 def _check_memory(plan: Plan, output_bytes: int) -> None:
-    needed = output_bytes + plan.workspace_bytes
-    if _is_large(needed) and needed > (available := available_memory()):
-        advice = "pass a memmap or a zarr array as out" if output_bytes else "set a memory_limit"
-        raise CapacityError(
-            f"the output {plan.output_shape} and the workspace need {format_bytes(needed)}, but "
-            f"{format_bytes(available)} is available; {advice}"
-        )
+    advice = "pass a memmap or a zarr array as out" if output_bytes else "set a memory_limit"
+    what = f"the output {plan.output_shape} and the workspace"
+    check_memory(output_bytes + plan.workspace_bytes, what, advice)
 
 
 class Network:
@@ -131,14 +92,14 @@ class Network:
         if plan is None:
             named = dict(zip(self.graph.input_names, shapes, strict=True))
             plan = make_plan(self.graph, make_request(named, *settings))
-            _remember(self._plans, (shapes, settings), plan)
+            remember(self._plans, (shapes, settings), plan)
         return plan
 
     def program(self, plan: Plan) -> Program:
         program = self._programs.get(plan)
         if program is None:
             program = compile_plan(plan, self.parameters)
-            _remember(self._programs, plan, program)
+            remember(self._programs, plan, program)
         return program
 
     def call(self, x: Any, options: Options, shortcut_key: Hashable = None) -> list[Any]:
@@ -165,7 +126,7 @@ class Network:
         else:
             run_whole(program, inputs, outputs, watcher.on_pause)
         watcher.finish()
-        simple = len(shapes) == 1 and not _is_large(plan.output_bytes + plan.workspace_bytes)
+        simple = len(shapes) == 1 and not is_large(plan.output_bytes + plan.workspace_bytes)
         if shortcut_key is not None and simple and watcher.on_pause is None:
-            _remember(self.shortcuts, shortcut_key, Shortcut(program, shapes[0], plan.output_bytes))
+            remember(self.shortcuts, shortcut_key, Shortcut(program, shapes[0], plan.output_bytes))
         return results

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._network import FLOAT32, Network, Options, new_result
+from rowband._allocation import FLOAT32, new_result
+from rowband._network import Network, Options
 from rowband._requests import by_name, make_request
 from rowband._tensors import Tensor, as_tensors
 from rowband.engine._executor import run_whole

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rowband._arguments import whole
 from rowband.machine.errors import GeometryError
@@ -73,6 +73,32 @@ def limit_bytes(memory_limit: Any) -> int | None:
     return None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
 
 
+class Conditions(NamedTuple):
+    """What any plan is made under, with the defaults filled in."""
+
+    threads: int
+    memory_limit: int | None
+    machine: Machine
+    costs: Costs
+
+
+def conditions(
+    threads: Any = None, memory_limit: Any = None, machine: Any = None, costs: Any = None
+) -> Conditions:
+    threads = thread_ceiling(threads)
+    if machine is None:
+        machine, threads = this_machine(), threads or threads_from_environment()
+    machine = _described(machine, Machine, "machine")
+    if costs is None:
+        costs = _costs_from_environment(os.environ.get("ROWBAND_COSTS", ""))
+    return Conditions(
+        threads or machine.cores,
+        limit_bytes(memory_limit),
+        machine,
+        _described(costs, Costs, "costs"),
+    )
+
+
 def make_request(
     shapes: Mapping[str, Any],
     threads: Any = None,
@@ -87,20 +113,15 @@ def make_request(
     if others:
         given = {name: tuple(shape) for name, shape in shapes.items()}
         raise GeometryError(f"the inputs {given} must have the same rank and batch size")
-    threads = thread_ceiling(threads)
-    if machine is None:
-        machine, threads = this_machine(), threads or threads_from_environment()
-    machine = _described(machine, Machine, "machine")
-    if costs is None:
-        costs = _costs_from_environment(os.environ.get("ROWBAND_COSTS", ""))
+    under = conditions(threads, memory_limit, machine, costs)
     return Request(
         tuple(shape for _, shape in split.values()),
         batch[0] if batch else 1,
         bool(batch),
         bool(channels_last),
-        threads or machine.cores,
-        limit_bytes(memory_limit),
+        under.threads,
+        under.memory_limit,
         bool(streamed),
-        machine,
-        _described(costs, Costs, "costs"),
+        under.machine,
+        under.costs,
     )

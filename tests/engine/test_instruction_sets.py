@@ -11,7 +11,13 @@ from rowband.engine.kernel_set import kernels
 from rowband.machine.isa import supported_isas
 from rowband.planner.planning import MOST_THREADS
 
-KERNEL_TESTS = ["convolution_kernels", "random_graphs", "activations", "elements"]
+KERNEL_TESTS = [
+    "convolution_kernels",
+    "random_graphs",
+    "activations",
+    "elements",
+    "recurrent_kernels",
+]
 
 
 def test_the_planner_knows_the_engine():

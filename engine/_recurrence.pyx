@@ -1,0 +1,275 @@
+"""Recurrent passes and matrix products. This source is compiled once for each instruction set.
+
+Callers have checked every shape. Unless said otherwise, arrays are aligned, contiguous float32.
+"""
+cimport cython
+from cpython.buffer cimport PyBuffer_Release
+from cpython.exc cimport PyErr_CheckSignals
+from libc.math cimport INFINITY
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport calloc, free
+
+from rowband.engine._memory cimport Block, Shelf
+from rowband.engine._pool cimport nanoseconds, run_parts
+from rowband.engine.arrays cimport acquire, address_of
+from rowband.engine.atomics cimport atomic_get, atomic_swap
+from rowband.engine.recurrent cimport layout
+from rowband.engine.recurrent.backward cimport run_backward
+from rowband.engine.recurrent.forward cimport run_forward
+from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
+from rowband.engine.recurrent.matrices cimport Whole, dense_part, stack_part
+from rowband.engine.recurrent.product cimport Packed, pack, product
+from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
+from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, set_mode
+from rowband.engine.structs cimport Array, ceil_div, i64
+
+from rowband.engine import _memory
+from rowband.planner.recurrent import memory
+
+cdef enum:
+    PAUSE_NANOSECONDS = 40_000_000
+
+cdef Shelf workspaces = _memory.workspaces
+
+CELLS = {
+    "tanh": layout.TANH, "relu": layout.RELU, "identity": layout.IDENTITY, "lstm": layout.LSTM,
+    "gru": layout.GRU,
+}
+
+if (memory.CHUNK_VECTORS, memory.GRADIENT_BLOCK) != (layout.CHUNK_VECTORS, layout.GRADIENT_BLOCK):
+    raise ImportError("the planner and the recurrent kernels differ in their block sizes")
+
+
+cdef Packed packed_shape(i64 depth, i64 columns) except *:
+    cdef Packed shape
+    shape.data, shape.depth, shape.columns = NULL, depth, columns
+    shape.pitch = memory.pitch(depth * LANES)
+    return shape
+
+
+@cython.final
+cdef class Matrix:
+    """A [depth, columns] matrix of any strides, packed to be the right side of products."""
+
+    cdef Packed packed
+    cdef Block block
+
+    def __init__(self, values):
+        cdef const float* source = <const float*>address_of(values)
+        cdef i64 term_stride = values.strides[0] // 4, column_stride = values.strides[1] // 4
+        self.packed = packed_shape(values.shape[0], values.shape[1])
+        self.block = _memory.weights.take(
+            4 * self.packed.pitch * ceil_div(self.packed.columns, LANES)
+        )
+        self.packed.data = <float*>self.block.data
+        with nogil:
+            pack(source, term_stride, column_stride, self.packed)
+
+    def multiply(self, left, bias, out, i64 rows, i64 threads):
+        """out = left * self + bias."""
+        cdef Whole whole
+        cdef uint64_t mode
+        whole.parts = threads
+        whole.p = product(
+            <const float*>address_of(left), self.packed.depth, rows, self.packed,
+            <float*>address_of(out), self.packed.columns,
+        )
+        whole.p.start = <const float*>address_of(bias)
+        with nogil:
+            mode = get_mode()
+            set_mode(KERNEL_MODE)
+            run_parts(dense_part, NULL, &whole, threads)
+            set_mode(mode)
+
+
+def multiply_stacks(lefts, left_offsets, rights, right_offsets, out, i64 threads):
+    """The stacks may have any strides. Offsets are int64, and count floats to each matrix."""
+    cdef Packed right = packed_shape(rights.shape[-2], rights.shape[-1])
+    cdef Whole whole
+    cdef uint64_t mode
+    whole.parts, whole.count = threads, len(left_offsets)
+    whole.scratch_floats = right.pitch * ceil_div(right.columns, LANES)
+    cdef Block scratch = workspaces.take(4 * threads * whole.scratch_floats)
+    right.data = <float*>scratch.data
+    whole.p = product(
+        <const float*>address_of(lefts), lefts.strides[-2] // 4, lefts.shape[-2], right,
+        <float*>address_of(out), right.columns,
+    )
+    whole.p.term_stride = lefts.strides[-1] // 4
+    whole.rights = <const float*>address_of(rights)
+    whole.right_term_stride = rights.strides[-2] // 4
+    whole.right_column_stride = rights.strides[-1] // 4
+    whole.left_offsets = <const i64*>address_of(left_offsets)
+    whole.right_offsets = <const i64*>address_of(right_offsets)
+    with nogil:
+        mode = get_mode()
+        set_mode(KERNEL_MODE)
+        run_parts(stack_part, NULL, &whole, threads)
+        set_mode(mode)
+
+
+cdef void place(Packed* target, Matrix matrix) noexcept:
+    if matrix is not None:
+        target[0] = matrix.packed
+
+
+@cython.final
+cdef class Stack:
+    """The prepared weights of each direction of each layer, in the order of `Weights`."""
+
+    cdef Weights* weights
+    cdef list owners
+
+    def __cinit__(self, list prepared):
+        cdef Weights* each
+        cdef i64 index
+        self.owners = prepared
+        self.weights = <Weights*>calloc(len(prepared), sizeof(Weights))
+        if self.weights == NULL:
+            raise MemoryError
+        for index in range(len(prepared)):
+            each, given = &self.weights[index], prepared[index]
+            place(&each.inputs, given.inputs)
+            place(&each.recurrent, given.recurrent)
+            place(&each.second, given.second)
+            each.input_bias = <const float*>address_of(given.input_bias)
+            each.recurrent_bias = <const float*>address_of(given.recurrent_bias)
+            each.second_bias = <const float*>address_of(given.second_bias)
+            each.peepholes = <const float*>address_of(given.peepholes)
+
+    def __dealloc__(self):
+        free(self.weights)
+
+
+cdef struct Caller:
+    uint64_t mode
+    i64 next_pause
+    void* errors  # a list
+
+
+cdef void check_signals(Pass* work) noexcept:
+    try:
+        PyErr_CheckSignals()
+    except BaseException as error:
+        (<list>(<Caller*>work.caller).errors).append(error)
+        atomic_swap(&work.stopped, 1)
+
+
+cdef void pause(Pass* work) noexcept nogil:
+    cdef Caller* caller = <Caller*>work.caller
+    if nanoseconds() < caller.next_pause or atomic_get(&work.stopped):
+        return
+    set_mode(caller.mode)
+    with gil:
+        check_signals(work)
+    set_mode(KERNEL_MODE)
+    caller.next_pause = nanoseconds() + PAUSE_NANOSECONDS
+
+
+@cython.final
+cdef class _Call:
+    """One pass's workspace, and the state of its calling thread."""
+
+    cdef Pass work
+    cdef Caller caller
+    cdef Block workspace
+    cdef list errors
+
+    def __cinit__(self, Program program, lengths, order, Block reserve, Block gradients):
+        self.work, self.errors = program.work, []
+        self.workspace = workspaces.take(4 * self.work.at.workspace_floats)
+        self.work.workspace = <float*>self.workspace.data
+        self.work.lengths = <const i64*>address_of(lengths)
+        self.work.order = <const i64*>address_of(order)
+        self.work.reserve = NULL if reserve is None else <float*>reserve.data
+        self.work.gradients = NULL if gradients is None else <float*>gradients.data
+        self.work.pause, self.work.caller = pause, &self.caller
+        self.caller.errors = <void*>self.errors
+        self.caller.next_pause = nanoseconds() + PAUSE_NANOSECONDS
+
+    cdef void enter(self) noexcept nogil:
+        self.caller.mode = get_mode()
+        set_mode(KERNEL_MODE)
+
+    cdef void finish(self) except *:
+        if self.errors:
+            raise self.errors.pop()
+
+
+@cython.final
+cdef class Program:
+    """A plan in the engine's terms. It is immutable, so any number of threads may run it.
+
+    Its sequences are [sample][step][feature], or time-major, or packed as [row][1][feature].
+    """
+
+    cdef Pass work
+    cdef bint packed, time_major
+
+    def __init__(self, net, batch, split, offsets, bint packed, bint time_major):
+        cdef layout.Sizes* sizes = &self.work.net
+        sizes.cell = CELLS[net.cell] if net.reset_after else layout.GRU_RESET_BEFORE
+        sizes.gates, sizes.layers, sizes.directions = net.gates, net.num_layers, net.directions
+        sizes.inputs, sizes.hidden, sizes.state = net.input_size, net.hidden_size, net.state_size
+        sizes.units = ceil_div(sizes.hidden, LANES)
+        sizes.projected, sizes.reverse = net.proj_size > 0, net.reverse
+        sizes.clip = INFINITY if net.clip is None else net.clip
+        self.work.split, self.work.at = split._asdict(), offsets._asdict()
+        self.work.pitch = memory.pitches(net, LANES)._asdict()
+        self.work.steps, self.work.samples, self.work.rows = batch
+        self.packed, self.time_major = packed, time_major
+
+    cdef Sequence sequence_of(self, array) except *:
+        cdef Py_buffer buffer
+        cdef Sequence rows
+        cdef Array* a = &rows.array
+        a[0], rows.packed = acquire(array, &buffer, False, False), self.packed
+        PyBuffer_Release(&buffer)
+        if self.time_major:
+            a.channel_stride, a.row_stride = a.row_stride, a.channel_stride
+        return rows
+
+    def walk(
+        self, Stack stack, source, target, lengths, order, tuple first, tuple last,
+        Block reserve=None, Block gradients=None,
+    ):
+        """From x to y or, given a block for `gradients`, from dy to dx. There must be a row.
+
+        `source` may have any real type and strides. `first` and `last` are the (h, c) that the
+        walk starts from and ends with, or their gradients. `lengths` and `order` are int64 or
+        None; see recurrent/layout.pxd.
+        """
+        cdef Sequence given = self.sequence_of(source), made = self.sequence_of(target)
+        cdef _Call call = _Call.__new__(_Call, self, lengths, order, reserve, gradients)
+        cdef Pass* work = &call.work
+        work.weights = stack.weights
+        work.first_state = <const float*>address_of(first[0])
+        work.first_cells = <const float*>address_of(first[1])
+        work.last_state, work.last_cells = <float*>address_of(last[0]), <float*>address_of(last[1])
+        with nogil:
+            call.enter()
+            if work.gradients == NULL:
+                run_forward(work, given, made)
+            else:
+                run_backward(work, given, made)
+            set_mode(call.caller.mode)
+        call.finish()
+
+    def weight_gradients(self, Block reserve, Block gradients, list results):
+        """`results` has a dict of arrays for each direction of each layer. There must be a row."""
+        cdef _Call call = _Call.__new__(_Call, self, None, None, reserve, gradients)
+        cdef Targets to
+        cdef i64 index, directions = self.work.net.directions
+        for index in range(len(results)):
+            find = results[index].get
+            to.weight_ih = <float*>address_of(find("weight_ih"))
+            to.weight_hh = <float*>address_of(find("weight_hh"))
+            to.weight_hr = <float*>address_of(find("weight_hr"))
+            to.bias_ih = <float*>address_of(find("bias_ih"))
+            to.bias_hh = <float*>address_of(find("bias_hh"))
+            call.work.layer = index // directions
+            with nogil:
+                call.enter()
+                run_weight_gradients(&call.work, index % directions, &to)
+                set_mode(call.caller.mode)
+            call.finish()

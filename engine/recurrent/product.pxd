@@ -1,0 +1,225 @@
+# The matrix product of the recurrent engine: out = start + left * right.
+#
+# The right matrix is packed as one stream of vectors for each vector of columns, so a register tile
+# of any width can read it. Every sum adds its terms one by one in order, whatever the tile, so no
+# bit depends on how rows or columns are shared out.
+from rowband.engine.simd cimport (
+    LANES, REGISTERS, fmadd, inlined, load, load_first, outlined, prefetch_far, splat, store,
+    store_first, transpose, vec,
+)
+from rowband.engine.structs cimport ceil_div, i64
+
+cdef enum:
+    TILE_ROWS = 6
+    WIDEST = 8
+    BLOCK_TERMS = 1024  # the weights of a tile's column then stay in the second-level cache
+
+
+cdef struct Packed:
+    const float* data  # NULL for no matrix
+    i64 pitch, depth, columns
+
+
+cdef struct Product:
+    # Strides count floats.
+    const float* left
+    i64 row_stride, term_stride, rows
+    Packed right
+    const float* start  # NULL for zeros; a stride of 0 makes it a bias
+    i64 start_stride
+    float* out
+    i64 out_stride
+    const float* next_right  # the streams that the caller will need next
+
+
+cdef struct Tile:
+    const float* left
+    const float* right
+    const float* start
+    float* out
+    const char* ahead
+    i64 ahead_step, last_lanes
+
+
+cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t) noexcept nogil:
+    cdef vec sums[TILE_ROWS][WIDEST]
+    cdef vec w[WIDEST]
+    cdef vec x
+    cdef const float* left = t.left
+    cdef const float* right = t.right
+    cdef const float* end = right + p.right.depth * LANES
+    cdef const char* ahead = t.ahead
+    cdef float* out
+    cdef i64 pitch = p.right.pitch, row_stride = p.row_stride, term_stride = p.term_stride
+    cdef i64 ahead_step = t.ahead_step
+    cdef int i, j
+    for i in range(rows):
+        for j in range(vectors):
+            sums[i][j] = splat(0)
+    if t.start != NULL:
+        for i in range(rows):
+            for j in range(vectors - 1):
+                sums[i][j] = load(t.start + i * p.start_stride + j * LANES)
+            sums[i][vectors - 1] = load_first(
+                t.start + i * p.start_stride + (vectors - 1) * LANES, t.last_lanes
+            )
+    while right != end:
+        if rows > 2:
+            prefetch_far(ahead)
+            ahead += ahead_step
+        for j in range(vectors):
+            w[j] = load(right + j * pitch)
+        for i in range(rows):
+            x = splat(left[i * row_stride])
+            for j in range(vectors):
+                sums[i][j] = fmadd(x, w[j], sums[i][j])
+        left += term_stride
+        right += LANES
+    for i in range(rows):
+        out = t.out + i * p.out_stride
+        for j in range(vectors - 1):
+            store(out + j * LANES, sums[i][j])
+        store_first(out + (vectors - 1) * LANES, sums[i][vectors - 1], t.last_lanes)
+
+
+cdef inline inlined _tile_of(i64 rows, int vectors, const Product* p, const Tile* t) noexcept nogil:
+    cdef int most = (REGISTERS - 1) // vectors - 1
+    if rows == 6 and most >= 6:
+        _tile(6, vectors, p, t)
+    elif rows == 5 and most >= 5:
+        _tile(5, vectors, p, t)
+    elif rows == 4 and most >= 4:
+        _tile(4, vectors, p, t)
+    elif rows == 3 and most >= 3:
+        _tile(3, vectors, p, t)
+    elif rows == 2 and most >= 2:
+        _tile(2, vectors, p, t)
+    else:
+        _tile(1, vectors, p, t)
+
+
+cdef inline outlined _any_tile(
+    i64 rows, i64 vectors, const Product* p, const Tile* t
+) noexcept nogil:
+    if vectors == 4:
+        _tile_of(rows, 4, p, t)
+    elif vectors == 8:
+        _tile_of(rows, 8, p, t)
+    elif vectors == 2:
+        _tile_of(rows, 2, p, t)
+    elif vectors == 6:
+        _tile_of(rows, 6, p, t)
+    elif vectors == 3:
+        _tile_of(rows, 3, p, t)
+    else:
+        _tile_of(rows, 1, p, t)
+
+
+cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
+    """Few rows need a wide tile, to have enough sums in flight."""
+    cdef i64 widest = 4 if REGISTERS == 32 else 2
+    if rows <= REGISTERS // 16:
+        widest = WIDEST
+    elif rows == 2:
+        widest = 4
+    if remaining > widest:
+        # Leave no narrow tile for the end.
+        return widest * 3 // 4 if widest > 2 and remaining <= widest * 3 // 2 else widest
+    return 3 if remaining == 5 else 4 if remaining == 7 else remaining
+
+
+cdef inline void _multiply_block(const Product* p) noexcept nogil:
+    cdef i64 vectors = ceil_div(p.right.columns, LANES), passes = ceil_div(p.rows, TILE_ROWS)
+    cdef i64 fewest = p.rows // passes, longer = p.rows % passes
+    cdef i64 first = 0, width, each, row, rows
+    cdef Tile t
+    while first < vectors:
+        width = _tile_width(p.rows, vectors - first)
+        t.right = p.right.data + first * p.right.pitch
+        t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
+        # Between them the passes over these streams fetch the next ones.
+        t.ahead = <const char*>(
+            t.right + width * p.right.pitch if first + width < vectors else p.next_right
+        )
+        t.ahead_step = min(64, ceil_div(width * LANES * 4, passes))
+        row = 0
+        for each in range(passes):
+            rows = fewest + (each < longer)
+            t.left = p.left + row * p.row_stride
+            t.start = p.start
+            if p.start != NULL:
+                t.start += row * p.start_stride + first * LANES
+            t.out = p.out + row * p.out_stride + first * LANES
+            _any_tile(rows, width, p, &t)
+            t.ahead += t.ahead_step * p.right.depth
+            row += rows
+        first += width
+
+
+cdef inline void multiply(const Product* whole) noexcept nogil:
+    cdef Product p
+    cdef i64 depth = whole.right.depth, blocks, block, done = 0
+    if whole.rows <= 0:
+        return
+    if depth <= BLOCK_TERMS or whole.rows <= TILE_ROWS:
+        _multiply_block(whole)
+        return
+    p, blocks = whole[0], ceil_div(depth, BLOCK_TERMS)
+    for block in range(blocks):
+        p.right.depth = (depth - done) // (blocks - block)
+        _multiply_block(&p)
+        done += p.right.depth
+        p.left += p.right.depth * p.term_stride
+        p.right.data += p.right.depth * LANES
+        p.start, p.start_stride = p.out, p.out_stride
+
+
+cdef inline Product product(
+    const float* left, i64 row_stride, i64 rows, Packed right, float* out, i64 out_stride
+) noexcept nogil:
+    cdef Product p
+    p.left, p.row_stride, p.term_stride, p.rows = left, row_stride, 1, rows
+    p.right, p.next_right = right, right.data
+    p.start, p.start_stride, p.out, p.out_stride = NULL, 0, out, out_stride
+    return p
+
+
+cdef inline Packed some_vectors(Packed matrix, i64 first, i64 last) noexcept nogil:
+    """The columns of vectors [first, last)."""
+    matrix.data += first * matrix.pitch
+    matrix.columns = min(matrix.columns, last * LANES) - first * LANES
+    return matrix
+
+
+cdef inline void pack(
+    const float* source, i64 term_stride, i64 column_stride, Packed target
+) noexcept nogil:
+    """Lanes past the last column become zeros."""
+    cdef vec block[16]
+    cdef const float* columns
+    cdef float* stream
+    cdef i64 vector, count, terms, term, lane
+    for vector in range(ceil_div(target.columns, LANES)):
+        count = min(target.columns - vector * LANES, LANES)
+        columns = source + vector * LANES * column_stride
+        stream = <float*>target.data + vector * target.pitch
+        if column_stride == 1:
+            for term in range(target.depth):
+                store(stream + term * LANES, load_first(columns + term * term_stride, count))
+        elif term_stride == 1:
+            term = 0
+            while term < target.depth:
+                terms = min(target.depth - term, LANES)
+                for lane in range(LANES):
+                    block[lane] = load_first(
+                        columns + lane * column_stride + term, terms if lane < count else 0
+                    )
+                transpose(block)
+                for lane in range(terms):
+                    store(stream + (term + lane) * LANES, block[lane])
+                term += LANES
+        else:
+            for term in range(target.depth):
+                store(stream + term * LANES, splat(0))
+                for lane in range(count):
+                    stream[term * LANES + lane] = columns[term * term_stride + lane * column_stride]

@@ -1,0 +1,147 @@
+"""Where a recurrent pass keeps everything. All figures count floats, and the engine follows them.
+
+Hidden units are padded to whole vectors. A row of gate sums is ordered [unit vector][gate][lane],
+so a run of units has all its gates side by side.
+"""
+
+from typing import NamedTuple
+
+from rowband.planner.geometry import ceil_div, round_up
+from rowband.planner.recurrent.geometry import Batch, Recurrence
+
+LINE_FLOATS = 16
+CHUNK_VECTORS = 12  # of recurrent sums, between a product and its gates
+GRADIENT_BLOCK = 256  # rows, and columns, in one block of a weight gradient's product
+
+# Vectors that the backward pass needs for each unit vector of each row.
+_SAVED_VECTORS = {"lstm": 6, "gru": 4}
+
+
+def pitch(floats: int) -> int:
+    """An odd number of cache lines, so that the rows of a tile fall in different cache sets."""
+    return (ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS
+
+
+def packed_floats(depth: int, columns: int, lanes: int) -> int:
+    """Of a matrix stored as one stream of `depth` vectors for each vector of columns."""
+    return ceil_div(columns, lanes) * pitch(depth * lanes)
+
+
+class Split(NamedTuple):
+    """Slice s of a batch is its samples s, s + slices, ..., in order of falling length."""
+
+    slices: int
+    band_rows: int  # rows whose inputs are multiplied together
+    lanes: int = 1  # threads that each take one direction of one slice at a time
+    band_team: int = 1  # threads that share a band's input product, by hidden units
+    step_team: int = 1  # threads that share each step, by hidden units
+
+    @property
+    def threads(self) -> int:
+        return max(self.lanes, self.band_team, self.step_team)
+
+
+class Pitches(NamedTuple):
+    """The distance between rows, and where the parts of a compound row start."""
+
+    inputs: int  # a layer's input
+    sums: int
+    state: int
+    record: int  # in the reserve: the saved gates, the previous state, the unprojected output
+    record_previous: int
+    record_unprojected: int
+    gradient: int  # of the input sums, of the recurrent sums, of the projected state
+    gradient_recurrent: int
+    gradient_state: int
+
+
+class Offsets(NamedTuple):
+    # In a lane.
+    state: int
+    next_state: int
+    cells: int
+    between: int  # what the first phase of a step hands to the second
+    band_inputs: int
+    band_sums: int
+    chunks: int
+    chunk_floats: int  # for each thread of a team
+    lane_floats: int
+    # In the workspace, which starts with the lanes.
+    sequences: int  # two whole sequences that layers hand on, or one, or none
+    sequence_floats: int
+    blocks: int
+    block_floats: int  # for each thread of a weight gradient
+    workspace_floats: int
+    # In the reserve, which starts with each layer's input.
+    records: int
+    reserve_floats: int
+    gradient_floats: int
+
+
+def pitches(net: Recurrence, lanes: int) -> Pitches:
+    units, state = round_up(net.hidden_size, lanes), round_up(net.state_size, lanes)
+    sums, saved = net.gates * units, _SAVED_VECTORS.get(net.cell, 1) * units
+    projected = net.proj_size > 0
+    recurrent = sums if net.cell == "gru" else 0
+    return Pitches(
+        pitch(max(net.input_size, net.output_size)),
+        pitch(sums),
+        pitch(max(units, state)),
+        pitch(saved + state + projected * units),
+        saved,
+        saved + state,
+        pitch(recurrent + sums + projected * state),
+        recurrent,
+        recurrent + sums,
+    )
+
+
+def offsets(net: Recurrence, batch: Batch, split: Split, lanes: int, training: bool) -> Offsets:
+    rows = pitches(net, lanes)
+    samples = ceil_div(batch.samples, split.slices)
+    state = samples * rows.state
+    band_sums = 4 * state + split.band_rows * rows.inputs
+    chunks = band_sums + split.band_rows * rows.sums
+    chunk = round_up(samples * CHUNK_VECTORS * lanes, LINE_FLOATS) + LINE_FLOATS
+    lane = chunks + split.step_team * chunk
+    sequence = batch.rows * rows.inputs
+    blocks = split.lanes * lane + (2 if training else min(net.num_layers - 1, 2)) * sequence
+    block = training * packed_floats(GRADIENT_BLOCK, GRADIENT_BLOCK + lanes, lanes)
+    compound_rows = training * net.num_layers * net.directions * batch.rows
+    records = training * net.num_layers * sequence
+    return Offsets(
+        state=0,
+        next_state=state,
+        cells=2 * state,
+        between=3 * state,
+        band_inputs=4 * state,
+        band_sums=band_sums,
+        chunks=chunks,
+        chunk_floats=chunk,
+        lane_floats=lane,
+        sequences=split.lanes * lane,
+        sequence_floats=sequence,
+        blocks=blocks,
+        block_floats=block,
+        workspace_floats=blocks + split.threads * block,
+        records=records,
+        reserve_floats=records + compound_rows * rows.record,
+        gradient_floats=compound_rows * rows.gradient,
+    )
+
+
+def weight_floats(net: Recurrence, lanes: int, training: bool) -> int:
+    """Of the reordered weights. Training also needs each matrix transposed."""
+    sums = net.gates * round_up(net.hidden_size, lanes)
+
+    def layer(index: int) -> int:
+        matrices = [(net.state_size, sums)]
+        if index or not net.skip_input:
+            matrices.append((net.layer_input_size(index), sums))
+        if net.proj_size:
+            matrices.append((net.hidden_size, net.proj_size))
+        if training:
+            matrices += [(columns, depth) for depth, columns in matrices]
+        return sum(packed_floats(*matrix, lanes) for matrix in matrices) + 3 * sums
+
+    return net.directions * (layer(0) + (net.num_layers - 1) * layer(1))

@@ -1,0 +1,55 @@
+"""What a call may hold: its results, and its entry in a layer's cache of prepared calls."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from rowband.engine import _memory
+from rowband.engine.weights import Floats
+from rowband.machine.errors import CapacityError
+from rowband.machine.limits import this_machine
+from rowband.machine.sizes import format_bytes
+from rowband.machine.system import available_memory
+
+FLOAT32 = np.dtype(np.float32)
+
+_CACHED_CALLS = 32
+
+# Results in this range are aligned to cache lines and reuse the memory of freed ones.
+_SHELVED_RESULT_BYTES = range(64 << 10, 64 << 20)
+
+# A call that allocates more than this, or than a quarter of the memory, asks what is free now.
+_LARGE_ALLOCATION_BYTES = 256 << 20
+
+
+def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
+    if size_bytes in _SHELVED_RESULT_BYTES:
+        block: Any = _memory.results.take(size_bytes)
+        return np.ndarray(shape, FLOAT32, block)
+    return np.empty(shape, FLOAT32)
+
+
+def release_memory() -> None:
+    """Give back the spare workspaces and result buffers that are kept for the next call."""
+    _memory.workspaces.clear()
+    _memory.results.clear()
+
+
+def remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
+    # Each operation on the dict is atomic, so callers on other threads need no lock.
+    for stale in list(cache)[: max(len(cache) + 1 - _CACHED_CALLS, 0)]:
+        cache.pop(stale, None)
+    cache[key] = value
+
+
+def is_large(size_bytes: int) -> bool:
+    return size_bytes > min(_LARGE_ALLOCATION_BYTES, this_machine().memory_bytes // 4)
+
+
+def check_memory(needed_bytes: int, what: str, advice: str) -> None:
+    if is_large(needed_bytes) and needed_bytes > (available := available_memory()):
+        raise CapacityError(
+            f"{what} need {format_bytes(needed_bytes)}, but {format_bytes(available)} is "
+            f"available; {advice}"
+        )

@@ -1,0 +1,76 @@
+"""Matrix products on the recurrent engine's kernel. Callers have checked that the shapes agree."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowband._allocation import FLOAT32, new_result
+from rowband._requests import conditions
+from rowband.engine.kernel_set import kernels
+from rowband.engine.recurrent_weights import recurrence
+from rowband.engine.weights import Floats
+from rowband.planner.recurrent.pricing import product_threads
+
+
+def _plain(array: NDArray[Any], order: Any = "K") -> Floats:
+    """Aligned float32, copied only if need be."""
+    flags = array.flags
+    if array.dtype is FLOAT32 and flags.aligned and (order == "K" or flags.c_contiguous):
+        return array
+    return np.array(array, FLOAT32, order=order)
+
+
+@functools.lru_cache(256)
+def _threads(rows: int, depth: int, columns: int, ceiling: int | None) -> int:
+    under = conditions(ceiling)
+    threads = min(under.threads, under.machine.cores)
+    return product_threads(rows, depth * math.ceil(columns / kernels.lanes), threads, under.costs)
+
+
+class Dense:
+    """x @ weight + bias, for a [depth, columns] weight that is packed once, at its first use."""
+
+    def __init__(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> None:
+        self._weight = weight
+        self._depth, self._columns = weight.shape
+        self._bias = None if bias is None else _plain(np.broadcast_to(bias, self._columns), "C")
+
+    @functools.cached_property
+    def _matrix(self) -> Any:
+        return recurrence.Matrix(_plain(self._weight))
+
+    def __call__(self, x: NDArray[Any], threads: int | None = None) -> Floats:
+        rows = math.prod(x.shape[:-1])
+        y = new_result((*x.shape[:-1], self._columns), 4 * rows * self._columns)
+        if y.size:
+            parts = _threads(rows, self._depth, self._columns, threads)
+            self._matrix.multiply(_plain(x, "C"), self._bias, y, rows, parts)
+        return y
+
+
+def _offsets(stack: Floats, shape: tuple[int, ...]) -> NDArray[np.int64]:
+    """Floats from the start of a stack to each of its matrices, broadcast to `shape`."""
+    offsets = np.zeros((), np.int64)
+    for size, stride in zip(stack.shape[:-2], stack.strides[:-2], strict=True):
+        offsets = offsets[..., None] + np.arange(size) * (stride // 4)
+    return np.broadcast_to(offsets, shape).flatten()
+
+
+def matmul(a: NDArray[Any], b: NDArray[Any], threads: int | None = None) -> Floats:
+    """As NumPy's, in float32."""
+    if b.ndim == 1:
+        return matmul(a, b[:, None], threads)[..., 0]
+    if b.ndim == 2:
+        return Dense(b)(a, threads)
+    if a.ndim == 1:
+        return matmul(a[None], b, threads)[..., 0, :]
+    a, b, stacked = _plain(a), _plain(b), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape, count = (*stacked, a.shape[-2], b.shape[-1]), math.prod(stacked)
+    y = new_result(shape, 4 * math.prod(shape))
+    if y.size:
+        parts = min(_threads(count * a.shape[-2], *b.shape[-2:], threads), count)
+        recurrence.multiply_stacks(a, _offsets(a, stacked), b, _offsets(b, stacked), y, parts)
+    return y
