@@ -1,0 +1,87 @@
+"""`rowband plan`: a dry run from the input's shape."""
+
+import argparse
+import json
+import os
+
+from rowband._cli import arguments
+from rowband._cli.failures import Subparsers, UsageError
+from rowband._cli.ports import load_model
+from rowband._cli.staging import Staged
+
+
+def add_parser(subparsers: Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "plan",
+        help="show what a run would do and need, without running",
+        description="Check a model against an input shape, and report the schedule, the memory and "
+        "the predicted time. Nothing is allocated or run.",
+        epilog="example: rowband plan model.onnx --shape 1x3x8000x8000 --memory-limit 256MiB",
+    )
+    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument(
+        "--shape",
+        type=arguments.shape,
+        action="append",
+        default=[],
+        metavar="[NAME=]SHAPE",
+        help="such as 1x3x480x640; once for each input whose size the model leaves open",
+    )
+    arguments.add_limits(parser)
+    parser.add_argument(
+        "--machine", metavar="FILE", help="plan for the machine that 'rowband machine -o' saved"
+    )
+    parser.add_argument(
+        "--costs", metavar="FILE", help="use the prices that 'rowband calibrate -o' saved"
+    )
+    parser.add_argument(
+        "--channels-last", action="store_true", help="the shape is NHWC or HWC, not NCHW or CHW"
+    )
+    parser.add_argument(
+        "--streamed",
+        action="store_true",
+        help="count the windows in which 'rowband run' reads and writes large files",
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the plan as JSON")
+    form.add_argument("--svg", metavar="FILE", help="draw the plan in this file instead")
+    parser.set_defaults(handler=_plan)
+
+
+def _shapes(options: argparse.Namespace, declared: dict[str, list[object]]) -> dict[str, object]:
+    named = {name for name, _ in options.shape}
+    unnamed = (name for name in declared if name not in named)
+    shapes: dict[str, object] = {}
+    for name, shape in options.shape:
+        name = next(unnamed, None) if name is None else name
+        if name not in declared or name in shapes:
+            raise UsageError(f"give --shape once for each of the model's inputs, {list(declared)}")
+        shapes[name] = shape
+    for name, sizes in declared.items():
+        if name not in shapes and not all(isinstance(size, int) and size > 0 for size in sizes):
+            raise UsageError(f"the input {name!r} is {sizes}; give its size with --shape")
+    return {name: shapes.get(name, tuple(sizes)) for name, sizes in declared.items()}
+
+
+def _plan(options: argparse.Namespace) -> None:
+    sources = [path for path in (options.model, options.machine, options.costs) if path]
+    if options.svg and os.path.realpath(options.svg) in map(os.path.realpath, sources):
+        raise UsageError(f"--svg {options.svg} would overwrite a file that the plan is made from")
+    model = load_model(options.model)
+    plan = model.plan(
+        _shapes(options, {port.name: port.shape for port in model.get_inputs()}),
+        options.threads,
+        options.memory_limit,
+        options.machine,
+        options.costs,
+        options.channels_last,
+        streamed=options.streamed,
+    )
+    if options.svg is None:
+        print(json.dumps(plan.to_dict(), indent=2) if options.json else plan)
+        return
+    with Staged(options.svg) as staged:
+        with staged.writing(), open(staged.temporary, "x", encoding="utf-8") as file:
+            file.write(plan.to_svg())
+        staged.flush()
+        staged.commit()

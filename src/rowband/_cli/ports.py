@@ -1,0 +1,33 @@
+"""The model named on the command line, and what its inputs and outputs say about themselves."""
+
+from typing import Any
+
+import numpy as np
+
+import rowband
+from rowband._model import Port
+
+_PICTURE_CHANNELS = (1, 3, 4)
+_TYPE_NAMES = {"float": "float32", "double": "float32", "float16": "float32", "bfloat16": "float32"}
+
+
+def load_model(path: str) -> Any:
+    api: Any = rowband
+    return api.load(path)
+
+
+def dtype_of(port: Port) -> np.dtype[Any]:
+    name = port.type.removeprefix("tensor(").removesuffix(")")
+    return np.dtype(_TYPE_NAMES.get(name, name))
+
+
+def axes_of(port: Port) -> str:
+    """Of an image input. Models from TensorFlow declare their channels last."""
+    shape = port.shape or []
+    last = len(shape) == 4 and shape[3] in _PICTURE_CHANNELS
+    return "NHWC" if last and shape[1] not in _PICTURE_CHANNELS else "NCHW"
+
+
+def channels_of(port: Port) -> int | None:
+    size = port.shape[axes_of(port).index("C")] if len(port.shape or ()) == 4 else None
+    return size if isinstance(size, int) and size > 0 else None
