@@ -88,9 +88,8 @@ cdef inline inlined _gates_of(
             elif cell != layout.GRU_RESET_BEFORE:
                 h = cells.plain_cell(cell, x, r, limit, saved)
             elif f.second_phase:
-                h = cells.gru_blend(
-                    load(x + 2 * LANES) + load(r), load(memories + at), load(f.state + at), limit, &n
-                )
+                n = load(x + 2 * LANES) + load(r)
+                h = cells.gru_blend(n, load(memories + at), load(f.state + at), limit, &n)
                 r -= 2 * LANES
             else:
                 h = load(f.state + at)
@@ -120,7 +119,9 @@ cdef inline void _step_units(const Forward* f, i64 part, i64 first, i64 last) no
     cdef const Pass* work = f.s.work
     cdef float* chunk = f.s.memory + work.at.chunks + part * work.at.chunk_floats
     cdef Packed matrix = f.s.weights.second if f.second_phase else f.s.weights.recurrent
-    cdef const float* bias = f.s.weights.second_bias if f.second_phase else f.s.weights.recurrent_bias
+    cdef const float* bias = (
+        f.s.weights.second_bias if f.second_phase else f.s.weights.recurrent_bias
+    )
     cdef const float* left = f.s.memory + work.at.between if f.second_phase else f.state
     cdef i64 gates = matrix.columns // (work.net.units * LANES)
     cdef i64 size = 4 if gates == 3 else 8 // gates, chunks = ceil_div(last - first, size)
@@ -245,7 +246,8 @@ cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
         turns = s.steps if s.descending else length_of(work, sample_of(&s, row))
         memcpy(
             work.last_state + state_offset(&s, row, work.net.state),
-            s.memory + (work.at.next_state if turns & 1 else work.at.state) + row * work.pitch.state,
+            s.memory + row * work.pitch.state
+            + (work.at.next_state if turns & 1 else work.at.state),
             4 * work.net.state,
         )
     if work.net.cell == layout.LSTM:
