@@ -1,15 +1,15 @@
 """Each engine as a function from a float32 NCHW array to a new one, with its weights prepared."""
 
+import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from contest import Engine, Runner
 from workloads import POOL, Case
-
-Runner = Callable[[Any], Any]
 
 
 def rowband_model(case: Case) -> Any:
@@ -69,10 +69,26 @@ def _torch(case: Case, threads: int, channels_last: bool) -> Runner:
     return run
 
 
-def _onnx_bytes(case: Case) -> bytes:
+def onnx_bytes(
+    nodes: list[Any], inputs: Mapping[str, Any], outputs: Mapping[str, Any], weights: dict[str, Any]
+) -> bytes:
+    """`inputs` and `outputs` hold shapes."""
     from onnx import TensorProto, helper, numpy_helper
 
-    nodes, weights = [], []
+    sources, results = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, side[name]) for name in side]
+        for side in (inputs, outputs)
+    )
+    constants = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, "case", sources, results, constants)
+    opsets = [helper.make_opsetid("", 17)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+
+
+def _onnx(case: Case) -> bytes:
+    from onnx import helper
+
+    nodes, weights = [], {}
 
     def add(kind: str, *more_inputs: str, **attributes: Any) -> None:
         inputs = [f"t{len(nodes)}", *more_inputs]
@@ -83,31 +99,32 @@ def _onnx_bytes(case: Case) -> bytes:
             add("MaxPool", kernel_shape=[2, 2], strides=[2, 2])
             continue
         names = f"weight{seed}", f"bias{seed}"
-        weights += map(numpy_helper.from_array, c.parameters(seed), names)
+        weights.update(zip(names, c.parameters(seed), strict=True))
         add(
             "Conv", *names, kernel_shape=[c.size] * 2, strides=[c.stride] * 2,
             pads=[c.padding] * 4, dilations=[c.dilation] * 2, group=c.groups,
         )  # fmt: skip
         if c.relu:
             add("Relu")
-    source = helper.make_tensor_value_info("t0", TensorProto.FLOAT, case.shape)
-    result = helper.make_tensor_value_info(f"t{len(nodes)}", TensorProto.FLOAT, [None] * 4)
-    graph = helper.make_graph(nodes, "case", [source], [result], weights)
-    opsets = [helper.make_opsetid("", 17)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    return onnx_bytes(nodes, {"t0": case.shape}, {f"t{len(nodes)}": [None] * 4}, weights)
 
 
-def onnxruntime(case: Case, threads: int) -> Runner:
+def onnxruntime_session(model: bytes | str, threads: int) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    session = ort.InferenceSession(_onnx_bytes(case), options, providers=["CPUExecutionProvider"])
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def onnxruntime(case: Case, threads: int) -> Runner:
+    session = onnxruntime_session(_onnx(case), threads)
     return lambda x: session.run(None, {"t0": x})[0]
 
 
-def openvino(case: Case, threads: int) -> Runner:
+def openvino_request(model: bytes | str, threads: int, shapes: Any = None) -> Any:
+    """`shapes` fixes the sizes that the model leaves open."""
     import openvino as ov
 
     core = ov.Core()
@@ -116,8 +133,14 @@ def openvino(case: Case, threads: int) -> Runner:
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
     }
-    model = core.compile_model(core.read_model(_onnx_bytes(case)), "CPU", settings)
-    request = model.create_infer_request()
+    graph = core.read_model(model)
+    if shapes:
+        graph.reshape(shapes)
+    return core.compile_model(graph, "CPU", settings).create_infer_request()
+
+
+def openvino(case: Case, threads: int) -> Runner:
+    request = openvino_request(_onnx(case), threads)
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
@@ -163,7 +186,7 @@ def ncnn(case: Case, threads: int) -> Runner:
     return lambda x: run_one(x[0])[None] if len(x) == 1 else np.stack([run_one(i) for i in x])
 
 
-def _scipy(case: Case, function: str) -> Runner:
+def _scipy(case: Case, _threads: int, function: str) -> Runner:
     from scipy import signal
 
     weight, bias = case.layers[0].parameters(0)
@@ -171,15 +194,14 @@ def _scipy(case: Case, function: str) -> Runner:
     return lambda x: (convolve(x[0, 0], kernel, "same") + bias)[None, None]
 
 
-PEERS: dict[str, Callable[[Case, int], Runner]] = {
+PEERS: dict[str, Engine] = {
     "onnxruntime": onnxruntime,
     "openvino": openvino,
-    "torch": lambda case, threads: _torch(case, threads, False),
-    "torch nhwc": lambda case, threads: _torch(case, threads, True),
+    "torch": functools.partial(_torch, channels_last=False),
+    "torch nhwc": functools.partial(_torch, channels_last=True),
     "ncnn": ncnn,
 }
-SCIPY: dict[str, Callable[[Case, int], Runner]] = {
-    function: lambda case, _, function=function: _scipy(case, function)
+SCIPY: dict[str, Engine] = {
+    function: functools.partial(_scipy, function=function)
     for function in ("convolve2d", "fftconvolve", "oaconvolve")
 }
-ENGINES = {"rowband": rowband, "rowband one-shot": rowband_one_shot, **PEERS, **SCIPY}

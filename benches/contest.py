@@ -1,0 +1,126 @@
+"""Timing engines against one another.
+
+Each engine has a process of its own. Their outputs are compared first. Then they take turns over
+several rounds, and an engine's time is its best round median. A case's ratio is the fastest peer's
+time over rowband's.
+"""
+
+import argparse
+import contextlib
+import multiprocessing
+import os
+import signal
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+from measuring import median_seconds, milliseconds, print_heading, print_row, verdict
+
+PAUSE_SECONDS = 0.03
+TOLERANCE = 1e-3
+
+Runner = Callable[[Any], Any]
+# From a case, which has input() and flops(), and a thread count. Both must pickle.
+Engine = Callable[[Any, int], Runner]
+
+
+class Target(NamedTuple):
+    mean: float
+    worst: float
+
+
+def _serve(engine: Engine, threads: int, pipe: Connection) -> None:
+    """Given a case, prepare it and send its output. Given None, time one round."""
+    while True:
+        if (case := pipe.recv()) is not None:
+            run, x = engine(case, threads), case.input()
+            run(x)
+            pipe.send(np.array(run(x)))
+        else:
+            pipe.send(median_seconds(lambda run=run, x=x: run(x)))
+
+
+class Contestant:
+    """Stopped between its turns, since some thread pools spin for longer than the pause."""
+
+    def __init__(self, engine: Engine, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(engine, threads, theirs), daemon=True)
+        self.process.start()
+
+    def ask(self, case: Any) -> Any:
+        os.kill(self.process.pid, signal.SIGCONT)
+        self.pipe.send(case)
+        answer = self.pipe.recv()
+        os.kill(self.process.pid, signal.SIGSTOP)
+        time.sleep(PAUSE_SECONDS)
+        return answer
+
+
+@contextlib.contextmanager
+def contestants(engines: Mapping[str, Engine], threads: int) -> Iterator[dict[str, Contestant]]:
+    started = {name: Contestant(engine, threads) for name, engine in engines.items()}
+    try:
+        yield started
+    finally:
+        for contestant in started.values():
+            contestant.process.kill()
+
+
+def race(field: dict[str, Contestant], name: str, case: Any, rounds: int) -> list[float]:
+    outputs = {engine: contestant.ask(case) for engine, contestant in field.items()}
+    first = next(iter(outputs.values()))
+    for engine, output in outputs.items():
+        if (
+            output.shape != first.shape
+            or not abs(output - first).max() <= TOLERANCE * abs(first).max()
+        ):
+            raise AssertionError(f"{name}: {engine} disagrees with rowband")
+    turns = [[contestant.ask(None) for contestant in field.values()] for _ in range(rounds)]
+    return list(map(min, zip(*turns, strict=True)))
+
+
+def parse_options(description: str | None, groups: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--groups", nargs="+", default=groups, choices=groups)
+    parser.add_argument("--match", default="", help="only the cases whose name holds this")
+    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--rounds", type=int, default=5)
+    return parser.parse_args()
+
+
+def race_group(
+    group: str,
+    cases: Mapping[str, Any],
+    engines: Mapping[str, Engine],
+    target: Target | None,
+    options: argparse.Namespace,
+    peak: float | None = None,
+) -> None:
+    """The first engine is rowband. With the `peak` of one core, the table also has GFLOP/s."""
+    chosen = {name: case for name, case in cases.items() if options.match in name}
+    for threads in options.threads if chosen else ():
+        title, ratios = f"{group}, {threads} thread{'s' * (threads > 1)} (ms)", {}
+        print_heading(title, ["case", *engines, "ratio", *["GFLOP/s", "of peak"] * bool(peak)])
+        with contestants(engines, threads) as field:
+            for name, case in chosen.items():
+                ours, *theirs = seconds = race(field, name, case, options.rounds)
+                ratios[name] = min(theirs) / ours
+                cells = [name, *map(milliseconds, seconds), f"**{ratios[name]:.2f}**"]
+                if peak:
+                    rate = case.flops() / ours / 1e9
+                    cells += [f"{rate:.0f}", f"{rate / peak / threads:.0%}"]
+                print_row(cells)
+        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+        notes = ["", ""]
+        if target:
+            pairs = zip(target, (mean, ratios[worst]), strict=True)
+            notes = [f" (target {least}: {verdict(found >= least)})" for least, found in pairs]
+        print(
+            f"\nGeometric mean **{mean:.2f}**{notes[0]}; "
+            f"worst {ratios[worst]:.2f}, {worst}{notes[1]}."
+        )
