@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 
 import rowband
-from rowband._cli import calibrate, machine, plan, run
+from rowband._cli import calibrate, decode, machine, plan, run
 from rowband._cli.failures import Parser, Stopped, UsageError, describe, stop_on_signals
 
-_COMMANDS = (run, plan, machine, calibrate)
+_COMMANDS = (run, plan, decode, machine, calibrate)
 
 _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
 
