@@ -67,8 +67,11 @@ class Machine:
         fields = dataclasses.fields(cls)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         known = [field.name for field in fields]
+        given = fields_of(document, _FORMAT, _VERSION, known, required)
+        # JSON has one kind of number, so 2.0 and 64e9 are whole.
+        given |= {k: int(v) for k, v in given.items() if isinstance(v, float) and v.is_integer()}
         try:
-            return cls(**fields_of(document, _FORMAT, _VERSION, known, required))
+            return cls(**given)
         except GeometryError as error:
             raise FormatError(str(error)) from None
 
