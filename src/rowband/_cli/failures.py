@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import re
 import signal
 import threading
 from collections.abc import Iterator
@@ -25,6 +26,11 @@ class Stopped(BaseException):
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        # Otherwise values such as -1e3 and -0.5,0,1 are taken for unknown options.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see '{self.prog} --help')")
 

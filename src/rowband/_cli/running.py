@@ -141,18 +141,20 @@ class _Job:
             held_bytes = min(_HELD_BYTES, options.memory_limit or _HELD_BYTES)
             self.streamed = _float_bytes(*shapes.values(), *self.shapes.values()) > held_bytes
 
-    def results(self, progress: Progress) -> dict[str, Array]:
+    def results(self, shown: bool) -> dict[str, Array]:
         inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
-        results = self.model(inputs, **self.limits, progress=progress)
+        with progress_bar(shown) as progress:
+            results = self.model(inputs, **self.limits, progress=progress)
         return dict(zip(self.dtypes, results if len(self.dtypes) > 1 else [results], strict=True))
 
-    def stream(self, arrays: Mapping[str, Any], progress: Progress) -> None:
+    def stream(self, arrays: Mapping[str, Any], shown: bool) -> None:
         unwanted = {
             name: Lazy(shape, self.dtypes[name], write=lambda *_: None)
             for name, shape in self.shapes.items()
         }
         inputs = {name: feed.values for name, feed in self.feeds.items()}
-        self.model(inputs, **self.limits, out={**unwanted, **arrays}, progress=progress)
+        with progress_bar(shown) as progress:
+            self.model(inputs, **self.limits, out={**unwanted, **arrays}, progress=progress)
 
 
 def _warn(notes: Sequence[str]) -> None:
@@ -182,23 +184,27 @@ def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
         }
         feeds = _open_feeds(sources, model, conversion, options.page, files)
         job, first = _Job(model, feeds, options), next(iter(feeds.values()))
-        with progress_bar(shown) as progress, contextlib.ExitStack() as unfinished:
-            results = {} if job.shapes else job.results(progress)
-            shapes = job.shapes or {name: result.shape for name, result in results.items()}
-            outputs = {
-                name: Output(path, shapes[name], job.dtypes[name], first, conversion, rendering)
-                for name, path in targets.items()
-            }
+        results = {} if job.shapes else job.results(shown)
+        shapes = job.shapes or {name: result.shape for name, result in results.items()}
+        outputs = {
+            name: Output(path, shapes[name], job.dtypes[name], first, conversion, rendering)
+            for name, path in targets.items()
+        }
+        with contextlib.ExitStack() as unfinished:
             arrays = {}
             for name, output in outputs.items():
                 unfinished.enter_context(staged[name].writing())
                 arrays[name] = unfinished.enter_context(output.open(staged[name].temporary))
+            # These come before the work, which may be long and which they may show to be in vain.
+            _warn([note for feed in feeds.values() for note in feed.notes])
+            _warn([note for output in outputs.values() for note in output.notes])
             if spread:
-                spread(model, first.values, next(iter(arrays.values())), progress)
+                with progress_bar(shown) as progress:
+                    spread(model, first.values, next(iter(arrays.values())), progress)
             elif job.streamed:
-                job.stream(arrays, progress)
+                job.stream(arrays, shown)
             else:
-                results = results or job.results(progress)
+                results = results or job.results(shown)
                 for name, array in arrays.items():
                     array[...] = results[name]
         for place in staged.values():
@@ -206,8 +212,7 @@ def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
         for place in staged.values():
             place.commit()
 
-    _warn([note for feed in feeds.values() for note in feed.notes])
-    _warn([note for output in outputs.values() for note in output.notes])
+    _warn([note for output in outputs.values() for note in output.losses()])
     if not options.quiet:
         written = ", ".join(map(str, outputs.values()))
         print(one_line(f"wrote {written} in {format_seconds(time.perf_counter() - start)}"))

@@ -110,6 +110,7 @@ class Output:
         self.conversion, self.rendering = conversion, rendering
         self.kind = kind_of(path, rendering.depth)
         self.notes: list[str] = []
+        self._lowest, self._highest, self._not_numbers = math.inf, -math.inf, 0
         self.stored: Any = None  # an array file's own array, once it is open
         self.axes = (feed.model_axes or "NCHW") if len(shape) == 4 else None
         if self.kind not in ARRAY_KINDS and feed.model_axes and len(shape) in (2, 3):
@@ -243,13 +244,11 @@ class Output:
                 temporary, shape, picture, self.kind, self.rendering.quality
             )
         ) as pixels:
-            self._lowest, self._highest, self._not_numbers = math.inf, -math.inf, 0
             yield self._as_result(
                 Lazy(self.shape, np.float32, write=lambda *part: self._paint(pixels, *part))
             )
             if picture.has_alpha and not self._gives_alpha:
                 self._copy_alpha(pixels)
-        self._note_losses()
 
     def _paint(self, pixels: Any, window: Window, values: Array) -> None:
         levels = np.empty(values.shape, self.picture.depth)
@@ -287,13 +286,14 @@ class Output:
             levels = alpha if depth.kind == "f" else np.rint(alpha).clip(0, opaque).astype(depth)
             pixels[window[0], slice(-1, None), window[2], ALL] = levels
 
-    def _note_losses(self) -> None:
+    def losses(self) -> Iterator[str]:
+        """Once it is written, what a picture could not hold of the values."""
         low, high = sorted(self.rendering.range)
         margin = _USUAL_OVERSHOOT * (high - low)
         if self._lowest < low - margin or self._highest > high + margin:
-            self.notes.append(
+            yield (
                 f"the result spans {self._lowest:.4g} to {self._highest:.4g}, and {self.path} "
                 f"clips it to {low:g} to {high:g}; give --output-range, or write .npy"
             )
         if self._not_numbers:
-            self.notes.append(f"{self._not_numbers:,} values are NaN, and are black in {self.path}")
+            yield f"{self._not_numbers:,} values are NaN, and are black in {self.path}"

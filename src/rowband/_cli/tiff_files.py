@@ -172,6 +172,8 @@ def _dpi(page: Any) -> tuple[float, float] | None:
 
 
 def read_page(page: Any, file: IO[bytes], path: str) -> Picture:
+    if "PhotometricInterpretation" not in page.tags:
+        raise FormatError(f"{path} is damaged: it does not say whether 0 is black or white")
     colour_model = getattr(page.photometric, "name", page.photometric)
     if page.photometric not in _BASE_SAMPLES or (
         page.photometric == _YCBCR and (page.compression != _JPEG or page.planarconfig != 1)
@@ -184,7 +186,9 @@ def read_page(page: Any, file: IO[bytes], path: str) -> Picture:
     ):
         raise UnsupportedError(f"{path}: its samples are not real numbers of one size")
     end = max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=False)), default=0)
-    if not 0 < end <= (size := os.fstat(file.fileno()).st_size):
+    if not end:
+        raise FormatError(f"{path} is damaged: it lists no strips or tiles")
+    if end > (size := os.fstat(file.fileno()).st_size):
         raise FormatError(f"{path} is truncated: it has {size:,} bytes of {end:,}")
     whole_bytes = page.bitspersample == 8 * page.dtype.itemsize
     if whole_bytes and (page.compression, page.predictor, page.fillorder) == (_UNCOMPRESSED, 1, 1):
