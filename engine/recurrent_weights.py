@@ -1,6 +1,5 @@
 """A recurrent network's weights, and their reordering for each pass."""
 
-import functools
 import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from rowband.engine.kernel_set import kernels
 from rowband.engine.weights import Floats
+from rowband.machine.caching import CachedProperty
 from rowband.machine.limits import loaded_isa
 from rowband.planner.geometry import round_up
 from rowband.planner.recurrent.geometry import Recurrence
@@ -78,10 +78,10 @@ class RecurrentWeights:
     def __init__(self, net: Recurrence, raw: Sequence[Mapping[str, Floats]]) -> None:
         self.net, self.raw = net, raw
 
-    @functools.cached_property
+    @CachedProperty
     def forward(self) -> Any:
         return recurrence.Stack([_forward(self.net, each) for each in self.raw])
 
-    @functools.cached_property
+    @CachedProperty
     def backward(self) -> Any:
         return recurrence.Stack([_backward(self.net, each) for each in self.raw])

@@ -12,6 +12,7 @@ from rowband._requests import conditions
 from rowband.engine.kernel_set import kernels
 from rowband.engine.recurrent_weights import recurrence
 from rowband.engine.weights import Floats
+from rowband.machine.caching import CachedProperty
 from rowband.planner.recurrent.pricing import product_threads
 
 
@@ -38,7 +39,7 @@ class Dense:
         self._depth, self._columns = weight.shape
         self._bias = None if bias is None else _plain(np.broadcast_to(bias, self._columns), "C")
 
-    @functools.cached_property
+    @CachedProperty
     def _matrix(self) -> Any:
         return recurrence.Matrix(_plain(self._weight))
 

@@ -129,6 +129,7 @@ def test_ctrl_c_stops_a_long_run_and_leaves_the_model_usable(split):
 
 
 @linux
+@pytest.mark.resident
 def test_memory_levels_off_over_many_shapes():
     run_python("""
         layer, x, rng = conv(16, 16), noise(16, 200, 200), np.random.default_rng(0)
@@ -145,6 +146,7 @@ def test_memory_levels_off_over_many_shapes():
 
 
 @linux
+@pytest.mark.resident
 @pytest.mark.parametrize(
     ("net", "limit"),
     [
@@ -171,3 +173,31 @@ def test_results_keep_their_values_while_memory_is_reused():
     rb.release_memory()
     for seed, y in enumerate(results):
         assert_same_bits(y, layer(noise(3, 100, 100, seed=seed))[1:])
+
+
+@pytest.mark.parametrize(
+    "call", ["conv(256, 256)(image)", "Net('lstm', 512, 512).build()(row)", "Dense(weight)(row)"]
+)
+def test_a_child_forked_while_weights_are_being_packed_can_pack_its_own(call):
+    run_python(f"""
+        import os, signal, threading, time, warnings
+        from recurrent_reference import Net
+        from rowband._products import Dense
+        warnings.simplefilter("ignore")
+        image, row, weight = noise(256, 4, 4), noise(1, 512), noise(512, 4096)
+
+        def keep_packing():
+            while True:
+                {call}
+
+        {call}
+        threading.Thread(target=keep_packing, daemon=True).start()
+        for _ in range(12):
+            time.sleep(0.007)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                {call}
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        os._exit(0)
+    """)
