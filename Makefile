@@ -9,7 +9,9 @@ COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*
 EXTRA = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')"
 
-.PHONY: build demo test test-peers test-package lint bench clean
+VARIANTS := test-sanitizers test-clang test-cpus test-cross
+
+.PHONY: build demo test test-peers test-package test-soak test-huge $(VARIANTS) lint bench clean
 .PRECIOUS: .venv/extra-%
 
 build: .venv/built
@@ -23,8 +25,11 @@ test: build .venv/extra-test
 test-peers: build .venv/extra-test .venv/extra-peers
 	$(BIN)/pytest -q -m peers
 
-test-package: build .venv/extra-test
-	$(BIN)/pytest -q -m package
+test-package test-soak test-huge: test-%: build .venv/extra-test
+	$(BIN)/pytest -q -rP -m $*
+
+$(VARIANTS): test-%: build .venv/extra-test
+	$(BIN)/python tests/hardening/variants.py $*
 
 lint: build .venv/extra-lint
 	$(BIN)/ruff check .
@@ -38,6 +43,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/large_images.py
 	$(BIN)/python benches/predictions.py
+	$(BIN)/python benches/imports.py
 
 clean:
 	rm -rf .venv build dist out *.egg-info engine/*.so

@@ -52,10 +52,9 @@ def extensions() -> list[Extension]:
         )
 
     kernel_sets: dict[str, list[str]] = {"baseline": []}
-    if (
-        platform.machine().lower() in ("x86_64", "amd64")
-        and "arm64" not in sysconfig.get_platform()
-    ):
+    # The platform is the target's, where a cross build sets _PYTHON_HOST_PLATFORM.
+    target = sysconfig.get_platform().replace("universal2", platform.machine())
+    if target.endswith(("x86_64", "amd64")):
         kernel_sets |= X86_FLAGS
     return [
         *(

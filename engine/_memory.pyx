@@ -3,6 +3,7 @@ light kernel's work on it. The GIL guards the shelves."""
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdlib cimport free
+from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
@@ -17,8 +18,15 @@ cdef extern from *:
     #else
     #define ask_for_huge_pages(data, size)
     #endif
+    #ifdef __SANITIZE_ADDRESS__
+    #define SANITIZED 1
+    #else
+    #define SANITIZED 0
+    #endif
     """
     void ask_for_huge_pages(void* data, size_t size)
+    # Under AddressSanitizer a block is new, full of NaN, and ends where the size asked for does.
+    const bint SANITIZED
 
 cdef enum:
     MOST_SPARES = 4
@@ -29,7 +37,7 @@ cdef enum:
 cdef char* allocate(Py_ssize_t capacity) noexcept:
     cdef void* data = NULL
     cdef size_t skipped
-    if capacity < MAPPED_BYTES:
+    if SANITIZED or capacity < MAPPED_BYTES:
         return <char*>data if posix_memalign(&data, 64, capacity) == 0 else NULL
     data = mmap(
         NULL, capacity + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
@@ -45,7 +53,7 @@ cdef char* allocate(Py_ssize_t capacity) noexcept:
 
 
 cdef void release(char* data, Py_ssize_t capacity) noexcept:
-    if capacity < MAPPED_BYTES:
+    if SANITIZED or capacity < MAPPED_BYTES:
         free(data)
     else:
         munmap(data, capacity)
@@ -86,7 +94,7 @@ cdef class Shelf:
             unit = 64 << 10 if self.snug else HUGE_PAGE
         block.shelf = self
         block.size = size
-        block.capacity = (max(size, 1) + unit - 1) // unit * unit
+        block.capacity = size if SANITIZED else (max(size, 1) + unit - 1) // unit * unit
         for index in range(self.count - 1, -1, -1):
             if self.capacities[index] < block.capacity:
                 continue
@@ -99,11 +107,13 @@ cdef class Shelf:
         block.data = allocate(block.capacity)
         if block.data == NULL:
             raise CapacityError(f"the system refused {size:,} bytes of memory")
+        if SANITIZED:
+            memset(block.data, 0xff, size)
         return block
 
     cdef void put(self, char* data, Py_ssize_t capacity) noexcept:
         cdef Py_ssize_t held = capacity, index, oldest
-        if capacity > self.most_bytes:
+        if SANITIZED or capacity > self.most_bytes:
             release(data, capacity)
             return
         for index in range(self.count):

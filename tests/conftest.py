@@ -2,6 +2,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+from rowband.engine.kernel_set import kernels
+
 for variable in ("ROWBAND_COSTS", "ROWBAND_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.pop(variable, None)
 
@@ -15,3 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """A run that is meant for one build or instruction set must not pass on another."""
+    assert kernels.__file__.startswith(os.environ.get("ROWBAND_TEST_BUILD", ""))
+    assert kernels.__name__.endswith(os.environ.get("ROWBAND_TEST_ISA", ""))

@@ -84,6 +84,7 @@ def test_long_sums_of_equal_terms_stay_within_the_direct_bound(channels, size):
     )
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("channels", "size"), [(256, 3), (2048, 3), (256, 5), (1024, 5)])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_deep_layers_stay_within_the_auto_bound(channels, size, offset):

@@ -11,13 +11,7 @@ from rowband.engine.kernel_set import kernels
 from rowband.machine.isa import supported_isas
 from rowband.planner.planning import MOST_THREADS
 
-KERNEL_TESTS = [
-    "convolution_kernels",
-    "random_graphs",
-    "activations",
-    "elements",
-    "recurrent_kernels",
-]
+KERNEL_TESTS = "@tests/support/kernel_tests.txt"
 
 
 def test_the_planner_knows_the_engine():
@@ -33,9 +27,8 @@ def test_only_the_chosen_kernels_are_imported(isa):
 
 @pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != rb.Machine.detect().isa])
 def test_the_kernel_tests_pass_on_the_other_sets(isa):
-    files = [f"tests/engine/test_{name}.py" for name in KERNEL_TESTS]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files],
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", KERNEL_TESTS],
         cwd=ROOT,
         env={"ROWBAND_TEST_EXAMPLES": "20", **os.environ, "ROWBAND_ISA": isa},
         capture_output=True,

@@ -248,6 +248,7 @@ def test_denormals_are_flushed_in_the_call_only():
     assert np.float32(1e-40) * np.float32(1) != 0
 
 
+@pytest.mark.resident
 def test_an_interrupt_stops_a_long_run():
     run_python("""
         import signal

@@ -93,6 +93,7 @@ def test_an_error_from_progress_cancels_the_run():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.resident
 def test_an_array_like_is_never_held_whole():
     run_python("""
         class Endless:

@@ -89,7 +89,7 @@ def only_kernel(kernel, tile=0):
 PRELUDE = "import numpy as np, rowband as rb\nfrom scaffold import *\n"
 
 
-def run_python(code, *arguments, succeed=True, prelude=PRELUDE, **environment):
+def run_python(code, *arguments, succeed=True, prelude=PRELUDE, timeout=300, **environment):
     """Run code in a fresh interpreter that has np, rb and this module's names."""
     path = filter(None, [str(ROOT / "tests/support"), os.environ.get("PYTHONPATH")])
     result = subprocess.run(
@@ -97,7 +97,7 @@ def run_python(code, *arguments, succeed=True, prelude=PRELUDE, **environment):
         env={**os.environ, "PYTHONPATH": os.pathsep.join(path), **environment},
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )
     assert (result.returncode == 0) == succeed, result.stdout + result.stderr
     return result.stdout if succeed else result.stderr

@@ -1,0 +1,150 @@
+"""Run tests on another build of the package, or on another CPU. See docs/testing.md."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rowband.machine.isa import supported_isas
+from rowband.machine.system import usable_cores
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+BUILD = ROOT / "build"
+
+KERNEL_TESTS = "@tests/support/kernel_tests.txt"
+SANITIZERS = "-O1 -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover"
+# Each emulated CPU, with the kernels that it must be given.
+CPUS = {
+    "x86_64": {"Haswell": "avx2", "Nehalem": "baseline", "SandyBridge": "baseline"},
+    "aarch64": {"cortex-a53": "baseline"},
+}
+
+
+class Session(NamedTuple):
+    """One run of pytest."""
+
+    title: str
+    arguments: list[str]
+    environment: dict[str, str]
+    examples: int  # for each property test, unless ROWBAND_TEST_EXAMPLES is set
+    python: tuple[str, ...] = (sys.executable,)
+
+    def passes(self):
+        # A sanitizer's report would die with the process if pytest captured the descriptors.
+        options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
+        result = subprocess.run(
+            [*self.python, "-m", "pytest", *options, *self.arguments],
+            cwd=ROOT,
+            env={"ROWBAND_TEST_EXAMPLES": str(self.examples), **os.environ, **self.environment},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        print(f"== {self.title}: exit status {result.returncode}\n{result.stdout}", flush=True)
+        return result.returncode == 0
+
+
+def output(*command, **environment):
+    return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
+
+
+def build(name, *options, **environment):
+    """Returns the environment in which tests use this build, and refuse any other."""
+    output(sys.executable, HERE / "build_variant.py", name, *options, **environment)
+    folder = str(BUILD / name / "lib")
+    return {"PYTHONPATH": folder, "ROWBAND_TEST_BUILD": folder}
+
+
+def on_each_isa(title, isas, arguments, environment, examples):
+    return [
+        Session(f"{title}, {isa}", arguments, environment | {"ROWBAND_ISA": isa}, examples)
+        for isa in isas
+    ]
+
+
+def emulated(architecture, python, environment, *qemu_options):
+    return [
+        Session(
+            f"{architecture} {cpu}",
+            [KERNEL_TESTS, "-m", "not heavy"],
+            environment | {"ROWBAND_TEST_ISA": isa},
+            4,
+            (f"qemu-{architecture}", "-cpu", cpu, *qemu_options, python),
+        )
+        for cpu, isa in CPUS[architecture].items()
+    ]
+
+
+def sanitizers():
+    best, *others = supported_isas()
+    environment = build("sanitizers", f"--flags={SANITIZERS}", "--isas", best, *others, CC="gcc")
+    headers = f"-I{np.get_include()}", f"-I{sysconfig.get_path('include')}"
+    module = HERE / "guard_pages.c", "-o", BUILD / "sanitizers/lib/guard_pages.so"
+    output("gcc", "-shared", "-fPIC", *SANITIZERS.split(), *headers, *module)
+    # Without libstdc++ at the start, the sanitizer aborts at the first C++ exception.
+    runtimes = (output("gcc", f"-print-file-name=lib{name}.so") for name in ("asan", "stdc++"))
+    environment |= {
+        "LD_PRELOAD": " ".join(runtimes),
+        # Python frees little at exit, so leaks are left to the soak.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+    }
+    guarded = ["-p", "guard_pages"]
+    everything = ["tests/engine", "tests/rowband", "tests/hardening/test_sanitizers.py"]
+    everything += ["--ignore=tests/engine/test_instruction_sets.py"]
+    everything += ["-m", "not peers and not resident"]
+    return [
+        *on_each_isa("sanitizers", [best], [*guarded, *everything], environment, 20),
+        *on_each_isa("sanitizers", others, [*guarded, KERNEL_TESTS], environment, 10),
+    ]
+
+
+def clang():
+    isas = supported_isas()
+    environment = build("clang", "--isas", *isas, CC="clang", LDSHARED="clang -shared")
+    return on_each_isa("clang", isas, [KERNEL_TESTS], environment, 10)
+
+
+def cpus():
+    return emulated(platform.machine(), sys.executable, {})
+
+
+def cross():
+    (architecture,) = CPUS.keys() - {platform.machine()}
+    system = BUILD / f"python-{architecture}"
+    if not system.exists():
+        output(HERE / "foreign_python.sh", architecture, system, PYTHON=sys.executable)
+    python = (system / "usr/bin/python3").resolve()
+    compiler = f"{architecture}-linux-gnu-gcc"
+    environment = build(
+        "cross",
+        "--isas",
+        *CPUS[architecture].values(),
+        _PYTHON_HOST_PLATFORM=f"linux-{architecture}",
+        CC=compiler,
+        LDSHARED=f"{compiler} -shared",
+        CFLAGS=f"-I'{system}/usr/include/{python.name}' -idirafter '{system}/usr/include'",
+    )
+    return emulated(architecture, str(python), environment, "-L", str(system))
+
+
+def main():
+    variants = {variant.__name__: variant for variant in (sanitizers, clang, cpus, cross)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variant", choices=variants)
+    sessions = variants[parser.parse_args().variant]()
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        passed = list(pool.map(Session.passes, sessions))
+    sys.exit(0 if all(passed) else "some tests failed")
+
+
+if __name__ == "__main__":
+    main()
