@@ -2,6 +2,7 @@
 from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels cimport rearrange, sampling, transfer
+from rowband.engine.kernels.across cimport across_channels
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
 from rowband.engine.kernels.direct cimport convolve_direct, direct_scratch_bytes
 from rowband.engine.kernels.elementwise cimport combine
@@ -32,6 +33,9 @@ addresses = {
     "weave": <size_t>&rearrange.weave_phases,
     "pad": <size_t>&rearrange.pad_band,
     "concat": <size_t>&rearrange.concatenate,
+    "select": <size_t>&rearrange.select_channels,
+    "resample": <size_t>&sampling.resample,
+    "across": <size_t>&across_channels,
 }
 
 

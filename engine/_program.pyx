@@ -11,13 +11,17 @@ ACTIVATIONS = {
     "clip": s.CLIP, "leaky_relu": s.LEAKY_RELU, "prelu": s.PRELU, "sigmoid": s.SIGMOID,
     "tanh": s.TANH, "silu": s.SILU, "gelu": s.GELU, "gelu_tanh": s.GELU_TANH,
     "hard_sigmoid": s.HARD_SIGMOID, "hard_swish": s.HARD_SWISH, "c_function": s.C_FUNCTION,
-    "numpy_function": s.NUMPY_FUNCTION,
+    "numpy_function": s.NUMPY_FUNCTION, "mish": s.MISH, "elu": s.ELU, "exp": s.EXP, "abs": s.ABS,
+    "square": s.SQUARE, "reciprocal": s.RECIPROCAL, "sqrt": s.SQRT, "log": s.LOG, "erf": s.ERF,
+    "softplus": s.SOFTPLUS, "power": s.POWER,
 }
 MODES = {
     "": s.PLAIN, "constant": s.CONSTANT, "reflect": s.REFLECT, "replicate": s.REPLICATE,
     "add": s.ADD, "subtract": s.SUBTRACT, "multiply": s.MULTIPLY, "sum": s.SUM,
     "mean_with_padding": s.MEAN_WITH_PADDING, "mean_of_pixels": s.MEAN_OF_PIXELS,
-    "half_pixel": s.HALF_PIXEL, "align_corners": s.ALIGN_CORNERS,
+    "half_pixel": s.HALF_PIXEL, "align_corners": s.ALIGN_CORNERS, "divide": s.DIVIDE,
+    "maximum": s.MAXIMUM, "minimum": s.MINIMUM, "softmax": s.SOFTMAX, "log_softmax": s.LOG_SOFTMAX,
+    "standardise": s.STANDARDISE,
 }
 
 if sizeof(View) > STEP_STATE_BYTES:

@@ -22,8 +22,19 @@ cdef enum ActivationKind:
     GELU_TANH
     HARD_SIGMOID
     HARD_SWISH
-    C_FUNCTION
+    MISH
+    ELU
+    EXP
+    ABS
+    SQUARE
+    RECIPROCAL
     NUMPY_FUNCTION
+    C_FUNCTION  # this and those after it take one value at a time
+    SQRT
+    LOG
+    ERF
+    SOFTPLUS
+    POWER
 
 cdef enum Element:
     FLOAT16
@@ -49,11 +60,17 @@ cdef enum Mode:
     ADD
     SUBTRACT
     MULTIPLY
+    DIVIDE
+    MAXIMUM
+    MINIMUM
     SUM
     MEAN_WITH_PADDING
     MEAN_OF_PIXELS
     HALF_PIXEL
     ALIGN_CORNERS
+    SOFTMAX
+    LOG_SOFTMAX
+    STANDARDISE
 
 
 cdef struct Reach:
@@ -79,7 +96,7 @@ cdef struct Window:
 cdef struct Activation:
     ActivationKind kind
     float low, high  # CLIP
-    float slope, offset  # LEAKY_RELU, HARD_SIGMOID
+    float slope, offset  # LEAKY_RELU, HARD_SIGMOID; the slope is also ELU's factor and POWER's
     const float* slopes
     float (*function)(float) noexcept nogil
 

@@ -44,7 +44,7 @@ class Attachment(NamedTuple):
     c_function: Held | None = None
 
 
-def _hold(array: Floats) -> Held:
+def _hold(array: NDArray[Any]) -> Held:
     return Held(array.__array_interface__["data"][0], array)
 
 
@@ -56,15 +56,19 @@ def _per_channel(values: Floats | float, channels: int) -> Held:
 
 
 class Parameters:
-    """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel."""
+    """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel.
+
+    `places` are the channels or positions that a step reads, with `weight` as their factors.
+    """
 
     def __init__(
         self,
         weight: Floats | None = None,
         bias: Floats | None = None,
         activation: UserActivation | None = None,
+        places: NDArray[np.int32] | None = None,
     ) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight, self.bias, self.places = weight, bias, places
         self.activation = activation or UserActivation()
         self._prepared: dict[Hashable, Attachment] = {}
 
@@ -82,6 +86,10 @@ class Parameters:
 
     def _prepare(self, step: Step) -> Attachment:
         channels = step.shape.channels
+        if self.places is not None:
+            return Attachment(
+                _hold(self.places), bias=None if self.weight is None else _hold(self.weight)
+            )
         bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
         if step.kernel == "elementwise":
             assert self.weight is not None
@@ -115,7 +123,7 @@ def attach(step: Step, parameters: list[Parameters]) -> Attachment:
         attachment = Attachment(
             _per_channel(step.fill, channels), bias=_per_channel(-0.0, channels)
         )
-    if step.activation is None:
+    if step.activation is None or step.activation_node < 0:
         return attachment
     slopes, function, c_function = parameters[step.activation_node].activation
     held = None if slopes is None else _per_channel(slopes, channels)

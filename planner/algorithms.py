@@ -24,7 +24,7 @@ def _options(step: Step, machine: Machine) -> list[Step]:
         return kernels.convolution_options(step, machine.vectors)
     if step.kernel == "input":
         return [step._replace(layout=PLANAR)]
-    only_interleaved = step.kernel in ("max_pool", "avg_pool", "bilinear", "total")
+    only_interleaved = step.kernel in ("max_pool", "avg_pool", "bilinear", "resample", "total")
     options = [
         step._replace(layout=layout, input_layout=layout)
         for layout in ((INTERLEAVED,) if only_interleaved else _LAYOUTS)

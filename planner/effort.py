@@ -115,10 +115,10 @@ def _light_seconds(step: Step, lanes: int, costs: Costs) -> float:
     if step.kernel == "shuffle" or (planar and step.kernel in ("nearest", "weave")):
         return step.shape.elements * costs.move_element
     reads = 1
-    if step.kernel in ("max_pool", "avg_pool"):
+    if step.kernel in ("max_pool", "avg_pool", "resample"):
         reads = 2 + step.windows[0].size * step.windows[1].size
-    elif step.kernel in ("bilinear", "elementwise"):
-        reads = 6 if step.kernel == "bilinear" else 2
+    elif step.kernel in ("bilinear", "across", "elementwise"):
+        reads = 2 if step.kernel == "elementwise" else 6
     runs = step.shape.height * (step.shape.channels if planar else step.shape.width)
     return (count * reads + 2 * runs) * costs.move_vector
 

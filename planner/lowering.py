@@ -15,6 +15,9 @@ from rowband.planner.steps import Network, Operand, Step
 _CELL = (8, 32)
 _SINGLE_CELL_PIXELS = 1024
 
+# A global maximum stores the maxima of cells of this size, and then reads them whole.
+_MAX_CELL = (16, 64)
+
 
 def _pad_reach(mode: str, before: int, after: int) -> Reach:
     """Padding copies from inside the image, so a position may read beyond its own."""
@@ -138,6 +141,16 @@ class _Lowering:
         total = self._add(Step("total", f"{step.name} total", step.shape, (Operand(cells),)))
         return self._add(step._replace(inputs=(Operand(total),), fill=1 / (height * width)))
 
+    def _global_max(self, step: Step, source: int) -> int:
+        channels, height, width = self.steps[source].shape
+        pool, large = step._replace(kernel="max_pool"), height * width > _SINGLE_CELL_PIXELS
+        if large:
+            height, width = ceil_div(height, _MAX_CELL[0]), ceil_div(width, _MAX_CELL[1])
+            cells, shape = [Window(size, size) for size in _MAX_CELL], Shape(channels, height, width)
+            source = self._windowed(pool, source, cells, name=f"{step.name} cells", shape=shape)
+        whole = Window(height, height), Window(width, width)
+        return self._windowed(pool, source, whole, starts_stage=large)
+
     def _is_open(self, node: int) -> bool:
         """Whether the node's one reader may take over its epilogue."""
         step = self.steps[self.step_of[node]]
@@ -152,6 +165,10 @@ class _Lowering:
                 if mode == "subtract":
                     first = self._add(step._replace(inputs=(Operand(first),), fill=-1.0))
                     mode = "add"
+                elif mode == "divide":
+                    inverse = ops.Activation("reciprocal", "reciprocal")
+                    first = self._add(step._replace(inputs=(Operand(first),), activation=inverse))
+                    mode = "multiply"
             if self.steps[second].kernel == "input":
                 # A vector is read from a stored image, whatever the type of the user's array.
                 source = self.steps[second]
@@ -183,6 +200,16 @@ class _Lowering:
                 return self._windowed(step, sources[0], windows, kernel=kernel, mode=mode)
             case ops.GlobalMean():
                 return self._global_mean(step, sources[0])
+            case ops.GlobalMax():
+                return self._global_max(step, sources[0])
+            case ops.Resample(_, _, (down, across), reaches):
+                step = step._replace(kernel="resample", windows=(Window(down), Window(across)))
+                inputs = (Operand(sources[0], reaches),)
+                return self._add(step._replace(inputs=inputs, weights_node=index))
+            case ops.Select():
+                return self._add(step._replace(kernel="select", weights_node=index))
+            case ops.Across(mode, epsilon):
+                return self._add(step._replace(kernel="across", mode=mode, fill=epsilon))
             case ops.Upsample(scale, "nearest"):
                 return self._spread(step._replace(kernel="nearest"), sources, scale)
             case ops.Upsample(scale, mode):

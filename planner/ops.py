@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rowband.machine.errors import GeometryError
-from rowband.planner.geometry import AXIS_NAMES, Pair, Window
+from rowband.planner.geometry import AXIS_NAMES, Pair, Reach, Window
 
 
 class Activation(NamedTuple):
@@ -153,6 +153,51 @@ class GlobalMean(Op):
 
 
 @dataclass(frozen=True)
+class GlobalMax(Op):
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Resample(Op):
+    """From one size to another, by tables with `taps` weighted inputs for each row and column."""
+
+    given: Pair
+    made: Pair
+    taps: Pair
+    reaches: tuple[Reach, Reach]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        if inputs[0] != self.given[axis]:
+            raise GeometryError(f"it takes {AXIS_NAMES[axis]} {self.given[axis]}, not {inputs[0]}")
+        return self.made[axis]
+
+
+@dataclass(frozen=True)
+class Select(Op):
+    """`made` channels, each a copy of one among the first `needed` of the input."""
+
+    needed: int
+    made: int
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        if inputs[0] < self.needed:
+            raise GeometryError(f"it takes at least {self.needed} channels, not {inputs[0]}")
+        return self.made
+
+
+@dataclass(frozen=True)
+class Across(Op):
+    """A function of all the channels of each pixel."""
+
+    mode: str  # "sum", "maximum", "softmax", "log_softmax" or "standardise"
+    epsilon: float = 0.0
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return 1 if self.mode in ("sum", "maximum") else inputs[0]
+
+
+@dataclass(frozen=True)
 class Upsample(Op):
     scale: Pair
     mode: str  # "nearest", "half_pixel" or "align_corners"
@@ -218,7 +263,7 @@ class Concat(Op):
 class Arithmetic(Op):
     """Of two images, one of which may be a single pixel."""
 
-    mode: str  # "add", "subtract" or "multiply"
+    mode: str  # "add", "subtract", "multiply", "divide", "maximum" or "minimum"
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] != inputs[1]:

@@ -25,6 +25,8 @@ def is_vector(network: Network, index: int) -> bool:
 
 def _barriers(network: Network, step: Step) -> list[int]:
     """What a step can read only once a stage has finished it."""
+    if step.starts_stage:
+        return step.needs
     return [i for i in step.needs if i == step.vector or network.steps[i].kernel == "total"]
 
 

@@ -35,13 +35,14 @@ class Step(NamedTuple):
     inputs: tuple[Operand, ...] = ()
     windows: tuple[Window, Window] = (Window(), Window())
     mode: str = ""
-    fill: float = 0.0  # a pad's constant, or the factor of an elementwise step without weights
+    fill: float = 0.0  # a pad's constant, an epsilon, or an unweighted elementwise step's factor
     input_channels: int = 0
     groups: int = 1
     direct_only: bool = False
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
     vector: int = -1  # a one-pixel image that an elementwise step reads whole, from its store
+    starts_stage: bool = False  # it reads its input whole, which had better be stored
     weights_node: int = -1
     activation_node: int = -1
     taps: tuple[range, range] | None = None  # those of a transposed convolution's phase
@@ -65,6 +66,8 @@ class Step(NamedTuple):
             return (
                 "1x1 gemm" if self.windows[0].size == self.windows[1].size == 1 else "direct gemm"
             )
+        if self.kernel == "across":
+            return f"{self.mode} of channels"
         return "direct planar" if self.kernel == "planar" else self.kernel
 
     def layout_of_input(self, index: int) -> str:

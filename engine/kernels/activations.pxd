@@ -67,3 +67,16 @@ cdef inline vec leaky_relu(vec x, vec slope) noexcept nogil:
 
 cdef inline vec hard_sigmoid(vec x, vec slope, vec offset) noexcept nogil:
     return clip(fmadd(x, slope, offset), splat(0), splat(1))
+
+
+cdef inline vec mish(vec x) noexcept nogil:
+    # tanh(log(1 + e)) is n / (n + 2), with n = e * (e + 2).
+    cdef vec e = exponential(at_most(x, splat(20)))
+    cdef vec n = e * (e + splat(2))
+    return x * n / (n + splat(2))
+
+
+cdef inline vec elu(vec x, vec factor) noexcept nogil:
+    cdef vec scale
+    cdef vec p = split_exp(at_most(x, splat(0)), &scale)
+    return where_less(x, splat(0), factor * fmadd(scale, p, scale - splat(1)), x)

@@ -5,7 +5,9 @@ from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
-from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store_first, vec
+from rowband.engine.simd cimport (
+    LANES, fmadd, inlined, load, maximum, outlined, splat, store_first, vec,
+)
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
 )
@@ -13,6 +15,18 @@ from rowband.engine.structs cimport (
 
 cdef inline vec _per_channel(const float* values, bint planar, i64 run, i64 i) noexcept nogil:
     return splat(values[run]) if planar else load(values + i)
+
+
+cdef inline vec _operate(Mode mode, vec a, vec b) noexcept nogil:
+    if mode == s.ADD:
+        return a + b
+    if mode == s.MULTIPLY:
+        return a * b
+    if mode == s.SUBTRACT:
+        return a - b
+    if mode == s.DIVIDE:
+        return a / b
+    return maximum(a, b) if mode == s.MAXIMUM else -maximum(-a, -b)
 
 
 cdef inline inlined _combine_row(
@@ -40,7 +54,7 @@ cdef inline inlined _combine_row(
             x = load(a + i)
             if mode != s.PLAIN:
                 other = load(b + i) if vector == NULL else _per_channel(vector, planar, run, i)
-                x = x + other if mode == s.ADD else x - other if mode == s.SUBTRACT else x * other
+                x = _operate(mode, x, other)
             elif scale != NULL:
                 x = fmadd(
                     x, _per_channel(scale, planar, run, i),

@@ -3,12 +3,12 @@
 # A kernel applies `register_clip` before it stores. That is the whole epilogue when the activation
 # is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
 # kernel calls `finish` on each block that it has just written, while the block is in cache.
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, erff, expf, fabsf, log1pf, logf, powf, sqrtf
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, outlined, splat, store, store_first, vec,
+    LANES, inlined, load, load_first, outlined, splat, store, store_first, vec, where_less,
 )
 from rowband.engine.structs cimport (
     Activation, ActivationKind, Box, Job, Step, View, i64, input_view, pixel,
@@ -51,7 +51,38 @@ cdef inline vec _activate(
         return f.hard_sigmoid(x, slope, splat(a.offset))
     if kind == s.HARD_SWISH:
         return x * f.hard_sigmoid(x, slope, splat(a.offset))
+    if kind == s.MISH:
+        return f.mish(x)
+    if kind == s.ELU:
+        return f.elu(x, slope)
+    if kind == s.EXP:
+        return f.exponential(x)
+    if kind == s.ABS:
+        return where_less(x, splat(0), -x, x + splat(0))
+    if kind == s.SQUARE:
+        return x * x
+    if kind == s.RECIPROCAL:
+        return splat(1) / x
     return x
+
+
+cdef inline outlined _activate_singly(const Activation* a, float* values, i64 count) noexcept nogil:
+    cdef i64 i
+    cdef float x
+    for i in range(count):
+        x = values[i]
+        if a.kind == s.SQRT:
+            values[i] = sqrtf(x)
+        elif a.kind == s.LOG:
+            values[i] = logf(x)
+        elif a.kind == s.ERF:
+            values[i] = erff(x)
+        elif a.kind == s.SOFTPLUS:
+            values[i] = log1pf(expf(-fabsf(x))) + (x if x > 0 else <float>0)
+        elif a.kind == s.POWER:
+            values[i] = powf(x, a.slope)
+        else:
+            values[i] = a.function(x)
 
 
 cdef inline inlined _finish_run(
@@ -75,9 +106,8 @@ cdef inline inlined _finish_run(
         if kind == s.PRELU and slopes != NULL:
             slope = load(slopes + i)
         store_first(values + i, _activate(kind, a, x, slope), count - i)
-    if kind == s.C_FUNCTION:
-        for i in range(count):
-            values[i] = a.function(values[i])
+    if kind >= s.C_FUNCTION:
+        _activate_singly(a, values, count)
 
 
 cdef inline inlined _finish_as(
@@ -123,6 +153,10 @@ cdef inline outlined finish_lattice(
         _finish_as(s.LEAKY_RELU, job, box, row_step, column_step)
     elif kind == s.PRELU:
         _finish_as(s.PRELU, job, box, row_step, column_step)
+    elif kind == s.GELU:
+        _finish_as(s.GELU, job, box, row_step, column_step)
+    elif kind == s.HARD_SWISH:
+        _finish_as(s.HARD_SWISH, job, box, row_step, column_step)
     else:
         # The rest cost far more than the test of their kind in the inner loop.
         _finish_as(kind, job, box, row_step, column_step)

@@ -1,11 +1,13 @@
-# Steps that only move values: pad and crop, nearest upsampling, concat, pixel shuffle, and the
-# weaving of a transposed convolution's phases. All work in either layout.
+# Steps that only move values: pad and crop, nearest upsampling, concat, choosing channels, pixel
+# shuffle, and the weaving of a transposed convolution's phases. All work in either layout.
+from libc.stdint cimport int32_t
+
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
 from rowband.engine.simd cimport inlined, outlined
 from rowband.engine.structs cimport (
-    Box, Job, Mode, Step, View, X, Y, ceil_div, i64, input_step, input_view,
+    Box, Job, Mode, Step, View, X, Y, ceil_div, i64, input_step, input_view, pixel,
 )
 
 
@@ -114,3 +116,31 @@ cdef inline outlined concatenate(const Job* job) noexcept nogil:
                     box.right - box.left, last - first,
                 )
         start += input_step(job, index).channels
+
+
+cdef inline outlined select_channels(const Job* job) noexcept nogil:
+    """Channel c is the input's channel `weights[c]`, a table of int32."""
+    cdef const int32_t* table = <const int32_t*>job.step.weights
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_box(job)
+    cdef i64 first = box.first_channel, last = box.last_channel, y, x, c
+    cdef const float* start
+    cdef float* target
+    cdef bint consecutive = first < last
+    for c in range(first + 1, last):
+        consecutive = consecutive and table[c] == table[c - 1] + 1
+    for y in range(box.top, box.bottom):
+        if job.step.planar:
+            for c in range(first, last):
+                copy_floats(
+                    patch_of(job.out, y, box.left, c).data,
+                    patch_of(source, y, box.left, table[c]).data, box.right - box.left,
+                )
+            continue
+        for x in range(box.left, box.right):
+            start, target = pixel(source, y, x), pixel(job.out, y, x)
+            if consecutive:
+                copy_floats(target + first, start + table[first], last - first)
+            else:
+                for c in range(first, last):
+                    target[c] = start[table[c]]

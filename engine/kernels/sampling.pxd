@@ -1,5 +1,6 @@
-# Pooling and bilinear upsampling of interleaved rows.
+# Pooling, bilinear upsampling and resampling of interleaved rows.
 from libc.math cimport INFINITY
+from libc.stdint cimport int32_t
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.shares cimport Range, share_box
@@ -120,4 +121,34 @@ cdef inline outlined upsample_bilinear(const Job* job) noexcept nogil:
                     _blend(load(lower + c), load(lower + right + c), column.weight),
                     row.weight,
                 ))
+                c += LANES
+
+
+cdef inline outlined resample(const Job* job) noexcept nogil:
+    """Each output row, then each output column, has `window.size` taps: their positions are a
+    table of int32 in `weights`, and their factors are in `bias`."""
+    cdef const Step* step = job.step
+    cdef const View* source = input_view(job, 0)
+    cdef const int32_t* places = <const int32_t*>step.weights
+    cdef const float* factors = step.bias
+    cdef Box box = share_box(job)
+    cdef i64 down = step.window[Y].size, across = step.window[X].size, y, x, c, row, tap, first
+    cdef const float* start
+    cdef float* target
+    cdef vec total, line
+    for y in range(box.top, box.bottom):
+        for x in range(box.left, box.right):
+            target, first = pixel(job.out, y, x), step.axis[Y].extent * down + x * across
+            c = box.first_channel
+            while c < box.last_channel:
+                total = splat(-0.0)
+                for row in range(y * down, (y + 1) * down):
+                    start, line = pixel(source, places[row], source.left) + c, splat(-0.0)
+                    for tap in range(first, first + across):
+                        line = fmadd(
+                            load(start + (places[tap] - source.left) * source.pixel_stride),
+                            splat(factors[tap]), line,
+                        )
+                    total = fmadd(line, splat(factors[row]), total)
+                store(target + c, total)
                 c += LANES
