@@ -146,7 +146,10 @@ class _Lowering:
         pool, large = step._replace(kernel="max_pool"), height * width > _SINGLE_CELL_PIXELS
         if large:
             height, width = ceil_div(height, _MAX_CELL[0]), ceil_div(width, _MAX_CELL[1])
-            cells, shape = [Window(size, size) for size in _MAX_CELL], Shape(channels, height, width)
+            cells, shape = (
+                [Window(size, size) for size in _MAX_CELL],
+                Shape(channels, height, width),
+            )
             source = self._windowed(pool, source, cells, name=f"{step.name} cells", shape=shape)
         whole = Window(height, height), Window(width, width)
         return self._windowed(pool, source, whole, starts_stage=large)

@@ -38,6 +38,8 @@ def count(number: int, noun: str) -> str:
 
 
 def describe_bands(layout: Summary) -> str:
+    if layout.get("whole"):
+        return "whole arrays"
     return (
         f"{count(layout['bands'], 'band')} of {count(layout['band_rows'], 'row')}, "
         f"{count(layout['strips'], 'strip')} of {count(layout['strip_columns'], 'column')}"

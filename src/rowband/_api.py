@@ -15,6 +15,7 @@ from rowband._layers import (
     Upsample,
 )
 from rowband._model import Model, Pipeline
+from rowband._onnx import load
 from rowband._recurrent import GRU, LSTM, RNN, Reserve
 from rowband._tensors import Input, Tensor, concat, crop_like
 from rowband.machine import Machine
@@ -64,6 +65,7 @@ __all__ = [
     "concat",
     "conv2d",
     "crop_like",
+    "load",
     "release_memory",
 ]
 

@@ -46,6 +46,23 @@ def _check_memory(plan: Plan, output_bytes: int) -> None:
     check_memory(output_bytes + plan.workspace_bytes, what, advice)
 
 
+def check_conditions(plan: Plan, options: Options) -> None:
+    """That a caller's plan suits this CPU, and the ceilings of the call."""
+    here, there = this_machine(), plan.machine
+    if (here.architecture, here.isa) != (there.architecture, there.isa):
+        raise UnsupportedError(
+            f"the plan is for {there.architecture} {there.isa}, but this process runs "
+            f"{here.architecture} {here.isa}; plan again without machine="
+        )
+    if plan.threads > (thread_ceiling(options.threads) or math.inf):
+        raise GeometryError(f"threads={options.threads}, but the plan uses {plan.threads}")
+    if plan.workspace_bytes > (limit_bytes(options.memory_limit) or math.inf):
+        raise CapacityError(
+            f"memory_limit={options.memory_limit!r}, but the plan needs "
+            f"{format_bytes(plan.workspace_bytes)}; plan again with that limit"
+        )
+
+
 class Network:
     def __init__(self, graph: Graph, parameters: list[Parameters]) -> None:
         self.graph, self.parameters = graph, parameters
@@ -63,19 +80,7 @@ class Network:
             raise GeometryError(f"the plan is for input {plan.input_shapes}, not for {shapes}")
         if options.channels_last and not plan._request.channels_last:
             raise GeometryError("channels_last=True, but the plan was made without it")
-        here, there = this_machine(), plan.machine
-        if (here.architecture, here.isa) != (there.architecture, there.isa):
-            raise UnsupportedError(
-                f"the plan is for {there.architecture} {there.isa}, but this process runs "
-                f"{here.architecture} {here.isa}; plan again without machine="
-            )
-        if plan.threads > (thread_ceiling(options.threads) or math.inf):
-            raise GeometryError(f"threads={options.threads}, but the plan uses {plan.threads}")
-        if plan.workspace_bytes > (limit_bytes(options.memory_limit) or math.inf):
-            raise CapacityError(
-                f"memory_limit={options.memory_limit!r}, but the plan needs "
-                f"{format_bytes(plan.workspace_bytes)}; plan again with that limit"
-            )
+        check_conditions(plan, options)
 
     def _plan_call(self, inputs: Sequence[Any], streamed: bool, options: Options) -> Plan:
         if options.plan is not None:

@@ -1,0 +1,92 @@
+"""A model as it is held and pickled: plain tuples and arrays, with nothing of the onnx package."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rowband.planner.report import printable
+
+Array: TypeAlias = NDArray[Any]
+
+# By ONNX's number for each type: its name, and the type that we compute it in.
+ELEMENTS: dict[int, tuple[str, np.dtype[Any]]] = {
+    number: (name, np.dtype("float32" if "float" in name else name))
+    for number, name in {
+        1: "float", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64",
+        9: "bool", 10: "float16", 11: "double", 12: "uint32", 13: "uint64", 16: "bfloat16",
+    }.items()
+}  # fmt: skip
+
+
+class Node(NamedTuple):
+    """An input or output that is left out has the empty name."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: dict[str, Any]  # with the schema's defaults; a subgraph is a Body
+
+    def __str__(self) -> str:
+        return f"{printable(self.name)} ({self.op})"
+
+
+class Body(NamedTuple):
+    """The main graph or a branch. Each node comes after those that it reads."""
+
+    nodes: tuple[Node, ...]
+    constants: dict[str, Array]
+    outputs: tuple[str, ...]
+
+
+class Declared(NamedTuple):
+    """An input or output as the file describes it. Its shape is only a hint."""
+
+    name: str
+    shape: tuple[int | str | None, ...]
+    element: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return ELEMENTS[self.element][1]
+
+
+class Source(NamedTuple):
+    body: Body
+    inputs: tuple[Declared, ...]
+    outputs: tuple[Declared, ...]
+    opset: int
+
+
+def _body_record(body: Body) -> dict[str, Any]:
+    nodes = [
+        (
+            *node[:4],
+            {k: _body_record(v) if isinstance(v, Body) else v for k, v in node.attributes.items()},
+        )
+        for node in body.nodes
+    ]
+    return {"nodes": nodes, "constants": body.constants, "outputs": body.outputs}
+
+
+def _body_from(record: dict[str, Any]) -> Body:
+    nodes = (
+        Node._make(
+            [*fields, {k: _body_from(v) if isinstance(v, dict) else v for k, v in given.items()}]
+        )
+        for *fields, given in record["nodes"]
+    )
+    return Body(tuple(nodes), record["constants"], record["outputs"])
+
+
+def to_record(source: Source) -> tuple[Any, ...]:
+    """In Python's own types and arrays, which outlast these classes."""
+    sides = ([tuple(port) for port in side] for side in (source.inputs, source.outputs))
+    return _body_record(source.body), *sides, source.opset
+
+
+def from_record(record: tuple[Any, ...]) -> Source:
+    body, *sides, opset = record
+    inputs, outputs = (tuple(map(Declared._make, side)) for side in sides)
+    return Source(_body_from(body), inputs, outputs, opset)

@@ -1,0 +1,171 @@
+"""Resize. Every mode comes down to a table for each axis: each output's inputs and factors."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowband._onnx.arithmetic import cast, mapped
+from rowband._onnx.nodes import Array
+from rowband._onnx.registry import operator
+from rowband._onnx.values import FLOAT32, Sizes, Value, constant, integers, known
+from rowband.machine.errors import CapacityError, GeometryError
+
+_MOST_TABLE_ENTRIES = 1 << 25
+
+_PLACINGS = (
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
+    "tf_half_pixel_for_nn", "tf_crop_and_resize",
+)  # fmt: skip
+_ROUNDINGS: dict[str, Any] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+class Table(NamedTuple):
+    """Both are [outputs, taps]."""
+
+    places: Array
+    factors: Array
+
+    @classmethod
+    def repeating(cls, size: int, times: int = 1) -> "Table":
+        return cls((np.arange(size * times) // times)[:, None], np.ones((size * times, 1), FLOAT32))
+
+    def equals(self, other: "Table") -> bool:
+        return all(map(np.array_equal, self, other))
+
+
+def _centres(placing: str, given: int, made: int, scale: float, roi: Any) -> Any:
+    """Where each output lies in the input."""
+    index, exact = np.arange(made, dtype=np.float64), scale * given
+    if placing == "asymmetric":
+        return index / scale
+    if placing == "tf_half_pixel_for_nn":
+        return (index + 0.5) / scale
+    if placing == "align_corners":
+        return index * (given - 1) / (made - 1) if made > 1 else index
+    if placing == "tf_crop_and_resize":
+        start, end = roi
+        shares = index / (made - 1) if made > 1 else index + 0.5
+        return (start + shares * (end - start)) * (given - 1)
+    if placing == "pytorch_half_pixel" and made == 1:
+        return index
+    offset = given / 2 * (1 - made / exact) if placing == "half_pixel_symmetric" else 0
+    return offset + (index + 0.5) / scale - 0.5
+
+
+def _blending(
+    centres: Array, given: int, cubic: float | None, stretch: float, exclude_outside: bool
+) -> Table:
+    half = math.ceil((1 if cubic is None else 2) * stretch)
+    places = np.floor(centres)[:, None] + np.arange(1 - half, half + 1)
+    gap = abs(places - centres[:, None]) / stretch
+    if cubic is None:
+        factors = np.maximum(1 - gap, 0)
+    else:
+        near = ((cubic + 2) * gap - cubic - 3) * gap**2 + 1
+        far = cubic * (((gap - 5) * gap + 8) * gap - 4)
+        factors = np.where(gap <= 1, near, far * (gap < 2))
+    if exclude_outside:
+        factors *= (places >= 0) & (places < given)
+    totals = factors.sum(1, keepdims=True)
+    factors /= np.where(totals, totals, 1)
+    return Table(places.clip(0, given - 1).astype(np.int64), factors.astype(FLOAT32))
+
+
+def _resample(x: Value, tables: dict[int, Table]) -> Value:
+    def function(x: Array) -> Array:
+        for axis, (places, factors) in tables.items():
+            shape = -1, *(1,) * (x.ndim - axis - 1)
+            source, x = x, x.take(places[:, 0], axis)
+            if places.shape[1] > 1:
+                x *= factors[:, 0].reshape(shape)
+            for tap in range(1, places.shape[1]):
+                x += source.take(places[:, tap], axis) * factors[:, tap].reshape(shape)
+        return x
+
+    shape = x.resized({axis: len(table.places) for axis, table in tables.items()})
+    largest = math.prod(map(max, shape, x.shape)) * x.dtype.itemsize
+    return Value("resample", (x,), shape, x.dtype, function, tables, 3 * largest) if tables else x
+
+
+def _targets(
+    given: list[int], scales: Value | None, sizes: Value | None, policy: str
+) -> tuple[list[int], list[float]]:
+    if sizes is None or not sizes.size:
+        if scales is None:
+            raise GeometryError("it needs scales or sizes")
+        factors = known(scales).tolist()
+        # In float32, as the exporter's own shapes were: 10 * 0.7 is 7.
+        made = [
+            int(np.float32(f) * np.float32(n)) if f % 1 else int(f) * n
+            for f, n in zip(factors, given, strict=True)
+        ]
+        return made, factors
+    made = list(integers(sizes))
+    factors = [new / old if old else 1.0 for new, old in zip(made, given, strict=True)]
+    if policy == "stretch":
+        return made, factors
+    factor = min(factors) if policy == "not_larger" else max(factors)
+    return [int(factor * size + 0.5) for size in given], [factor] * len(given)
+
+
+@operator(
+    "Resize",
+    mode=("nearest", "linear", "cubic"),
+    coordinate_transformation_mode=_PLACINGS,
+    nearest_mode=_ROUNDINGS,
+    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
+)
+def _resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    coordinate_transformation_mode: str,
+    cubic_coeff_a: float,
+    exclude_outside: int,
+    extrapolation_value: float,
+    mode: str,
+    nearest_mode: str,
+    antialias: int = 0,
+    axes: Sizes = (),
+    keep_aspect_ratio_policy: str = "stretch",
+) -> Value:
+    placing, places = coordinate_transformation_mode, [x.axis(i) for i in axes or range(x.rank)]
+    made, factors = _targets([x.shape[i] for i in places], scales, sizes, keep_aspect_ratio_policy)
+    crops = placing == "tf_crop_and_resize"
+    edges = known(roi).reshape(2, -1).T.tolist() if roi and crops else [[0, 1]] * len(places)
+    tables, outside = {}, []
+    for axis, size, scale, edge in zip(places, made, factors, edges, strict=True):
+        given = x.shape[axis]
+        if size == given and scale == 1 and edge == [0, 1]:
+            continue
+        if size < 1 or not given:
+            raise GeometryError(f"axis {axis} of {x.shape} cannot be resized to {size}")
+        if 4 * max(size, given) > _MOST_TABLE_ENTRIES:
+            raise CapacityError(f"axis {axis} of {x.shape} is too long to resize to {size:,}")
+        centres = _centres(placing, given, size, scale, edge)
+        if mode == "nearest":
+            # A centre that is whole or half, but for rounding, counts as exactly that.
+            nearest = _ROUNDINGS[nearest_mode](centres.round(7)).clip(0, given - 1)
+            tables[axis] = Table(nearest.astype(np.int64)[:, None], np.ones((size, 1), FLOAT32))
+        else:
+            stretch = max(1 / scale, 1) if antialias else 1
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            tables[axis] = _blending(centres, given, cubic, stretch, bool(exclude_outside))
+        if crops:
+            mask = (centres < 0) | (centres > given - 1)
+            outside.append(constant(mask.reshape(-1, *(1,) * (x.rank - axis - 1))))
+    if mode == "nearest" or x.dtype.kind == "f":
+        y = _resample(x, tables)
+    else:
+        y = cast(_resample(cast(x, FLOAT32), tables), x.dtype)
+    for beyond in outside:
+        y = mapped("where", np.where, beyond, constant(extrapolation_value, x.dtype), y)
+    return y

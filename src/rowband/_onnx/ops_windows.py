@@ -1,0 +1,171 @@
+"""Convolution and pooling. They run only on our kernels, in 2-D: a 1-D signal is one row."""
+
+import math
+from collections.abc import Sequence
+
+from rowband._arguments import whole
+from rowband._onnx.arithmetic import cast
+from rowband._onnx.movement import squeeze, unsqueeze
+from rowband._onnx.registry import operator
+from rowband._onnx.values import FLOAT32, Sizes, Value, known
+from rowband.engine.weights import Parameters
+from rowband.machine.errors import GeometryError, UnsupportedError
+from rowband.planner import ops
+from rowband.planner.geometry import AXES, Window
+
+_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+_MOST_PHASES = 1024
+
+
+def _windows(
+    x: Value, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str
+) -> list[Window]:
+    count = len(kernel)
+    if count not in (1, 2):
+        raise UnsupportedError(f"it is in {count}-D; only 1-D and 2-D are supported")
+    if x.rank != count + 2 or not all(x.shape[1:]):
+        axes = "NCHW" if count == 2 else "(batch, channels, length)"
+        raise GeometryError(f"its input has shape {x.shape}; it must be {axes}, and not empty")
+    ones, pads = (1,) * count, pads if pads and auto_pad in _AUTO_PADS[:2] else (0,) * 2 * count
+    columns = kernel, strides or ones, dilations or ones, pads[:count], pads[count:]
+    return [
+        Window(
+            *map(whole, fields[:3], ("kernel_shape", "strides", "dilations")),
+            *(whole(side, "pads", 0) for side in fields[3:]),
+        )
+        for fields in zip(*columns, strict=True)
+    ]
+
+
+def _padded(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, Window]:
+    if auto_pad.startswith("SAME"):
+        windows = [w.padded_to_same(n) for w, n in zip(windows, x.shape[2:], strict=True)]
+    if auto_pad == "SAME_LOWER":
+        windows = [w._replace(before=w.after, after=w.before) for w in windows]
+    return windows[0] if len(windows) == 2 else Window(), windows[-1]
+
+
+def _planes(x: Value) -> Value:
+    return unsqueeze(x, [2]) if x.rank == 3 else x
+
+
+def _apply(op: ops.Op, x: Value, parameters: Parameters) -> Value:
+    image = _planes(cast(x, FLOAT32))
+    extents = (op.extent(axis, [image.shape[2 + axis]]) for axis in AXES)
+    shape = x.shape[0], op.channels([x.shape[1]]), *extents
+    y = Value("layer", (image,), shape, FLOAT32, details=(op, parameters))
+    return cast(squeeze(y, [2]) if x.rank == 3 else y, x.dtype)
+
+
+def _parameters(weight: Value, bias: Value | None, channels: int, group: int) -> Parameters:
+    if not weight.size or weight.shape[0] % whole(group, "group"):
+        raise GeometryError(f"a weight of shape {weight.shape} does not suit group={group}")
+    if bias is not None and bias.shape != (channels,):
+        raise GeometryError(f"the bias has shape {bias.shape}, but there are {channels} channels")
+    filters = known(weight).astype(FLOAT32, "C", copy=False)
+    return Parameters(
+        filters[:, :, None] if weight.rank == 3 else filters,
+        None if bias is None else known(bias).astype(FLOAT32, copy=False),
+    )
+
+
+def _absorb_padding(
+    x: Value, windows: tuple[Window, Window]
+) -> tuple[Value, tuple[Window, Window]]:
+    if x.op != "pad" or x.details[1:] != ("constant", 0) or x.shape[:2] != x.inputs[0].shape[:2]:
+        return x, windows
+    amounts = (0, 0) if x.rank == 3 else x.details[0][2], x.details[0][-1]
+    rows, columns = (
+        window._replace(before=window.before + before, after=window.after + after)
+        for window, (before, after) in zip(windows, amounts, strict=True)
+    )
+    return x.inputs[0], (rows, columns)
+
+
+@operator("Conv", auto_pad=_AUTO_PADS)
+def _conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sizes = (),
+    kernel_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
+    windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    x, pair = _absorb_padding(x, _padded(windows, x, auto_pad))
+    outputs, inputs = weight.shape[:2]
+    op = ops.Conv(inputs * group, outputs, group, pair, None, "auto", False, "zeros")
+    return _apply(op, x, _parameters(weight, bias, outputs, group))
+
+
+@operator("ConvTranspose", auto_pad=_AUTO_PADS)
+def _conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Sizes = (),
+    kernel_shape: Sizes = (),
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
+    windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    if math.prod(window.stride for window in windows) > _MOST_PHASES:
+        raise UnsupportedError(f"strides={strides} must multiply to at most {_MOST_PHASES}")
+    for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
+        extra, before, after = output_padding[axis] if output_padding else 0, *window[3:]
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[axis - len(windows)] if output_shape else size * window.stride
+            total = (size - 1) * window.stride + window.span + extra - wanted
+            before = max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0)
+            after = total - before
+        windows[axis] = window._replace(before=before, after=after - extra)
+    inputs, outputs = weight.shape[0], weight.shape[1] * group
+    op = ops.ConvTranspose(inputs, outputs, group, _padded(windows, x, ""), None, "auto")
+    return _apply(op, x, _parameters(weight, bias, outputs, group))
+
+
+def _pool(mode: str, x: Value, windows: Sequence[Window], auto_pad: str, ceil_mode: int) -> Value:
+    ceil = bool(ceil_mode) and auto_pad in _AUTO_PADS[:2]
+    return _apply(ops.Pool(mode, _padded(windows, x, auto_pad), False, ceil), x, Parameters())
+
+
+@operator("MaxPool", auto_pad=_AUTO_PADS)
+def _max_pool(
+    x: Value,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    ceil_mode: int = 0,
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    storage_order: int = 0,
+    strides: Sizes = (),
+) -> Value:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    return _pool("max", x, windows, auto_pad, ceil_mode)
+
+
+@operator("AveragePool", auto_pad=_AUTO_PADS)
+def _average_pool(
+    x: Value,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    mode = "mean_with_padding" if count_include_pad else "mean_of_pixels"
+    return _pool(mode, x, windows, auto_pad, ceil_mode)
