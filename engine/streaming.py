@@ -1,6 +1,6 @@
 """Running a program on arrays that are read and written by slices, such as zarr's and h5py's."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from rowband.planner.geometry import Pair
 from rowband.planner.plan import Plan, Request
 from rowband.planner.regions import Region, candidate_regions
 from rowband.planner.schedule import Stage
+from rowband.planner.sharding.mesh import cells, hull
 
 # For a plan that was not made for streaming, regions must fit in the slack of its memory promise.
 _UNPLANNED_REGION_BYTES = 2 << 20
@@ -22,15 +23,6 @@ def _region(stage: Stage, input_count: int) -> Region:
         return stage.region
     regions = candidate_regions(stage.model, input_count)
     return [regions[0], *(r for r in regions if r.size_bytes <= _UNPLANNED_REGION_BYTES)][-1]
-
-
-def _cells(extent: int, size: int) -> Iterator[Pair]:
-    return ((start, min(start + size, extent)) for start in range(0, extent, size))
-
-
-def _hull(spans: Sequence[Pair]) -> Pair:
-    filled = [span for span in spans if span[0] < span[1]] or [(0, 0)]
-    return min(start for start, _ in filled), max(end for _, end in filled)
 
 
 def _window(
@@ -69,7 +61,7 @@ class _Streaming:
         written = []
         slots = self._sliced(stage)
         for slot, steps in slots.items():
-            window = _hull([down[i] for i in steps]), _hull([across[i] for i in steps])
+            window = hull(down[i] for i in steps), hull(across[i] for i in steps)
             key, shape = _window(self.request, image, stage.steps[steps[0]].step.shape[0], *window)
             if 0 in shape:
                 continue
@@ -95,24 +87,33 @@ class _Streaming:
                 slots.setdefault(slot, []).append(index)
         return slots
 
-    def stage(self, number: int, stage: Stage, images: range) -> None:
-        height, width = stage.extent
+    def stage(self, number: int, stage: Stage, images: range, down: Pair, across: Pair) -> None:
         self.run.begin_stage(number, images.start)
         if not self._sliced(stage):
-            self.run.compute(number, images.start, len(images), 0, height, 0, width)
+            self.run.compute(number, images.start, len(images), *down, *across)
             return
         region = _region(stage, self.input_count)
         for image in images:
-            for rows in _cells(height, region.rows):
-                for columns in _cells(width, region.columns):
+            for rows in cells(*down, region.rows):
+                for columns in cells(*across, region.columns):
                     self._rectangle(number, stage, image, rows, columns)
 
 
 def run_streamed(
-    plan: Plan, program: Program, arrays: Sequence[Any], on_pause: Callable[[int], None] | None
+    plan: Plan,
+    program: Program,
+    arrays: Sequence[Any],
+    on_pause: Callable[[int], None] | None,
+    rectangles: Sequence[tuple[Pair, Pair]] | None = None,
 ) -> None:
-    """`arrays` are the inputs and then the outputs. NumPy arrays among them are used in place."""
+    """`arrays` are the inputs and then the outputs. NumPy arrays among them are used in place.
+
+    `rectangles` has the rows and columns to compute of each stage, if not all.
+    """
     streaming = _Streaming(plan, Run(program, on_pause), arrays)
-    for images in _cells(plan._request.images, plan._schedule.pass_images):
+    for images in cells(0, plan._request.images, plan._schedule.pass_images):
         for number, stage in enumerate(plan._schedule.stages):
-            streaming.stage(number, stage, range(*images))
+            whole = (0, stage.extent[0]), (0, stage.extent[1])
+            streaming.stage(
+                number, stage, range(*images), *(rectangles[number] if rectangles else whole)
+            )

@@ -30,6 +30,11 @@ def describe_isa(architecture: str, name: str) -> Isa | None:
     return _ISAS.get((architecture, name))
 
 
+def every_isa() -> list[tuple[str, str]]:
+    """As (architecture, name)."""
+    return list(_ISAS)
+
+
 def isa_names(architecture: str) -> list[str]:
     return [name for family, name in _ISAS if family == architecture]
 

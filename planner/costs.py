@@ -45,6 +45,7 @@ class Costs:
     barrier: float = 5.7e-7  # threads meeting after a shared step
     wake: float = 4.0e-6  # bringing threads into a stage
     repartition_byte: float = 2.3e-11  # byte that moves between threads as the split changes
+    network_byte: float = 8.0e-10  # byte that a worker receives: 10 Gbit/s, never calibrated
     region: float = 1.0e-3  # region read from or written to an array-like
     call: float = 2.0e-6  # one call
 

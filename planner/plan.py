@@ -8,10 +8,11 @@ from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
 from rowband.planner.costs import Costs
 from rowband.planner.drawing import draw
-from rowband.planner.geometry import Shape
+from rowband.planner.geometry import Pair, Shape
 from rowband.planner.graph import Graph
 from rowband.planner.report import format_report, format_seconds
 from rowband.planner.schedule import Schedule
+from rowband.planner.sharding.record import Sharding
 from rowband.planner.summary import summarise_stages
 
 
@@ -27,6 +28,8 @@ class Request(NamedTuple):
     streamed: bool
     machine: Machine
     costs: Costs
+    # For a worker: the most rows and columns of its pieces, and those of the whole.
+    piece: tuple[Pair, Pair] | None = None
 
     def array_shape(self, shape: Shape) -> tuple[int, ...]:
         axes = (*shape.extents, shape.channels) if self.channels_last else tuple(shape)
@@ -35,7 +38,10 @@ class Request(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan:
-    """Made by `plan()` on a layer or model. Print it, draw it, or pass it back as `plan=`."""
+    """Made by `plan()` on a layer or model. Print it, draw it, or pass it back as `plan=`.
+
+    With a mesh, the workspace and the threads are one worker's, and the time is the slowest's.
+    """
 
     _graph: Graph
     _request: Request
@@ -45,6 +51,7 @@ class Plan:
     _limit_binds: bool
     weight_bytes: int
     layer_by_layer_bytes: int
+    sharding: Sharding | None = None
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -72,6 +79,8 @@ class Plan:
 
     @property
     def predicted_seconds(self) -> float:
+        if self.sharding:
+            return self.sharding.predicted_seconds
         return self._schedule.seconds if self._request.images else self._request.costs.call
 
     @property
@@ -112,6 +121,7 @@ class Plan:
             "binding_limit": self.binding_limit,
             "images_per_pass": self._schedule.pass_images,
             "stages": summarise_stages(self._schedule, self._request.images),
+            **({"sharding": self.sharding.to_dict()} if self.sharding else {}),
         }
 
     def to_svg(self, path: FilePath | None = None) -> str:
@@ -125,7 +135,7 @@ class Plan:
         return self.to_svg()
 
     def __str__(self) -> str:
-        return format_report(self.to_dict())
+        return format_report(self.to_dict(), str(self.sharding or ""))
 
     def __repr__(self) -> str:
         return (

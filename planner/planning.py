@@ -15,15 +15,16 @@ from rowband.planner.lowering import lower
 from rowband.planner.plan import Plan, Request
 from rowband.planner.pricing import Setting
 from rowband.planner.search import Outcome, Search
+from rowband.planner.sharding.schedules import PieceSearch
 from rowband.planner.steps import INTERLEAVED, PLANAR, Network
 
 MOST_THREADS = 256  # the size of the engine's pool
 _CACHED_PLANS = 128
 
 
-def _check_indices(graph: Graph, shapes: Sequence[Shape], request: Request) -> None:
-    """Byte offsets must fit an index, and so must the product of two positions."""
-    bound = request.machine.max_index
+def checked_shapes(graph: Graph, request: Request) -> Sequence[Shape]:
+    """Of every node. Byte offsets must fit an index, as must the product of two positions."""
+    shapes, bound = infer_shapes(graph, request.shapes), request.machine.max_index
     for node, shape in zip(graph.nodes, shapes, strict=True):
         size = 4 * max(request.images, 1) * shape.elements
         if size > bound:
@@ -35,6 +36,7 @@ def _check_indices(graph: Graph, shapes: Sequence[Shape], request: Request) -> N
             raise CapacityError(
                 f"{node.name}: an image of {shape} has a side over {2**31:,}; use a smaller input"
             )
+    return shapes
 
 
 def _layer_by_layer_bytes(network: Network, images: int) -> int:
@@ -56,14 +58,14 @@ class _Planning:
     def __init__(self, graph: Graph, request: Request) -> None:
         self.graph, self.request = graph, request
         machine = request.machine
-        shapes = infer_shapes(graph, request.shapes)
-        _check_indices(graph, shapes, request)
+        shapes = checked_shapes(graph, request)
         self.outputs = tuple(shapes[index] for index in graph.outputs)
         self.network = choose_algorithms(lower(graph, shapes), machine)
         self.weight_bytes = sum(packed_bytes(step, machine.vectors) for step in self.network.steps)
         images = max(request.images, 1)
         arrays = 4 * images * sum(shape.elements for shape in (*request.shapes, *self.outputs))
-        self.search = Search(
+        search = functools.partial(PieceSearch, *request.piece) if request.piece else Search
+        self.search: Search = search(
             self.network,
             Setting(machine, request.costs, images, self.weight_bytes, arrays),
             min(request.threads, machine.cores, MOST_THREADS),

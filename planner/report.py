@@ -82,6 +82,16 @@ def _notes(layer: Summary) -> str:
     return "; ".join(notes)
 
 
+def aligned(rows: Sequence[Sequence[str]], to_the_right: range) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell.rjust(widths[i]) if i in to_the_right else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        )
+        yield "  ".join(cells).rstrip()
+
+
 def _table(layers: Sequence[Summary]) -> Iterator[str]:
     rows = [_HEADINGS] + [
         (
@@ -96,13 +106,7 @@ def _table(layers: Sequence[Summary]) -> Iterator[str]:
         )
         for layer in layers
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.rjust(widths[i]) if i in _RIGHT_ALIGNED else cell.ljust(widths[i])
-            for i, cell in enumerate(row)
-        )
-        yield "  ".join(cells).rstrip()
+    return aligned(rows, _RIGHT_ALIGNED)
 
 
 def _stage(stage: Summary) -> Iterator[str]:
@@ -110,7 +114,8 @@ def _stage(stage: Summary) -> Iterator[str]:
         if arrival["moved_bytes"]:
             yield (
                 f"repartitions from {arrival['arriving_split']} to {stage['split']}: "
-                f"{format_bytes(arrival['moved_bytes'])}, {format_seconds(arrival['seconds'])}"
+                f"{arrival['operation']} of {format_bytes(arrival['moved_bytes'])}, "
+                f"{format_seconds(arrival['seconds'])}"
             )
         else:
             yield f"keeps the arriving split ({arrival['arriving_split']})"
@@ -126,7 +131,7 @@ def _stage(stage: Summary) -> Iterator[str]:
         yield (f"alternative: {describe_threads(other)}, {describe_bands(other)}: {_price(other)}")
 
 
-def format_report(plan: Summary) -> str:
+def format_report(plan: Summary, sharding: str = "") -> str:
     whole = plan["layer_by_layer_bytes"]
     lines = [
         f"plan       {describe_arrays(plan)}",
@@ -139,6 +144,8 @@ def format_report(plan: Summary) -> str:
         f"predicted  {format_seconds(plan['predicted_seconds'])} on "
         f"{count(plan['threads'], 'thread')}, bound by {plan['binding_limit']}",
     ]
+    if sharding:
+        lines += ["", sharding, "", "Each worker runs these stages; times are for all together."]
     for number, stage in enumerate(plan["stages"], 1):
         lines += [
             "",

@@ -36,6 +36,7 @@ class Arrival(NamedTuple):
     """How a stage's threads find the stored images that it reads."""
 
     arriving_split: str
+    operation: str  # the repartition, as between workers
     moved_bytes: int  # 0 where the stage keeps the split
     seconds: float
 

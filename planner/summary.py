@@ -5,6 +5,7 @@ from typing import Any
 from rowband.planner.geometry import ceil_div
 from rowband.planner.layouts import Layout
 from rowband.planner.schedule import Schedule, ScheduledStep, Stage
+from rowband.planner.sharding.mesh import mapping_of_split
 from rowband.planner.steps import Step
 
 
@@ -84,6 +85,7 @@ def summarise_stages(schedule: Schedule, images: int) -> list[dict[str, Any]]:
                 "extent": list(stage.extent),
                 **_layout(stage, stage.layout),
                 "split": stage.split,
+                "mapping": mapping_of_split(stage.split),
                 "band_bytes": lanes * stage.lane.band_bytes,
                 "halo_bytes": lanes * stage.lane.ring_bytes,
                 "stored_bytes": stage.offset,

@@ -8,6 +8,7 @@ from rowband.planner.layouts import Layout, candidate_layouts
 from rowband.planner.pricing import Price, StageModel
 from rowband.planner.regions import Region, arguments_moved, candidate_regions
 from rowband.planner.schedule import Alternative, Arrival, ScheduledStep, Stage, divided_axis
+from rowband.planner.sharding.repartition import between_threads
 
 # Twice the memory must save this share of the time, or it is not taken; more once it is large.
 _WORTH_OF_DOUBLING = 0.01
@@ -93,11 +94,14 @@ class Tuner:
         choice = Choice(layout, region, price, None, seconds, size)
         if not arriving:
             return choice
-        moved = sum(count for split, count in arriving.items() if split != choice.split)
-        threads = max(layout.threads, 2)
-        moved = moved * (threads - 1) // threads
+        moves = {
+            split: between_threads(split, choice.split, layout.threads, count)
+            for split, count in arriving.items()
+        }
+        moved = sum(move.moved_bytes for move in moves.values())
+        most = max(arriving, key=lambda split: (moves[split].moved_bytes, arriving[split]))
         cost = moved * setting.costs.repartition_byte / layout.threads
-        arrival = Arrival(max(arriving, key=arriving.__getitem__), moved, cost)
+        arrival = Arrival(most, moves[most].operation, moved, cost)
         return choice._replace(arrival=arrival, seconds=seconds + cost)
 
     def _rank(self, choice: Choice) -> float:

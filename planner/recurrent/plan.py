@@ -11,6 +11,7 @@ from rowband.planner.geometry import ceil_div
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 from rowband.planner.recurrent.memory import Offsets, Split, weight_floats
 from rowband.planner.report import count, format_seconds, format_shape
+from rowband.planner.sharding.record import Sharding
 
 
 class RecurrentRequest(NamedTuple):
@@ -56,6 +57,7 @@ class RecurrentPlan:
     _chosen: Choice
     _others: tuple[Choice, ...]
     memory_limit: int
+    sharding: Sharding | None = None  # with it, the workspace and the time are one worker's
 
     @property
     def machine(self) -> Machine:
@@ -84,7 +86,7 @@ class RecurrentPlan:
 
     @property
     def predicted_seconds(self) -> float:
-        return self._chosen.seconds
+        return self.sharding.predicted_seconds if self.sharding else self._chosen.seconds
 
     @property
     def threads(self) -> int:
@@ -127,6 +129,7 @@ class RecurrentPlan:
             "output_bytes": self.output_bytes,
             **self._summary(self._chosen),
             "alternatives": [self._summary(other) for other in self._others],
+            **({"sharding": self.sharding.to_dict()} if self.sharding else {}),
         }
 
     def __str__(self) -> str:
@@ -145,6 +148,7 @@ class RecurrentPlan:
             f"weights {format_bytes(self.weight_bytes)}, output {format_bytes(self.output_bytes)}",
             f"predicted  {_describe(self._summary(self._chosen))}",
             *(f"beat       {_describe(self._summary(other))}" for other in self._others),
+            *([f"\n{self.sharding}"] if self.sharding else []),
         ]
         return "\n".join(lines)
 

@@ -125,7 +125,7 @@ class Model(Operator):
         names = self._names[1]
         if isinstance(output_names, str) or not set(output_names or ()) <= set(names):
             raise GeometryError(f"output_names={output_names!r} must be a list from {names}")
-        results = self._network.call(input_feed, Options(threads, memory_limit))
+        results = self._results(input_feed, Options(threads, memory_limit))
         return [results[names.index(name)] for name in output_names or names]
 
     def __getstate__(self) -> dict[str, Any]:

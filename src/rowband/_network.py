@@ -70,7 +70,7 @@ class Network:
         self._plans: dict[Hashable, Plan] = {}
         self._programs: dict[Plan, Program] = {}
 
-    def _check_plan(self, plan: Plan, inputs: Sequence[Any], options: Options) -> None:
+    def check_plan(self, plan: Plan, inputs: Sequence[Any], options: Options) -> None:
         if not isinstance(plan, Plan):
             raise TypeError(f"plan must come from plan(), not be {type(plan).__name__}")
         if plan._graph is not self.graph and plan._graph != self.graph:
@@ -84,7 +84,7 @@ class Network:
 
     def _plan_call(self, inputs: Sequence[Any], streamed: bool, options: Options) -> Plan:
         if options.plan is not None:
-            self._check_plan(options.plan, inputs, options)
+            self.check_plan(options.plan, inputs, options)
             return options.plan
         shapes = tuple(tuple(array.shape) for array in inputs)
         settings = (

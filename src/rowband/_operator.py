@@ -7,16 +7,18 @@ from typing import Any
 import numpy as np
 
 from rowband._allocation import FLOAT32, new_result
+from rowband._dask import holds_dask
 from rowband._network import Network, Options
 from rowband._requests import by_name, make_request
 from rowband._tensors import Tensor, as_tensors
 from rowband.engine._executor import run_whole
 from rowband.machine.documents import FilePath
-from rowband.machine.errors import FormatError
+from rowband.machine.errors import FormatError, GeometryError
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.plan import Plan
 from rowband.planner.planning import make_plan
+from rowband.planner.sharding.placement import plan_on_mesh
 
 _PICKLE_VERSION = 1
 
@@ -59,6 +61,14 @@ class Operator(ABC):
             self._built = self._build()
         return self._built
 
+    def _results(self, x: Any, options: Options, shortcut_key: Any = None) -> list[Any]:
+        given = by_name(x, self._input_names, "the input")
+        if options.out is None and holds_dask(given):
+            from rowband._dask.images import lazy_call
+
+            return lazy_call(self, given, options)
+        return self._network.call(x, options, shortcut_key)
+
     def __call__(
         self,
         x: Any,
@@ -75,6 +85,7 @@ class Operator(ABC):
         The result is float32 in the same axis order, or `out`; several outputs come as a tuple.
         `threads` and `memory_limit` are ceilings that never change the result. `progress` is
         called with (done, total). `plan` runs a plan made earlier, once it is checked.
+        For a Dask array, and no `out`, the result is a lazy one; the ceilings are each task's.
         """
         key: Any = None
         plain = out is None and progress is None and plan is None
@@ -93,7 +104,7 @@ class Operator(ABC):
         elif _is_symbolic(x):
             return self._apply(as_tensors(by_name(x, self._input_names, "the input"), "the inputs"))
         options = Options(threads, memory_limit, out, channels_last, progress, plan)
-        results = self._network.call(x, options, key)
+        results = self._results(x, options, key)
         return results[0] if len(results) == 1 else tuple(results)
 
     def plan(
@@ -106,10 +117,15 @@ class Operator(ABC):
         channels_last: bool = False,
         *,
         streamed: bool = False,
+        mesh: int | Sequence[int] | None = None,
+        input_mapping: Sequence[int] | None = None,
+        output_mapping: Sequence[int] | None = None,
     ) -> Plan:
         """A dry run from the input's shape, or a dict of shapes: no array is allocated.
 
-        `streamed` plans for arrays that are read or written by slices, such as zarr's.
+        `streamed` plans for arrays that are read or written by slices, such as zarr's. `mesh` is
+        a number of workers, each like `machine`, or the shape of a grid of them. The mappings say
+        how the inputs arrive on it, and how the outputs are wanted.
         """
         graph = self._network.graph
         shapes = by_name(shape, graph.input_names, "shape")
@@ -117,4 +133,8 @@ class Operator(ABC):
         request = make_request(
             named, threads, memory_limit, channels_last, streamed, machine, costs
         )
+        if mesh is not None:
+            return plan_on_mesh(graph, request, mesh, input_mapping, output_mapping)
+        if input_mapping is not None or output_mapping is not None:
+            raise GeometryError("input_mapping and output_mapping need a mesh")
         return make_plan(graph, request)

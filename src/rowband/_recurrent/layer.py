@@ -8,6 +8,7 @@ import numpy as np
 from rowband._allocation import remember
 from rowband._arguments import real, whole
 from rowband._arrays import as_array
+from rowband._dask import is_dask
 from rowband._operator import check_pickle_version, pickled
 from rowband._recurrent import flat
 from rowband._recurrent.batches import Form, Ragged, sequence_form, step_form
@@ -21,6 +22,7 @@ from rowband.machine.errors import GeometryError
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.recurrent import Recurrence, RecurrentPlan, RecurrentRequest, plan_recurrence
+from rowband.planner.sharding.batches import recurrent_on_mesh
 
 _EVEN = Ragged()
 
@@ -171,10 +173,15 @@ class Recurrent:
         training: bool = False,
         lengths: Any = None,
         batch_sizes: Any = None,
+        mesh: int | Sequence[int] | None = None,
     ) -> RecurrentPlan:
         """A dry run from the shape of x. With `training` it covers forward and backward."""
         form, _ = self._form(shape, lengths, batch_sizes)
-        return self._plan(form, bool(training), threads, memory_limit, machine, costs)
+        plan = self._plan(form, bool(training), threads, memory_limit, machine, costs)
+        if mesh is None:
+            return plan
+        counts = None if lengths is None else as_array(lengths, "lengths").reshape(-1).tolist()
+        return recurrent_on_mesh(plan, mesh, self._batch_first, counts)
 
     def __call__(
         self,
@@ -189,9 +196,14 @@ class Recurrent:
         """y and the last state. A missing state is zeros.
 
         `lengths` has each sequence's steps, in any order; y is zero beyond them. With
-        `batch_sizes`, one for each step, x and y are packed as (rows, features).
+        `batch_sizes`, one for each step, x and y are packed as (rows, features). A Dask array
+        gives lazy results, split by batch.
         """
         if type(x) is not np.ndarray or x.dtype.kind != "f":
+            if is_dask(x):
+                from rowband._dask.sequences import lazy_sequences
+
+                return lazy_sequences(self, x, state, lengths, batch_sizes, threads, memory_limit)
             x = as_array(x, f"{self._label}: x")
         given, ragged = x.shape, _EVEN
         if lengths is not None or batch_sizes is not None:

@@ -1,0 +1,82 @@
+"""What the task graphs of all layers share: the model's one key, and arrays made of tasks."""
+
+import operator
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowband._arrays import as_input
+from rowband.machine.errors import GeometryError, import_extra
+
+Chunks = tuple[tuple[int, ...], ...]
+
+_model_keys: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+
+
+def dask_module(name: str) -> Any:
+    return import_extra(f"dask.{name}", "dask[array]", "a Dask array")
+
+
+def unique_name(kind: str) -> str:
+    return f"rowband-{kind}-{uuid.uuid4().hex}"
+
+
+def model_key(weights: Any) -> str:
+    """The same in every graph, so a worker receives and reorders the weights once."""
+    return _model_keys.setdefault(weights, unique_name("model"))
+
+
+def check_lazy(array: Any, name: str) -> None:
+    """What can be known of a Dask array without computing it."""
+    as_input(np.empty(0, array.dtype), name)
+    if isinstance(array._meta, np.ma.MaskedArray):
+        raise TypeError(f"{name} is masked, and the mask would be lost; use dask.array.ma.filled")
+    if any(map(np.isnan, array.shape)):
+        raise GeometryError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
+
+
+class Held:
+    """A value in a graph. Dask would take a bare callable for a task, and copy small data into
+    every task that reads it."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class TaskGraph:
+    """Tasks named `name`, each of which makes a chunk of one array, or a list with one of each."""
+
+    def __init__(self, kind: str, sources: Sequence[Any]) -> None:
+        self.name, self._sources = unique_name(kind), sources
+        self.tasks: dict[Any, Any] = {}
+
+    def hold(self, key: str, value: Any) -> str:
+        self.tasks[key] = (Held(value),)
+        return key
+
+    def array(
+        self,
+        chunks: Chunks,
+        dtype: Any = np.float32,
+        entry: int | None = None,
+        blocks: Mapping[tuple[int, ...], tuple[int, ...]] | None = None,
+    ) -> Any:
+        """Of the tasks' results, or of one entry of each. `blocks` gives each chunk's task."""
+        graphs, name = dask_module("highlevelgraph").HighLevelGraph, self.name
+        graph = graphs.from_collections(name, self.tasks, self._sources)
+        if entry is not None:
+            name = unique_name("output")
+            places = blocks or {at: at for at in np.ndindex(*map(len, chunks))}
+            layer = {
+                (name, *at): (operator.itemgetter(entry), (self.name, *task))
+                for at, task in places.items()
+            }
+            graph = graphs({**graph.layers, name: layer}, {**graph.dependencies, name: {self.name}})
+        meta = np.empty((0,) * len(chunks), dtype)
+        return dask_module("array").Array(graph, name, chunks, meta=meta)

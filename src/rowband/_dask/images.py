@@ -1,0 +1,206 @@
+"""A layer or model on Dask arrays: one task for each piece of the output."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rowband._arrays import as_input
+from rowband._dask import is_dask
+from rowband._dask.graphs import TaskGraph, check_lazy, dask_module, model_key, unique_name
+from rowband._dask.mosaic import box_shape, slices_within
+from rowband._dask.tasks import Limits, Piece
+from rowband._network import Options
+from rowband._requests import limit_bytes, make_request, thread_ceiling
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import AXES, Pair
+from rowband.planner.planning import make_plan
+from rowband.planner.sharding.chunks import Chunking, Sizes
+from rowband.planner.sharding.mesh import Box, box_elements, cells, even_split, overlap
+from rowband.planner.sharding.pieces import Splitting, in_array_order, splitting
+
+# Of a task's input and output together: twice the chunk size that Dask aims for.
+_TASK_BYTES = 256 << 20
+
+
+class _Chunked:
+    """An input in Dask's chunks. A part is cut out where its chunk is, so only halos travel."""
+
+    def __init__(self, array: Any, graph: TaskGraph) -> None:
+        self._name, self._graph, self._part_name = array.name, graph, unique_name("part")
+        self._edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
+        self._keys: dict[Box, Any] = {}
+        self._cut = dask_module("array.chunk").getitem
+
+    def parts(self, region: Box) -> dict[Box, Any]:
+        touched = (
+            range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
+            for edges, (start, stop) in zip(self._edges, region, strict=True)
+        )
+        found = {}
+        for at in itertools.product(*touched):
+            chunk = tuple(
+                (edges[i], edges[i + 1]) for edges, i in zip(self._edges, at, strict=True)
+            )
+            part = overlap(chunk, region)
+            if box_elements(part):
+                found[part] = (self._name, *at) if part == chunk else self._key(part, chunk, at)
+        return found
+
+    def _key(self, part: Box, chunk: Box, at: tuple[int, ...]) -> Any:
+        if part not in self._keys:
+            key = self._keys[part] = self._part_name, *at, len(self._keys)
+            cut = functools.partial(self._cut, index=slices_within(part, chunk))
+            self._graph.tasks[key] = cut, (self._name, *at)
+        return self._keys[part]
+
+
+class _Window:
+    """A box of a stored array, which a task reads by regions as it goes."""
+
+    def __init__(self, box: Box, array: Any) -> None:
+        self._box, self._array, self.dtype = box, array, array.dtype
+        self.shape = box_shape(box)
+
+    def __getitem__(self, key: tuple[slice, ...]) -> Any:
+        pairs = zip(key, self._box, strict=True)
+        return self._array[tuple(slice(s.start + at, s.stop + at) for s, (at, _) in pairs)]
+
+
+class _Stored:
+    """An input such as a zarr array. Tasks read it themselves, and nothing travels."""
+
+    def __init__(self, array: Any, graph: TaskGraph) -> None:
+        self._key = graph.hold(unique_name("source"), array)
+
+    def parts(self, region: Box) -> dict[Box, Any]:
+        part = functools.partial(_Window, region), self._key
+        return {region: part} if box_elements(region) else {}
+
+
+def _prepared(value: Any, name: str) -> Any:
+    if is_dask(value):
+        check_lazy(value, name)
+        return value
+    array = as_input(value, name)
+    if not isinstance(array, np.ndarray):
+        return array
+    return dask_module("array").from_array(np.asarray(array), name=unique_name("input"))
+
+
+def _divisions(
+    found: Splitting, inputs: Sequence[Any], options: Options, grain: Sizes | None
+) -> list[list[Pair]]:
+    """The pieces' spans along the batch, the rows and the columns."""
+    chunking = Chunking(found, _TASK_BYTES, grain)
+    extents = found.request.images, *found.cutter.extents
+    if not found.request.images:
+        return [[(0, extent)] for extent in extents]
+    if options.plan is not None and options.plan.sharding:
+        return list(map(even_split, extents, options.plan.sharding.splits.values()))
+    arriving = [
+        chunking.arriving(index, array.chunksize)
+        for index, array in enumerate(inputs)
+        if is_dask(array)
+    ]
+    wanted = min(arriving, key=math.prod, default=chunking.grain)
+    return [list(cells(0, *each)) for each in zip(extents, chunking.choose(wanted), strict=True)]
+
+
+def _rebased(box: Box, first_image: int | None) -> Box:
+    if first_image is None:
+        return box
+    return (box[0][0] - first_image, box[0][1] - first_image), *box[1:]
+
+
+class _Job:
+    def __init__(
+        self, operator: Any, given: Sequence[Any], options: Options, grain: Sizes | None
+    ) -> None:
+        network = operator._network
+        self.names = network.graph.input_names
+        inputs = list(map(_prepared, given, self.names))
+        threads, limit = thread_ceiling(options.threads), limit_bytes(options.memory_limit)
+        channels_last = options.channels_last
+        if (plan := options.plan) is not None:
+            network.check_plan(plan, inputs, options)
+            threads, limit = plan.threads, limit or plan._request.memory_limit
+            channels_last = plan._request.channels_last
+        shapes = {name: array.shape for name, array in zip(self.names, inputs, strict=True)}
+        self.request = make_request(shapes, 1, limit, channels_last, streamed=True)
+        self.found = found = splitting(network.graph, self.request)
+        self.divisions = _divisions(found, inputs, options, grain)
+        images, rows, columns = (spans[0][1] for spans in self.divisions)
+        largest = found.piece_request(images, (rows, columns))
+        make_plan(network.graph, largest)  # so that too low a limit is refused here and now
+        self.size = largest.piece
+        self.limits = Limits(threads, limit, math.prod(map(len, self.divisions)))
+        self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
+        self.model = self.graph.hold(model_key(network), operator)
+        self.sources = [(_Chunked if is_dask(x) else _Stored)(x, self.graph) for x in inputs]
+        self.regions = [
+            {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
+            for axis in AXES
+        ]
+
+    def _box(self, images: Pair, channels: int, rows: Pair, columns: Pair) -> Box:
+        return tuple(in_array_order(self.request, images, (0, channels), rows, columns))
+
+    def task(self, images: Pair, rows: Pair, columns: Pair) -> tuple[Any, ...]:
+        count, first = images[1] - images[0], images[0] if self.request.batched else None
+        down, across = map(self.found.cutter.spans, AXES, (rows, columns))
+        regions = [self.regions[0][rows], self.regions[1][columns]]
+        if self.size is None:
+            # The worker's plan is then free to cut the network anywhere.
+            regions = [[(0, shape.extents[axis]) for shape in self.request.shapes] for axis in AXES]
+        parts = [
+            source.parts(self._box(images, shape.channels, *region))
+            for source, shape, *region in zip(
+                self.sources, self.request.shapes, *regions, strict=True
+            )
+        ]
+        shapes = map(self.request._replace(images=count).array_shape, self.request.shapes)
+        piece = Piece(
+            dict(zip(self.names, shapes, strict=True)),
+            self.request.channels_last,
+            self.limits,
+            self.size,
+            list(zip(down.stages, across.stages, strict=True)),
+            [[_rebased(box, first) for box in boxes] for boxes in parts],
+            [
+                self._box((0, count), shape.channels, *spans)
+                for shape, *spans in zip(
+                    self.found.outputs, down.outputs, across.outputs, strict=True
+                )
+            ],
+        )
+        return piece.compute, self.model, *(list(each.values()) for each in parts)
+
+    def output(self, index: int) -> Any:
+        batch, *spatial = self.divisions
+        rows, columns = (
+            [self.found.cutter.spans(axis, span).outputs[index] for span in spans]
+            for axis, spans in enumerate(spatial)
+        )
+        channels = [(0, self.found.outputs[index].channels)]
+        axes = in_array_order(self.request, batch, channels, rows, columns)
+        chunks = tuple(tuple(stop - start for start, stop in spans) for spans in axes)
+        return self.graph.array(chunks, entry=index if len(self.found.outputs) > 1 else None)
+
+
+def lazy_call(
+    operator: Any, given: Sequence[Any], options: Options, grain: Sizes | None = None
+) -> list[Any]:
+    """A lazy array for each output, with chunks that are multiples of `grain`."""
+    if options.progress is not None:
+        raise GeometryError("progress cannot follow a lazy result; use Dask's own progress bar")
+    job = _Job(operator, given, options, grain)
+    for numbered in itertools.product(*map(enumerate, job.divisions)):
+        (image, row, column), spans = zip(*numbered, strict=True)
+        place = in_array_order(job.request, image, 0, row, column)
+        job.graph.tasks[job.graph.name, *place] = job.task(*spans)
+    return [job.output(index) for index in range(len(job.found.outputs))]
