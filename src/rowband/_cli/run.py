@@ -2,7 +2,7 @@
 
 import argparse
 
-from rowband._cli import arguments
+from rowband._cli import arguments, cluster
 from rowband._cli.failures import Subparsers
 from rowband._cli.running import run
 from rowband._cli.storing import DEPTHS
@@ -133,4 +133,5 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     _add_input_options(parser)
     _add_output_options(parser)
-    parser.set_defaults(handler=run)
+    cluster.add_options(parser)
+    parser.set_defaults(handler=lambda options: run(options, cluster.spread(options)))
