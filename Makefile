@@ -17,6 +17,8 @@ VARIANTS := test-sanitizers test-clang test-cpus test-cross
 build: .venv/built
 
 demo: build .venv/extra-demo
+	$(BIN)/python examples/filter_bank.py
+	@echo
 	$(BIN)/python examples/demo.py
 
 test: build .venv/extra-test

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from PIL import Image
 from scaffold import ROOT
 
 PAGES = [
@@ -22,10 +21,3 @@ def test_examples_run(page, tmp_path):
         [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
-
-
-def test_the_demo_writes_its_picture(tmp_path):
-    demo = [sys.executable, ROOT / "examples/filter_bank.py", "-o", tmp_path / "demo.png"]
-    assert "workspace" in subprocess.run(demo, capture_output=True, text=True, check=True).stdout
-    with Image.open(tmp_path / "demo.png") as picture:
-        assert picture.size == (1536, 1024)

@@ -54,8 +54,9 @@ class Lazy:
 
     def __setitem__(self, key: Any, values: Array) -> None:
         assert self._write is not None
+        window = self._window(key)
         if values.size:
-            self._write(self._window(key), values)
+            self._write(window, np.broadcast_to(values, extents(window)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)

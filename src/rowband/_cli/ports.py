@@ -12,8 +12,7 @@ _TYPE_NAMES = {"float": "float32", "double": "float32", "float16": "float32", "b
 
 
 def load_model(path: str) -> Any:
-    api: Any = rowband
-    return api.load(path)
+    return rowband.load(path)
 
 
 def dtype_of(port: Port) -> np.dtype[Any]:

@@ -124,6 +124,12 @@ def _float_bytes(*shapes: Sequence[int]) -> int:
     return 4 * sum(map(math.prod, shapes))
 
 
+def _for_planning(feed: Feed) -> Any:
+    """A shape, or the values of a small array, since they may decide other shapes."""
+    is_small = feed.model_axes is None and _float_bytes(feed.values.shape) <= _HELD_BYTES
+    return np.asarray(feed.values[...]) if is_small else feed.values.shape
+
+
 class _Job:
     """A model and its inputs, planned. Large images are streamed, and all else is held."""
 
@@ -131,15 +137,11 @@ class _Job:
         self.model, self.feeds = model, feeds
         self.limits = {"threads": options.threads, "memory_limit": options.memory_limit}
         self.dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.streamed = False
-        # Integer inputs may decide shapes by their values, which a plan does not see.
-        if all(dtype_of(port).kind == "f" for port in model.get_inputs()):
-            shapes = {name: feed.values.shape for name, feed in feeds.items()}
-            # Streaming needs the more memory, so a limit that an error suggests serves both ways.
-            self.shapes = model.plan(shapes, **self.limits, streamed=True).output_shapes
-            held_bytes = min(_HELD_BYTES, options.memory_limit or _HELD_BYTES)
-            self.streamed = _float_bytes(*shapes.values(), *self.shapes.values()) > held_bytes
+        # Streaming needs the more memory, so a limit that an error suggests serves both ways.
+        described = {name: _for_planning(feed) for name, feed in feeds.items()}
+        self.shapes = model.plan(described, **self.limits, streamed=True).output_shapes
+        shapes = *(feed.values.shape for feed in feeds.values()), *self.shapes.values()
+        self.streamed = _float_bytes(*shapes) > min(_HELD_BYTES, options.memory_limit or math.inf)
 
     def results(self, shown: bool) -> dict[str, Array]:
         inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
@@ -184,10 +186,8 @@ def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
         }
         feeds = _open_feeds(sources, model, conversion, options.page, files)
         job, first = _Job(model, feeds, options), next(iter(feeds.values()))
-        results = {} if job.shapes else job.results(shown)
-        shapes = job.shapes or {name: result.shape for name, result in results.items()}
         outputs = {
-            name: Output(path, shapes[name], job.dtypes[name], first, conversion, rendering)
+            name: Output(path, job.shapes[name], job.dtypes[name], first, conversion, rendering)
             for name, path in targets.items()
         }
         with contextlib.ExitStack() as unfinished:
@@ -204,7 +204,7 @@ def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
             elif job.streamed:
                 job.stream(arrays, shown)
             else:
-                results = results or job.results(shown)
+                results = job.results(shown)
                 for name, array in arrays.items():
                     array[...] = results[name]
         for place in staged.values():
