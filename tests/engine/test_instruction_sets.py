@@ -21,8 +21,9 @@ def test_the_planner_knows_the_engine():
 
 @pytest.mark.parametrize("isa", supported_isas())
 def test_only_the_chosen_kernels_are_imported(isa):
-    modules = run_python("import sys; print(*sys.modules)", ROWBAND_ISA=isa).split()
-    assert [name for name in modules if "._kernels_" in name] == [f"rowband.engine._kernels_{isa}"]
+    modules = run_python("import sys; rb.Conv2d; print(*sys.modules)", ROWBAND_ISA=isa).split()
+    compiled = {name for name in modules if name.endswith(("_avx512", "_avx2", "_baseline"))}
+    assert compiled == {f"rowband.engine.{name}_{isa}" for name in ("_kernels", "_recurrence")}
 
 
 @pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != rb.Machine.detect().isa])

@@ -21,6 +21,14 @@ BUILD = ROOT / "build"
 
 KERNEL_TESTS = "@tests/support/kernel_tests.txt"
 SANITIZERS = "-O1 -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover"
+# These are slow, and reach no compiled code that the others miss.
+NOT_SANITIZED = [
+    "engine/test_instruction_sets.py",
+    "rowband/cli",
+    "rowband/test_dask.py",
+]
+# QEMU 7.2 faults on the lanes that a masked load leaves out, which a real CPU does not.
+NO_FENCES = ["-k", "not no_byte_beyond_an_array"]
 # Each emulated CPU, with the kernels that it must be given.
 CPUS = {
     "x86_64": {"Haswell": "avx2", "Nehalem": "baseline", "SandyBridge": "baseline"},
@@ -74,8 +82,8 @@ def emulated(architecture, python, environment, *qemu_options):
     return [
         Session(
             f"{architecture} {cpu}",
-            [KERNEL_TESTS, "-m", "not heavy"],
-            environment | {"ROWBAND_TEST_ISA": isa},
+            [KERNEL_TESTS, "-m", "not heavy", *(NO_FENCES if isa == "avx2" else [])],
+            environment | {"ROWBAND_TEST_ISA": isa, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
             4,
             (f"qemu-{architecture}", "-cpu", cpu, *qemu_options, python),
         )
@@ -99,7 +107,7 @@ def sanitizers():
     }
     guarded = ["-p", "guard_pages"]
     everything = ["tests/engine", "tests/rowband", "tests/hardening/test_sanitizers.py"]
-    everything += ["--ignore=tests/engine/test_instruction_sets.py"]
+    everything += [f"--ignore=tests/{path}" for path in NOT_SANITIZED]
     everything += ["-m", "not peers and not resident"]
     return [
         *on_each_isa("sanitizers", [best], [*guarded, *everything], environment, 20),
