@@ -89,8 +89,12 @@ def cells(start: int, stop: int, size: int) -> Iterator[Pair]:
     return ((first, min(first + size, stop)) for first in range(start, stop, size))
 
 
+def box_shape(box: Iterable[Pair]) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
 def box_elements(box: Box) -> int:
-    return math.prod(stop - start for start, stop in box)
+    return math.prod(box_shape(box))
 
 
 def overlap(first: Box, second: Box) -> Box:

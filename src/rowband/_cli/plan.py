@@ -10,6 +10,11 @@ from rowband._cli.ports import load_model
 from rowband._cli.staging import Staged
 
 
+def _mesh(text: str) -> int | tuple[int, ...]:
+    sizes = tuple(map(arguments.count, text.split("x")))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
 def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "plan",
@@ -41,6 +46,12 @@ def add_parser(subparsers: Subparsers) -> None:
         "--streamed",
         action="store_true",
         help="count the windows in which 'rowband run' reads and writes large files",
+    )
+    parser.add_argument(
+        "--mesh",
+        type=_mesh,
+        metavar="N[xM...]",
+        help="plan for N workers, or for a grid of them, each like the machine",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print the plan as JSON")
@@ -76,6 +87,7 @@ def _plan(options: argparse.Namespace) -> None:
         options.costs,
         options.channels_last,
         streamed=options.streamed,
+        mesh=options.mesh,
     )
     if options.svg is None:
         print(json.dumps(plan.to_dict(), indent=2) if options.json else plan)

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from rowband._arrays import as_input
+from rowband._dask import is_dask
+from rowband._network import Options
 from rowband.machine.errors import GeometryError, import_extra
 
 Chunks = tuple[tuple[int, ...], ...]
@@ -17,7 +19,7 @@ _model_keys: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 
 
 def dask_module(name: str) -> Any:
-    return import_extra(f"dask.{name}", "dask[array]", "a Dask array")
+    return import_extra(f"dask.{name}", "'dask[array]'", "a Dask array")
 
 
 def unique_name(kind: str) -> str:
@@ -30,12 +32,19 @@ def model_key(weights: Any) -> str:
 
 
 def check_lazy(array: Any, name: str) -> None:
-    """What can be known of a Dask array without computing it."""
+    """What can be known of a Dask array without computing it. Other arrays pass."""
+    if not is_dask(array):
+        return
     as_input(np.empty(0, array.dtype), name)
     if isinstance(array._meta, np.ma.MaskedArray):
         raise TypeError(f"{name} is masked, and the mask would be lost; use dask.array.ma.filled")
     if any(map(np.isnan, array.shape)):
         raise GeometryError(f"{name} has chunks of unknown size; call its compute_chunk_sizes()")
+
+
+def check_no_progress(options: Options) -> None:
+    if options.progress is not None:
+        raise GeometryError("progress cannot follow a lazy result; use Dask's own progress bar")
 
 
 class Held:

@@ -11,16 +11,22 @@ import numpy as np
 
 from rowband._arrays import as_input
 from rowband._dask import is_dask
-from rowband._dask.graphs import TaskGraph, check_lazy, dask_module, model_key, unique_name
-from rowband._dask.mosaic import box_shape, slices_within
+from rowband._dask.graphs import (
+    TaskGraph,
+    check_lazy,
+    check_no_progress,
+    dask_module,
+    model_key,
+    unique_name,
+)
+from rowband._dask.mosaic import slices_within
 from rowband._dask.tasks import Limits, Piece
 from rowband._network import Options
 from rowband._requests import limit_bytes, make_request, thread_ceiling
-from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, Pair
 from rowband.planner.planning import make_plan
 from rowband.planner.sharding.chunks import Chunking, Sizes
-from rowband.planner.sharding.mesh import Box, box_elements, cells, even_split, overlap
+from rowband.planner.sharding.mesh import Box, box_elements, box_shape, cells, even_split, overlap
 from rowband.planner.sharding.pieces import Splitting, in_array_order, splitting
 
 # Of a task's input and output together: twice the chunk size that Dask aims for.
@@ -188,7 +194,7 @@ class _Job:
         )
         channels = [(0, self.found.outputs[index].channels)]
         axes = in_array_order(self.request, batch, channels, rows, columns)
-        chunks = tuple(tuple(stop - start for start, stop in spans) for spans in axes)
+        chunks = tuple(map(box_shape, axes))
         return self.graph.array(chunks, entry=index if len(self.found.outputs) > 1 else None)
 
 
@@ -196,8 +202,7 @@ def lazy_call(
     operator: Any, given: Sequence[Any], options: Options, grain: Sizes | None = None
 ) -> list[Any]:
     """A lazy array for each output, with chunks that are multiples of `grain`."""
-    if options.progress is not None:
-        raise GeometryError("progress cannot follow a lazy result; use Dask's own progress bar")
+    check_no_progress(options)
     job = _Job(operator, given, options, grain)
     for numbered in itertools.product(*map(enumerate, job.divisions)):
         (image, row, column), spans = zip(*numbered, strict=True)

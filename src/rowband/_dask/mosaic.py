@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from rowband.machine.errors import GeometryError
-from rowband.planner.sharding.mesh import Box, box_elements, overlap
-
-
-def box_shape(box: Box) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in box)
+from rowband.planner.sharding.mesh import Box, box_elements, box_shape, overlap
 
 
 def slices_within(box: Box, outer: Box) -> tuple[slice, ...]:

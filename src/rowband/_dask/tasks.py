@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._allocation import FLOAT32
-from rowband._dask.mosaic import Mosaic, box_shape
+from rowband._dask.graphs import dask_module
+from rowband._dask.mosaic import Mosaic
 from rowband._network import Network, Options
 from rowband._requests import make_request
 from rowband.engine.streaming import run_streamed
-from rowband.machine.errors import import_extra
 from rowband.machine.limits import this_machine
 from rowband.machine.system import threads_from_environment
 from rowband.planner.geometry import Pair
 from rowband.planner.planning import make_plan
-from rowband.planner.sharding.mesh import Box
+from rowband.planner.sharding.mesh import Box, box_shape
 
 
 class Limits(NamedTuple):
@@ -43,7 +43,7 @@ def task_threads(limits: Limits) -> int:
     slots = _cluster_slots()
     if slots is not None:
         return max(min(ceiling or 1, cores // slots), 1)
-    config = import_extra("dask.config", "dask[array]", "a Dask array")
+    config = dask_module("config")
     slots = min(config.get("num_workers", None) or os.cpu_count() or 1, limits.tasks)
     return max(min(ceiling or cores, cores // slots), 1)
 

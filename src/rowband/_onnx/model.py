@@ -9,8 +9,11 @@ import numpy as np
 from rowband._allocation import check_memory, is_large, remember
 from rowband._arguments import whole
 from rowband._arrays import as_array, as_input, as_output, check_apart
+from rowband._dask import holds_dask
+from rowband._dask.graphs import check_lazy
 from rowband._model import Model, Port
 from rowband._network import Network, Options
+from rowband._onnx.batching import Batching
 from rowband._onnx.nodes import ELEMENTS, Declared, Source, from_record, to_record
 from rowband._onnx.parting import Parts
 from rowband._onnx.pipelines import ImageModel, Store
@@ -117,6 +120,10 @@ class LoadedModel(Model):
             given = by_name(x, names, "the input")
         plain = all([type(array) is np.ndarray for array in given])
         arrays = given if plain else list(map(as_input, given, names))
+        lazy = not plain and out is None and holds_dask(given)
+        if lazy:
+            for array, name in zip(arrays, names, strict=True):
+                check_lazy(array, name)
         shapes = tuple([tuple(array.shape) for array in arrays])
         signature = shapes, tuple([array.dtype for array in arrays]), bool(channels_last)
         parts = self._specialised.get(signature)
@@ -124,7 +131,8 @@ class LoadedModel(Model):
             dtypes = tuple(np.dtype(array.dtype) for array in map(as_input, arrays, names))
             parts = self._specialise(Signature(shapes, dtypes, bool(channels_last)))
         while isinstance(parts, Fork):
-            parts = self._follow(parts, arrays, options)
+            # What is to be computed depends on values, so a task could not be described.
+            parts, lazy = self._follow(parts, arrays, options), False
         if parts.pipeline is not None:
             model = self._adopt(parts, Signature(*signature))
             results = model(
@@ -132,6 +140,8 @@ class LoadedModel(Model):
                 *options._replace(channels_last=bool(parts.channels_last)),
             )
             return [results] if len(parts.outputs) == 1 else list(results)
+        if lazy:
+            return Batching(self, parts, Signature(*signature)).lazy(arrays, options)
         key: Any = None
         if plain and out is None and progress is None and plan is None:
             # The types are part of the key because True and 1.0 equal 1, yet are refused.
@@ -231,8 +241,11 @@ class LoadedModel(Model):
     ) -> Plan:
         """As for any model. Where the values of an input matter, give its array for its shape."""
         parts, signature = self._dry_run(shape, channels_last)
-        if parts.pipeline is None and all(value is None for value in more.values()):
+        given = {name for name, value in more.items() if value is not None}
+        if parts.pipeline is None and given <= {"mesh"}:
             under = conditions(threads, memory_limit, machine, costs)
+            if given:
+                return Batching(self, parts, signature).plan(more["mesh"], under, bool(streamed))
             return PartsPlan(parts, under, bool(streamed), False)
         model, last = self._image_model(shape, channels_last)
         shapes = dict(zip(self._names[0], signature.shapes, strict=True))

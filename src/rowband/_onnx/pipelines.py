@@ -18,7 +18,7 @@ from rowband.planner import ops
 _Shared = TypeVar("_Shared")
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_array(a: Any, b: Any) -> bool:
     return a is b or np.array_equal(a, b)
 
 
@@ -30,7 +30,7 @@ class Store:
 
     def shared(self, key: Any, arrays: Sequence[Any], make: Callable[[], _Shared]) -> _Shared:
         held = self._held.get(key)
-        if held is None or len(held[0]) != len(arrays) or not all(map(_same, held[0], arrays)):
+        if held is None or len(held[0]) != len(arrays) or not all(map(same_array, held[0], arrays)):
             held = self._held[key] = arrays, make()
         holder: _Shared = held[1]
         return holder

@@ -130,6 +130,8 @@ class PartsPlan(Plan):
                 "the plan was made for another network, or for other types or values of its "
                 "inputs; call this one's plan()"
             )
+        if plan.sharding:
+            raise GeometryError("this plan is for the shares of a mesh; plan again without mesh")
         check_conditions(plan, options)
         adopted = copy.copy(plan)
         adopted._parts = parts
@@ -155,6 +157,8 @@ class PartsPlan(Plan):
 
     @property
     def predicted_seconds(self) -> float:
+        if self.sharding:
+            return self.sharding.predicted_seconds
         return sum(plan.predicted_seconds for plan in self._plans)
 
     @property
@@ -196,4 +200,5 @@ class PartsPlan(Plan):
             **{name: getattr(self, name) for name in figures},
             "images_per_pass": min(passes, default=1),
             "stages": list(self._stages()),
+            **({"sharding": self.sharding.to_dict()} if self.sharding else {}),
         }
