@@ -44,6 +44,7 @@ bench: build .venv/extra-bench
 	$(PIP) --no-deps openvino
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/large_images.py
+	$(BIN)/python benches/cluster.py
 	$(BIN)/python benches/predictions.py
 	$(BIN)/python benches/imports.py
 

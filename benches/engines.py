@@ -85,7 +85,7 @@ def onnx_bytes(
     return helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
 
 
-def _onnx(case: Case) -> bytes:
+def case_onnx(case: Case) -> bytes:
     from onnx import helper
 
     nodes, weights = [], {}
@@ -119,7 +119,7 @@ def onnxruntime_session(model: bytes | str, threads: int) -> Any:
 
 
 def onnxruntime(case: Case, threads: int) -> Runner:
-    session = onnxruntime_session(_onnx(case), threads)
+    session = onnxruntime_session(case_onnx(case), threads)
     return lambda x: session.run(None, {"t0": x})[0]
 
 
@@ -140,7 +140,7 @@ def openvino_request(model: bytes | str, threads: int, shapes: Any = None) -> An
 
 
 def openvino(case: Case, threads: int) -> Runner:
-    request = openvino_request(_onnx(case), threads)
+    request = openvino_request(case_onnx(case), threads)
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 

@@ -26,7 +26,7 @@ def best_seconds(
     return [min(each) for each in zip(*times, strict=True)]
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
@@ -34,9 +34,9 @@ def _status_bytes(field: str) -> int:
 def peak_growth_bytes(action: Callable[[], object]) -> int:
     """How far resident memory rises while an action runs. Linux only."""
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status_bytes("VmRSS")
+    before = status_bytes("VmRSS")
     action()
-    return _status_bytes("VmHWM") - before
+    return status_bytes("VmHWM") - before
 
 
 def fma_peak_gflops() -> float:

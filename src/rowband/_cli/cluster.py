@@ -29,6 +29,9 @@ _MOST_WORKERS_PER_CORE = 8  # beyond this it is a slip, which would fill the mem
 _WAIT_FOR_WORKERS_SECONDS = 60
 _WAIT_FOR_TASKS_SECONDS = 30
 
+# A terminal sends Ctrl-C to the workers too, and each would print a traceback.
+_IGNORE_INTERRUPTS = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"
+
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     title = "on a Dask cluster, from zarr to zarr (--threads and --memory-limit are each task's)"
@@ -60,6 +63,7 @@ def _client(options: argparse.Namespace) -> Iterator[Any]:
                     dashboard_address=f"{_LOOPBACK}:0",
                     worker_dashboard_address=None,
                     scheduler_kwargs={"dashboard": False},
+                    preload=[_IGNORE_INTERRUPTS],
                     memory_limit=0,
                     silence_logs=logging.CRITICAL,
                 )
