@@ -47,14 +47,14 @@ def scratch_bytes(size_t step_address):
     return direct_scratch_bytes(step) if step.block_terms else 0
 
 
-def reorder(size_t weights, size_t packed, shape, groups, panel_channels, multiple, tile):
+def reorder(size_t weights, size_t packed, shape, groups, panel_channels, multiple, tile, fold):
     """Reorder contiguous OIHW weights of the given shape; see kernels/reorder.pxd."""
     cdef Filters f
     cdef uint64_t mode
     f.weights, f.packed = <const float*>weights, <float*>packed
     f.groups, f.outputs, f.inputs = groups, shape[0] // groups, shape[1]
     f.rows, f.columns = shape[2], shape[3]
-    f.panel_channels, f.multiple, f.tile = panel_channels, multiple, tile
+    f.panel_channels, f.multiple, f.tile, f.fold = panel_channels, multiple, tile, fold
     with nogil:
         mode = get_mode()
         set_mode(KERNEL_MODE)

@@ -85,6 +85,7 @@ cdef void lower_step(Program program, Step* step, scheduled, attached, kernels) 
     step.array, step.home = scheduled.array, scheduled.home
     step.tile, step.panel_channels = planned.method.tile, planned.method.panel_channels
     step.block_sites, step.block_terms = scheduled.block_sites, planned.method.block_terms
+    step.fold = planned.method.fold
     step.weights = attach(program, attached.weights)
     step.raw_weights = attach(program, attached.raw_weights)
     step.bias = attach(program, attached.bias)

@@ -21,6 +21,7 @@ class KernelSet(Protocol):
         panel_channels: int,
         multiple: int,
         tile: int,
+        fold: int,
     ) -> None: ...
 
 

@@ -44,6 +44,13 @@ typedef int32_t mask __attribute__((vector_size(LANES * 4)));
 HELPER vec splat(float x) { return x - (vec){0}; }
 HELPER vec load(const float *p) { return *(const loose_vec *)p; }
 HELPER void store(float *p, vec v) { *(loose_vec *)p = v; }
+/* p[0] in the even lanes and p[1] in the odd ones. */
+HELPER vec splat_pair(const float *p) {
+    typedef uint64_t pairs __attribute__((vector_size(LANES * 4)));
+    uint64_t both;
+    memcpy(&both, p, 8);
+    return (vec)(both + (pairs){0});
+}
 HELPER void prefetch_far(const void *p) { __builtin_prefetch(p, 0, 2); }
 
 /* p + n, hidden from the optimiser. In an unrolled loop it would otherwise work out every address
@@ -140,6 +147,12 @@ HELPER void store_first(float *p, vec v, int64_t n) {
 }
 HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
 #endif
+
+/* The sum of each pair of neighbouring lanes, first a's and then b's. */
+HELPER vec pair_sums(vec a, vec b) {
+    typedef uint64_t pairs __attribute__((vector_size(LANES * 4)));
+    return even_lanes(a, b) + even_lanes((vec)((pairs)a >> 32), (vec)((pairs)b >> 32));
+}
 
 /* Transpose LANES vectors: 4x4 blocks within each 128 bits, then the blocks themselves. */
 HELPER void transpose(vec *v) {

@@ -13,6 +13,7 @@ cdef extern from "simd.h" nogil:
     const uint64_t KERNEL_MODE
 
     vec splat(float x)
+    vec splat_pair(const float* p)
     vec load(const float* p)
     vec load_first(const float* p, int64_t n)
     lane_range lanes_between(int64_t first, int64_t last)
@@ -29,6 +30,7 @@ cdef extern from "simd.h" nogil:
     vec where_less(vec a, vec b, vec yes, vec no)
     vec power_of_two(vec biased)
     vec even_lanes(vec a, vec b)
+    vec pair_sums(vec a, vec b)
     bint any_nan(vec v)
     void transpose(vec* v)
 

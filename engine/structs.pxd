@@ -154,7 +154,7 @@ cdef struct Step:
     float fill
     i64 array  # the slot of the array read or written, or -1
     i64 home  # the slot of an array that may serve as this image's rows, or -1
-    i64 tile, panel_channels, block_sites, block_terms
+    i64 tile, panel_channels, block_sites, block_terms, fold
     const float* weights
     const float* raw_weights
     const float* bias

@@ -104,6 +104,7 @@ class Parameters:
             step.method.panel_channels,
             1 if step.layout == PLANAR else _ISA.lanes,
             step.method.tile,
+            step.method.fold,
         )
         return Attachment(Held(packed.address, packed), raw if step.method.tile else None, bias)
 

@@ -9,6 +9,7 @@ from rowband.planner.costs import Costs
 from rowband.planner.geometry import AXES, Shape, ceil_div, round_up
 from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 
+_RAMPS = ("clip", "leaky_relu", "prelu")
 _CHEAP_ACTIVATIONS = ("leaky_relu", "prelu", "hard_sigmoid", "hard_swish")
 
 
@@ -69,7 +70,7 @@ def _winograd(step: Step, machine: Machine, costs: Costs) -> Effort:
 
 def _fma_seconds(step: Step, isa: Isa, sites: int, costs: Costs) -> float:
     """A tile with few sums waits for their latency, and a narrow one for its loads."""
-    width = step.method.panel_channels // isa.lanes
+    width = step.method.panel_channels * step.method.fold // isa.lanes
     height = sites / ceil_div(sites, kernels.tile_sites(step, isa))
     return costs.fma * max(1, 8 / (width * height), 1 / width + 1 / height)
 
@@ -99,8 +100,10 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
         loads = panels * step.windows[1].stride * costs.planar_load
         per_term = sums * costs.fma + loads
     else:
-        sites, sums = height * width, step.groups * ceil_div(outputs, isa.lanes)
-        per_term = sums * _fma_seconds(step, isa, sites, costs)
+        fold = step.method.fold
+        sites, sums = height * width, step.groups * ceil_div(fold * outputs, isa.lanes)
+        per_term = sums / fold * _fma_seconds(step, isa, sites, costs)
+        blocks = ceil_div(blocks, fold) + 3 * (fold - 1)
     pointers = (step.windows[0].size + 1) * (1 + panels / 2) * costs.site
     return Effort(
         sites * (terms * per_term + sums * blocks * costs.tile_vector + pointers), 0, sites
@@ -113,10 +116,11 @@ def _light_seconds(step: Step, lanes: int, costs: Costs) -> float:
     if transfer and step.layout != step.input_layout:
         return transpose_seconds(step.shape, lanes, costs)
     if step.kernel == "shuffle" or (planar and step.kernel in ("nearest", "weave")):
-        return step.shape.elements * costs.move_element
+        in_vectors = planar and 2 <= step.windows[1].stride <= 4
+        return step.shape.elements * costs.move_element / (4 if in_vectors else 1)
     reads = 1
     if step.kernel in ("max_pool", "avg_pool", "resample"):
-        reads = 2 + step.windows[0].size * step.windows[1].size
+        reads = 2 * (step.kernel == "avg_pool") + step.windows[0].size * step.windows[1].size
     elif step.kernel in ("bilinear", "across", "elementwise"):
         reads = 2 if step.kernel == "elementwise" else 6
     runs = step.shape.height * (step.shape.channels if planar else step.shape.width)
@@ -130,6 +134,8 @@ def _epilogue_seconds(step: Step, lanes: int, costs: Costs) -> float:
     count = vectors(step.shape, step.layout, lanes)
     if kind == "clip" and not step.has_residual:
         return 0.0
+    if kind in _RAMPS and step.kernel in ("gemm", "winograd"):
+        return count * costs.move_vector / 2
     cheap = kind == "clip" or kind in _CHEAP_ACTIVATIONS
     return count * (2 * costs.move_vector if cheap else costs.activation_vector)
 

@@ -31,6 +31,9 @@ def convolution_options(step: Step, isa: Isa) -> list[Step]:
     base = step._replace(layout=INTERLEAVED, input_layout=INTERLEAVED)
     gemm = base._replace(kernel="gemm", method=Method(0, panel, _BLOCK_TERMS))
     options = [gemm]
+    if inputs % 2 == 0 and 0 < outputs % isa.lanes <= isa.lanes // 2:
+        halves = _even_panel(ceil_div(2 * outputs, isa.lanes), min(isa.registers // 8, 3))
+        options.append(gemm._replace(method=Method(0, halves * isa.lanes // 2, _BLOCK_TERMS, 2)))
     # Planes whose size is a multiple of 1 KiB share a few cache sets, so few can be read together.
     pointwise = rows == columns == Window() and step.shape.height * step.shape.width % 256
     if step.input_channels <= isa.lanes or pointwise:
@@ -78,7 +81,7 @@ def packed_bytes(step: Step, isa: Isa) -> int:
     if step.kernel == "depthwise":
         return 4 * round_up(step.shape.channels, isa.lanes) * planes(step)
     outputs = step.shape.channels // step.groups
-    padded = outputs if step.layout == PLANAR else round_up(outputs, isa.lanes)
+    padded = outputs if step.layout == PLANAR else round_up(outputs, isa.lanes // step.method.fold)
     return 4 * padded * step.input_channels * planes(step)
 
 
@@ -86,7 +89,7 @@ def tile_sites(step: Step, isa: Isa) -> int:
     """Pixels, vectors of pixels or Winograd tiles in one register tile."""
     if step.kernel == "planar":
         return min(_MOST_DIRECT_SITES, (isa.registers - 1) // (step.method.panel_channels + 1))
-    vectors = step.method.panel_channels // isa.lanes
+    vectors = step.method.panel_channels * step.method.fold // isa.lanes
     most = _MOST_PLANE_TILES if step.method.tile else _MOST_DIRECT_SITES
     return min(most, (isa.registers - 1 - vectors) // vectors)
 
@@ -114,8 +117,10 @@ def scratch_bytes(step: Step, isa: Isa, sites: int) -> int:
     inputs, panel = step.input_channels // step.groups, step.method.panel_channels
     if step.kernel != "winograd":
         padded = sites + _MOST_DIRECT_SITES
-        sums = round_up(padded * panel * (isa.lanes if step.kernel == "planar" else 1), 16)
-        return 4 * sums + 8 * ((rows.size + 2) * padded + columns.size * inputs)
+        sums = round_up(
+            padded * panel * (isa.lanes if step.kernel == "planar" else step.method.fold), 16
+        )
+        return 4 * sums + 8 * ((rows.size + 3) * padded + columns.size * inputs)
 
     def plane_floats(channels: int) -> int:
         return (ceil_div(sites * round_up(channels, isa.lanes), 16) | 1) * 16

@@ -23,6 +23,7 @@ class Method(NamedTuple):
     tile: int = 0  # Winograd's outputs per side
     panel_channels: int = 0
     block_terms: int = 0
+    fold: int = 1  # lanes for each output channel, which share out its terms
 
 
 class Step(NamedTuple):

@@ -5,11 +5,12 @@
 # A sum is taken in blocks of at most `block_terms` terms, in the order (kernel row, kernel column,
 # input channel). That keeps a block's weights in cache and the rounding error of long sums small.
 from rowband.engine.kernels.epilogue cimport finish, needs_finish, register_clip
+from rowband.engine.kernels.ramp cimport is_ramp
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.site_tiles cimport MOST_SITES, SiteBlock, gemm_tiles, planar_tiles
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
-    CACHE_LINE, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up,
+    CACHE_LINE, CLIP, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up,
 )
 
 
@@ -18,31 +19,36 @@ cdef struct Sites:
     i64 pixels, per_row, pitch
     const float** sources
     float** targets
+    const float** residuals  # NULL unless the tiles add them
     i64* widths
     i64* offsets
     float* partial
 
 
 cdef inline i64 _row_terms(const Step* step) noexcept nogil:
-    return step.window[X].size * (step.input_channels // step.groups)
+    return step.window[X].size * (step.input_channels // step.groups // step.fold)
+
+
+cdef inline bint _tiles_finish(const Step* step) noexcept nogil:
+    return not step.planar and is_ramp(step)
 
 
 cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
-    cdef i64 per_site = step.panel_channels * (LANES if step.planar else 1)
+    cdef i64 per_site = step.panel_channels * (LANES if step.planar else step.fold)
     return round_up((step.block_sites + MOST_SITES) * per_site, CACHE_LINE // 4)
 
 
 cdef inline i64 direct_scratch_bytes(const Step* step) noexcept nogil:
-    cdef i64 pointers = (step.window[Y].size + 2) * (step.block_sites + MOST_SITES)
+    cdef i64 pointers = (step.window[Y].size + 3) * (step.block_sites + MOST_SITES)
     return 4 * _partial_floats(step) + 8 * (pointers + _row_terms(step))
 
 
 cdef inline Sites _lay_out(const Job* job) noexcept nogil:
     cdef const Step* step = job.step
     cdef const View* source = input_view(job, 0)
-    cdef i64 channels = step.input_channels // step.groups, column, c
+    cdef i64 channels = step.input_channels // step.groups // step.fold, column, c
     cdef i64 column_step = step.window[X].dilation * source.pixel_stride
-    cdef i64 channel_step = source.channel_stride
+    cdef i64 channel_step = step.fold * source.channel_stride
     cdef Sites s
     s.pixels = LANES if step.planar else 1
     s.per_row = ceil_div(job.right - job.left, s.pixels)
@@ -50,7 +56,10 @@ cdef inline Sites _lay_out(const Job* job) noexcept nogil:
     s.partial = <float*>job.scratch
     s.targets = <float**>(s.partial + _partial_floats(step))
     s.widths = <i64*>(s.targets + s.pitch)
-    s.sources = <const float**>(s.widths + s.pitch)
+    s.sources = <const float**>(s.widths + 2 * s.pitch)
+    s.residuals = NULL
+    if step.has_residual and _tiles_finish(step):
+        s.residuals = s.sources - s.pitch
     s.offsets = <i64*>(s.sources + s.pitch * step.window[Y].size)
     for column in range(step.window[X].size):
         for c in range(channels):
@@ -65,6 +74,7 @@ cdef inline void _point(const Job* job, const Sites* s, i64 first, i64 count) no
     cdef i64 y = job.top + first // s.per_row, column = first % s.per_row, site = 0, run, x, row, i
     cdef i64 source_step = s.pixels * step.window[X].stride * source.pixel_stride
     cdef i64 pixels = s.pixels, target_step = pixels * job.out.pixel_stride
+    cdef const View* added = input_view(job, step.input_count - 1)
     cdef float* start
     while site < count:
         run = min(count - site, s.per_row - column)
@@ -73,6 +83,10 @@ cdef inline void _point(const Job* job, const Sites* s, i64 first, i64 count) no
         for i in range(run):
             s.targets[site + i] = start + i * target_step
             s.widths[site + i] = min(pixels, job.right - x - i * pixels)
+        if s.residuals != NULL:
+            start = pixel(added, y, x)
+            for i in range(run):
+                s.residuals[site + i] = start + i * added.pixel_stride
         for row in range(step.window[Y].size):
             start = pixel(
                 source,
@@ -95,7 +109,7 @@ cdef inline void _point(const Job* job, const Sites* s, i64 first, i64 count) no
 cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noexcept nogil:
     """A block of terms is some whole kernel rows, or a piece of one. No terms leave the bias."""
     cdef i64 rows = step.window[Y].size, terms = _row_terms(step), row = 0, term = 0
-    cdef i64 width = b.channels if step.planar else round_up(b.channels, LANES)
+    cdef i64 width = b.channels if step.planar else round_up(b.channels * step.fold, LANES)
     cdef i64 most_rows = max(1, step.block_terms // max(terms, 1))
     b.first = True
     while True:
@@ -111,7 +125,7 @@ cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noex
         if step.planar:
             planar_tiles(b, step.window[X].stride)
         else:
-            gemm_tiles(b)
+            gemm_tiles(b, step.fold)
         if b.last:
             return
         b.weights += b.kernel_rows * b.terms * width
@@ -138,7 +152,7 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
     cdef const Step* step = job.step
     cdef Sites s = _lay_out(job)
     cdef i64 outputs = step.channels // step.groups, inputs = step.input_channels // step.groups
-    cdef i64 packed_outputs = outputs if step.planar else round_up(outputs, LANES)
+    cdef i64 packed_outputs = outputs if step.planar else round_up(outputs * step.fold, LANES)
     cdef i64 terms = step.window[Y].size * _row_terms(step)
     cdef i64 group_panels = ceil_div(outputs, step.panel_channels)
     cdef Range panels = share(job, step.groups * group_panels, step.by_channels)
@@ -148,7 +162,11 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
     cdef SiteBlock b
     b.pitch, b.partial, b.targets, b.widths = s.pitch, s.partial, s.targets, s.widths
     b.channel_stride = job.out.channel_stride
-    b.bounds = register_clip(step)
+    b.bounds, b.residuals, b.leaky = register_clip(step), s.residuals, NULL
+    if _tiles_finish(step):
+        b.bounds.low, b.bounds.high = step.activation.low, step.activation.high
+        if step.activation.kind != CLIP:
+            b.leaky = step
     for block in range(blocks):
         b.sites = step.block_sites
         if block >= blocks - 2:
@@ -159,11 +177,11 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
             within = panel % group_panels * step.panel_channels
             channel = group * outputs + within
             b.channels = min(step.panel_channels, outputs - within)
-            b.weights = step.weights + (group * packed_outputs + within) * terms
+            b.weights = step.weights + (group * packed_outputs + within * step.fold) * terms
             b.bias = step.bias + channel
             b.group_offset = group * inputs * input_view(job, 0).channel_stride
             b.target_offset = channel * b.channel_stride
             _sum_panel(step, &s, &b)
-            if needs_finish(step):
+            if needs_finish(step) and not _tiles_finish(step):
                 _finish_sites(job, &s, first, first + b.sites, channel, b.channels)
         first += b.sites

@@ -1,6 +1,7 @@
 # Steps that only move values: pad and crop, nearest upsampling, concat, choosing channels, pixel
 # shuffle, and the weaving of a transposed convolution's phases. All work in either layout.
 from libc.stdint cimport int32_t
+from libc.string cimport memcpy
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.shares cimport share_box
@@ -69,25 +70,73 @@ cdef enum Weave:
     FROM_INPUTS  # phase p is input p
 
 
-cdef inline inlined _weave(Weave weave, const Job* job) noexcept nogil:
+cdef inline Patch _phase_of(Weave weave, const Job* job, i64 y, i64 x, i64 c) noexcept nogil:
     """Output (y, x) is pixel (y // rows, x // columns) of phase (y % rows, x % columns)."""
-    cdef Box box = share_box(job)
     cdef i64 rows = job.step.window[Y].stride, columns = job.step.window[X].stride
-    cdef i64 c = box.first_channel, y, x, phase
-    cdef Patch source
+    cdef i64 phase = y % rows * columns + x % columns
+    cdef Patch source = patch_of(
+        input_view(job, phase if weave == FROM_INPUTS else 0), y // rows, x // columns,
+        c * rows * columns + phase if weave == FROM_CHANNELS else c,
+    )
+    if weave == FROM_CHANNELS:
+        source.channel_stride *= rows * columns
+    return source
+
+
+cdef inline inlined _weave_phases(
+    Weave weave, const Job* job, const Box* box, i64 y, i64 left, i64 right
+) noexcept nogil:
+    cdef i64 columns = job.step.window[X].stride, c = box.first_channel, x
+    for x in range(left, min(right, left + columns)):
+        _copy_spaced(
+            patch_of(job.out, y, x, c), columns, _phase_of(weave, job, y, x, c),
+            ceil_div(right - x, columns), box.last_channel - c,
+        )
+
+
+cdef inline inlined _weave_lines(
+    Weave weave, int columns, const Job* job, const Box* box, i64 y, i64 left, i64 count
+) noexcept nogil:
+    """`count` whole periods of a planar row, in loops that the compiler turns into shuffles."""
+    cdef const float* phases[4]
+    cdef Patch sources[4]
+    cdef float* target
+    cdef i64 c, i, pitch
+    cdef int p
+    for p in range(columns):
+        sources[p] = _phase_of(weave, job, y, left + p, 0)
+    pitch = sources[0].pixel_stride
+    for c in range(box.first_channel, box.last_channel):
+        target = patch_of(job.out, y, left, c).data
+        for p in range(columns):
+            phases[p] = sources[p].data + c * sources[p].channel_stride
+        if pitch == 1:
+            for i in range(count):
+                for p in range(columns):
+                    target[i * columns + p] = phases[0 if weave == REPEAT else p][i]
+        else:
+            # Only a pixel shuffle reads interleaved rows, where the phases are neighbours.
+            for i in range(count):
+                memcpy(target + i * columns, phases[0] + i * pitch, 4 * columns)
+
+
+cdef inline inlined _weave(Weave weave, const Job* job) noexcept nogil:
+    cdef Box box = share_box(job)
+    cdef i64 columns = job.step.window[X].stride, y
+    cdef i64 left = min(ceil_div(box.left, columns) * columns, box.right)
+    cdef i64 count = (box.right - left) // columns
     for y in range(box.top, box.bottom):
-        for x in range(box.left, min(box.right, box.left + columns)):
-            phase = y % rows * columns + x % columns
-            source = patch_of(
-                input_view(job, phase if weave == FROM_INPUTS else 0), y // rows, x // columns,
-                c * rows * columns + phase if weave == FROM_CHANNELS else c,
-            )
-            if weave == FROM_CHANNELS:
-                source.channel_stride *= rows * columns
-            _copy_spaced(
-                patch_of(job.out, y, x, c), columns, source,
-                ceil_div(box.right - x, columns), box.last_channel - c,
-            )
+        if not job.step.planar or not count or not 2 <= columns <= 4:
+            _weave_phases(weave, job, &box, y, box.left, box.right)
+            continue
+        _weave_phases(weave, job, &box, y, box.left, left)
+        if columns == 2:
+            _weave_lines(weave, 2, job, &box, y, left, count)
+        elif columns == 3:
+            _weave_lines(weave, 3, job, &box, y, left, count)
+        else:
+            _weave_lines(weave, 4, job, &box, y, left, count)
+        _weave_phases(weave, job, &box, y, left + count * columns, box.right)
 
 
 cdef inline outlined upsample_nearest(const Job* job) noexcept nogil:

@@ -2,7 +2,8 @@
 #
 # Output channels are cut into panels, and a panel's weights are [plane or tap][input][channel]. A
 # plane is a point of the Winograd tile, column by column.
-# Depthwise weights are panels of one vector with one input.
+# Depthwise weights are panels of one vector with one input. A folded panel is
+# [tap][pair of inputs][channel][input of the pair].
 from rowband.engine.kernels.transforms cimport point
 from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
 from rowband.engine.structs cimport i64, round_up
@@ -15,20 +16,21 @@ cdef struct Filters:
     i64 rows, columns
     i64 panel_channels, multiple  # a panel is padded with zeros to a multiple of channels
     i64 tile  # Winograd's outputs per side, or 0
+    i64 fold
 
 
 cdef inline void _copy_panel(
     const Filters* f, const float* weights, i64 channels, i64 width, float* packed
 ) noexcept nogil:
-    cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, tap, i, c
+    cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, fold = f.fold, tap, i, c
     cdef float* target
     for i in range(f.inputs):
         for tap in range(taps):
-            target = packed + (tap * f.inputs + i) * width
+            target = packed + (tap * f.inputs + i) // fold * width + i % fold
             for c in range(channels):
-                target[c] = weights[c * terms + i * taps + tap]
-            for c in range(channels, width):
-                target[c] = 0
+                target[c * fold] = weights[c * terms + i * taps + tap]
+            for c in range(channels, width // fold):
+                target[c * fold] = 0
 
 
 cdef inline void _filter_matrix(int points, int size, float* matrix) noexcept nogil:
@@ -95,7 +97,7 @@ cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
         first = 0
         while first < f.outputs:
             channels = min(f.panel_channels, f.outputs - first)
-            width = round_up(channels, f.multiple)
+            width = round_up(channels * f.fold, f.multiple)
             if f.tile == 0:
                 _copy_panel(f, weights, channels, width, packed)
             elif f.rows == 3:
@@ -103,5 +105,5 @@ cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
             else:
                 _transform_panel(5, f, weights, channels, width, packed)
             weights += channels * f.inputs * taps
-            packed += width * f.inputs * planes
+            packed += width * f.inputs // f.fold * planes
             first += channels

@@ -6,7 +6,7 @@ from rowband.engine cimport structs as s
 from rowband.engine.kernels.shares cimport Range, share_box
 from rowband.engine.simd cimport LANES, fmadd, inlined, load, maximum, outlined, splat, store, vec
 from rowband.engine.structs cimport (
-    Box, Job, Step, View, Window, X, Y, ceil_div, i64, input_step, input_view, pixel,
+    Box, Job, Step, View, Window, X, Y, ceil_div, floor_div, i64, input_step, input_view, pixel,
 )
 
 
@@ -29,6 +29,35 @@ cdef inline i64 _divisor(const Job* job, int axis, i64 output, Range inside) noe
     return 1 if job.step.mode == s.SUM else inside.last - inside.first
 
 
+cdef inline inlined _max_inside(
+    int size, const Job* job, const Box* box, i64 y, i64 left, i64 right
+) noexcept nogil:
+    """Some pixels of one row, whose square windows lie wholly in the image."""
+    cdef const Window* down = &job.step.window[Y]
+    cdef const Window* across = &job.step.window[X]
+    cdef const View* source = input_view(job, 0)
+    cdef const float* rows[3]
+    cdef float* target = pixel(job.out, y, left)
+    cdef i64 pitch = across.dilation * source.pixel_stride, target_pitch = job.out.pixel_stride
+    cdef i64 stride = across.stride * source.pixel_stride, x, c
+    cdef i64 first = box.first_channel, last = box.last_channel
+    cdef vec value
+    cdef int i
+    for i in range(size):
+        rows[i] = pixel(
+            source, y * down.stride - down.before + i * down.dilation,
+            left * across.stride - across.before,
+        )
+    for x in range(right - left):
+        c = first
+        while c < last:
+            value = load(rows[0] + x * stride + c)
+            for i in range(1, size * size):
+                value = maximum(value, load(rows[i // size] + x * stride + i % size * pitch + c))
+            store(target + x * target_pitch + c, value)
+            c += LANES
+
+
 cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
     cdef const Window* down = &job.step.window[Y]
     cdef const Window* across = &job.step.window[X]
@@ -40,9 +69,23 @@ cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
     cdef const float* start
     cdef float* target
     cdef vec total, value, divisor = splat(1)
+    cdef bint small = largest and down.size == across.size and 2 <= down.size <= 3
+    cdef i64 span = (across.size - 1) * across.dilation + 1
+    cdef i64 inside_left = max(box.left, ceil_div(across.before, across.stride))
+    cdef i64 inside_right = min(
+        box.right, floor_div(width + across.before - span, across.stride) + 1
+    )
     for y in range(box.top, box.bottom):
         rows = _taps_within(down, y, 0, height)
-        for x in range(box.left, box.right):
+        x = box.left
+        while x < box.right:
+            if small and inside_left <= x < inside_right and rows.last - rows.first == down.size:
+                if down.size == 2:
+                    _max_inside(2, job, &box, y, x, inside_right)
+                else:
+                    _max_inside(3, job, &box, y, x, inside_right)
+                x = inside_right
+                continue
             columns = _taps_within(across, x, 0, width)
             target = pixel(job.out, y, x)
             if not largest:
@@ -65,6 +108,7 @@ cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
                     total = value if largest else total + value
                 store(target + c, total if largest else total / divisor)
                 c += LANES
+            x += 1
 
 
 cdef inline outlined max_pool(const Job* job) noexcept nogil:

@@ -3,13 +3,17 @@
 # A site is what one accumulator row covers: one pixel when vectors run along the output channels
 # (`gemm_tiles`), or one vector of neighbouring pixels when they run along the width
 # (`planar_tiles`). Sites are reached through pointers, so a tile may span several rows.
-from rowband.engine.kernels.activations cimport clip
+#
+# A folded tile gives each output channel two lanes, which take the even and the odd terms. So
+# channels that fill only half of their last vector waste no arithmetic.
+from rowband.engine.kernels.activations cimport clip, leaky_relu
 from rowband.engine.kernels.epilogue cimport Bounds
+from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, outlined, prefetch_far, splat, store,
-    store_first, vec,
+    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, outlined, pair_sums, prefetch_far,
+    splat, splat_pair, store, store_first, vec,
 )
-from rowband.engine.structs cimport ceil_div, i64
+from rowband.engine.structs cimport Step, ceil_div, i64
 
 cdef enum:
     MOST_SITES = 8  # in a tile: each needs a general register for its pointer
@@ -29,10 +33,42 @@ cdef struct SiteBlock:
     i64 target_offset, channel_stride, channels
     const float* bias
     Bounds bounds
+    const Step* leaky  # a step with slopes to apply, or NULL
+    const float** residuals  # [site], or NULL
+
+
+cdef inline inlined _write_sites(
+    int sites, int vectors, const SiteBlock* b, i64 site, vec[4]* sums
+) noexcept nogil:
+    cdef vec w[4]
+    cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
+    cdef i64 last_lanes = b.channels - (vectors - 1) * LANES
+    cdef float* target
+    cdef int i, j
+    for j in range(vectors):
+        w[j] = load(b.bias + j * LANES)
+        for i in range(sites):
+            sums[i][j] = sums[i][j] + w[j]
+    if b.residuals != NULL:
+        for i in range(sites):
+            for j in range(vectors):
+                sums[i][j] = sums[i][j] + load(b.residuals[site + i] + b.target_offset + j * LANES)
+    if b.leaky != NULL:
+        for j in range(vectors):
+            w[j] = ramp_slopes(b.leaky, b.target_offset + j * LANES)
+            for i in range(sites):
+                sums[i][j] = leaky_relu(sums[i][j], w[j])
+    for i in range(sites):
+        target = b.targets[site + i] + b.target_offset
+        for j in range(vectors - 1):
+            store(target + j * LANES, clip(sums[i][j], low, high))
+        store_first(
+            target + (vectors - 1) * LANES, clip(sums[i][vectors - 1], low, high), last_lanes
+        )
 
 
 cdef inline inlined _gemm_tile(
-    int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead
+    int sites, int vectors, int fold, const SiteBlock* b, i64 site, i64 ahead
 ) noexcept nogil:
     cdef vec sums[MOST_SITES][4]
     cdef vec w[4]
@@ -46,6 +82,10 @@ cdef inline inlined _gemm_tile(
     for i in range(sites):
         for j in range(vectors):
             sums[i][j] = splat(0)
+    if b.last and b.residuals != NULL:
+        for i in range(sites):
+            for j in range(vectors):
+                prefetch_far(b.residuals[site + i] + b.target_offset + j * LANES)
     for row in range(b.kernel_rows):
         for i in range(sites):
             sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
@@ -59,7 +99,7 @@ cdef inline inlined _gemm_tile(
                 w[j] = load(weights + j * LANES)
             weights += vectors * LANES
             for i in range(sites):
-                x = splat(sources[i][offset])
+                x = splat(sources[i][offset]) if fold == 1 else splat_pair(sources[i] + offset)
                 for j in range(vectors):
                     sums[i][j] = fmadd(x, w[j], sums[i][j])
 
@@ -73,22 +113,14 @@ cdef inline inlined _gemm_tile(
             for j in range(vectors):
                 store(partial + (i * vectors + j) * LANES, sums[i][j])
         return
-    cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
-    cdef i64 last_lanes = b.channels - (vectors - 1) * LANES
-    cdef float* target
-    for j in range(vectors):
-        w[j] = load(b.bias + j * LANES)
-    for i in range(sites):
-        target = b.targets[site + i] + b.target_offset
-        for j in range(vectors):
-            x = clip(sums[i][j] + w[j], low, high)
-            if j < vectors - 1:
-                store(target + j * LANES, x)
-            else:
-                store_first(target + j * LANES, x, last_lanes)
+    if fold == 2:
+        for i in range(sites):
+            for j in range((vectors + 1) // 2):
+                sums[i][j] = pair_sums(sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)])
+    _write_sites(sites, (vectors + fold - 1) // fold, b, site, sums)
 
 
-cdef inline inlined _gemm_panel(int vectors, const SiteBlock* b) noexcept nogil:
+cdef inline inlined _gemm_panel(int vectors, int fold, const SiteBlock* b) noexcept nogil:
     cdef int most = min(<int>MOST_SITES, (REGISTERS - 1 - vectors) // vectors)
     cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
     cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
@@ -98,43 +130,62 @@ cdef inline inlined _gemm_panel(int vectors, const SiteBlock* b) noexcept nogil:
         ahead = (b.kernel_rows * b.terms * vectors + tile % vectors) * LANES
         sites = fewest + (tile < longer)
         if sites == most:
-            _gemm_tile(most, vectors, b, site, ahead)
+            _gemm_tile(most, vectors, fold, b, site, ahead)
         elif sites == most - 1:
-            _gemm_tile(most - 1, vectors, b, site, ahead)
+            _gemm_tile(most - 1, vectors, fold, b, site, ahead)
         elif sites == 6 and most > 7:
-            _gemm_tile(6, vectors, b, site, ahead)
+            _gemm_tile(6, vectors, fold, b, site, ahead)
         elif sites == 5 and most > 6:
-            _gemm_tile(5, vectors, b, site, ahead)
+            _gemm_tile(5, vectors, fold, b, site, ahead)
         elif sites == 4:
-            _gemm_tile(4, vectors, b, site, ahead)
+            _gemm_tile(4, vectors, fold, b, site, ahead)
         elif sites == 3:
-            _gemm_tile(3, vectors, b, site, ahead)
+            _gemm_tile(3, vectors, fold, b, site, ahead)
         elif sites == 2:
-            _gemm_tile(2, vectors, b, site, ahead)
+            _gemm_tile(2, vectors, fold, b, site, ahead)
         else:
-            _gemm_tile(1, vectors, b, site, ahead)
+            _gemm_tile(1, vectors, fold, b, site, ahead)
         site += sites
 
 
 # A function for each width, since the register allocator does badly in a larger one.
 cdef inline outlined _gemm_1(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(1, b)
+    _gemm_panel(1, 1, b)
 
 
 cdef inline outlined _gemm_2(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(2, b)
+    _gemm_panel(2, 1, b)
 
 
 cdef inline outlined _gemm_3(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(3, b)
+    _gemm_panel(3, 1, b)
 
 
 cdef inline outlined _gemm_4(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(4, b)
+    _gemm_panel(4, 1, b)
 
 
-cdef inline void gemm_tiles(const SiteBlock* b) noexcept nogil:
-    if b.channels <= LANES:
+cdef inline outlined _folded_1(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(1, 2, b)
+
+
+cdef inline outlined _folded_2(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(2, 2, b)
+
+
+cdef inline outlined _folded_3(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(3, 2, b)
+
+
+cdef inline void gemm_tiles(const SiteBlock* b, int fold) noexcept nogil:
+    if fold == 2:
+        if 2 * b.channels <= LANES:
+            _folded_1(b)
+        elif b.channels <= LANES or REGISTERS < 32:
+            _folded_2(b)
+        else:
+            _folded_3(b)
+    elif b.channels <= LANES:
         _gemm_1(b)
     elif b.channels <= 2 * LANES or REGISTERS < 32:
         _gemm_2(b)

@@ -12,6 +12,7 @@ from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
 from rowband.engine.kernels.lookahead cimport Lookahead, clear, expect
 from rowband.engine.kernels.plane_gemm cimport Planes, multiply_planes
+from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.repair cimport repair_pixel
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.transforms cimport gather, spread
@@ -111,9 +112,13 @@ cdef inline outlined _spread_block(const Block* b) noexcept nogil:
 
 
 cdef inline inlined _gather_tile(
-    int points, int size, bint whole, const Block* b, i64 tile, Bounds bounds, vec* total
+    int points, int size, bint whole, bint ramped, const Block* b, i64 tile, Bounds bounds,
+    vec* total,
 ) noexcept nogil:
-    """Write one tile's outputs. Their sum before the clip goes to `total`."""
+    """Write one tile's outputs. Their sum before the epilogue goes to `total`.
+
+    A whole tile may be `ramped`: it then gets all of its epilogue here.
+    """
     cdef const Job* job = b.job
     cdef const float* bias = job.step.bias + b.first_output
     cdef const float* products
@@ -124,7 +129,12 @@ cdef inline inlined _gather_tile(
     cdef vec result[6]
     cdef vec half[6][8]
     cdef vec low = splat(bounds.low), high = splat(bounds.high), check = splat(0), row_check, shift
+    cdef vec slopes = splat(1), nothing = splat(-0.0)
     cdef float* target
+    cdef const View* added = input_view(job, job.step.input_count - 1)
+    cdef const float* added_rows[6]
+    cdef const float* residual
+    cdef i64 adding = job.step.has_residual
     cdef i64 dilation = job.step.window[X].dilation, pitch = job.out.pixel_stride * dilation
     cdef i64 plane = b.planes.product_pitch, width = b.planes.vectors * LANES, c = 0, y
     cdef Corner corner = b.corners[tile]
@@ -134,6 +144,10 @@ cdef inline inlined _gather_tile(
         rows[i] = pixel(job.out, y, corner.x) + b.first_output
         row_inside[i] = job.top <= y < job.bottom
         column_inside[i] = job.left <= corner.x + i * dilation < job.right
+        added_rows[i] = <const float*>&nothing
+        if ramped and adding:
+            added_rows[i] = pixel(added, y, corner.x) + b.first_output
+    cdef i64 added_pitch = adding * added.pixel_stride * dilation
     while c < width:
         products = b.planes.products + tile * width + c
         for i in range(points):
@@ -144,13 +158,18 @@ cdef inline inlined _gather_tile(
             for j in range(size):
                 half[j][i] = result[j]
         shift = load(bias + c)
+        if ramped:
+            slopes = ramp_slopes(job.step, b.first_output + c)
         for i in range(size):
             gather(points, size, half[i], result)
-            row_check, target = result[0], rows[i] + c
+            row_check, target, residual = result[0], rows[i] + c, added_rows[i] + adding * c
             for j in range(size):
                 if j > 0:
                     row_check = row_check + result[j]
-                if whole or row_inside[i] and column_inside[j]:
+                if ramped:
+                    store(target, ramp(result[j] + shift + load(residual), slopes, low, high))
+                    residual = bump(residual, added_pitch)
+                elif whole or row_inside[i] and column_inside[j]:
                     store(target, clip(result[j] + shift, low, high))
                 target = bump(target, pitch)
             check = check + row_check
@@ -188,6 +207,7 @@ cdef inline inlined _gather_tiles(int points, int size, const Block* b) noexcept
     cdef i64 row_step = job.step.window[Y].dilation, column_step = job.step.window[X].dilation
     cdef i64 last_y = job.bottom - (size - 1) * row_step
     cdef i64 last_x = job.right - (size - 1) * column_step
+    cdef bint ramped = needs_finish(job.step) and is_ramp(job.step)
     cdef Bounds bounds
     cdef Corner corner
     cdef Box box
@@ -197,13 +217,18 @@ cdef inline inlined _gather_tiles(int points, int size, const Block* b) noexcept
     for tile in range(b.planes.tiles):
         corner = b.corners[tile]
         whole = job.top <= corner.y < last_y and job.left <= corner.x < last_x
+        if whole and ramped:
+            bounds.low, bounds.high = job.step.activation.low, job.step.activation.high
+            _gather_tile(points, size, True, True, b, tile, bounds, &total)
+            if not any_nan(total - total):
+                continue
         bounds = register_clip(job.step)
         spoilt = False
         while True:
             if whole:
-                _gather_tile(points, size, True, b, tile, bounds, &total)
+                _gather_tile(points, size, True, False, b, tile, bounds, &total)
             else:
-                _gather_tile(points, size, False, b, tile, bounds, &total)
+                _gather_tile(points, size, False, False, b, tile, bounds, &total)
             if spoilt or not any_nan(total - total):
                 break
             # The clip may have hidden an infinity: write the tile again without it.

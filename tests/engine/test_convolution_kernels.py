@@ -6,11 +6,11 @@ import reference
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close, assert_same_bits
-from scaffold import noise, only_kernel, other_plans
+from scaffold import conv, noise, only_kernel, other_plans
 
 import rowband as rb
 
-DIRECT = [("gemm", 0, None), ("planar", 0, None), ("depthwise", 0, None), ("stencil", 0, None)]
+DIRECT = [(name, 0, None) for name in ("gemm", "planar", "folded", "depthwise", "stencil")]
 WINOGRAD = [("winograd", *pair) for pair in ((2, 3), (4, 3), (6, 3), (2, 5), (4, 5))]
 CHANNELS = st.sampled_from([1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 24, 32, 33, 48, 64, 65, 80])
 
@@ -27,6 +27,9 @@ def problems(draw, kernel, size):
     elif kernel == "stencil":
         groups, inputs, outputs = inputs, 1, draw(st.integers(1, 3))
         stride = draw(st.sampled_from([(1, 1), (2, 2), (3, 1), (1, 2)]))
+    elif kernel == "folded":
+        lanes = rb.Machine.detect().vectors.lanes
+        inputs, outputs = inputs + inputs % 2, outputs // lanes * lanes + two(1, lanes // 2)[0]
     elif kernel == "planar":
         stride = stride[0], min(stride[1], 2)
     elif kernel == "winograd":
@@ -72,6 +75,21 @@ def test_direct_kernels_are_exact_on_small_integers(kernel, tile, size, data):
     with only_kernel(kernel, tile):
         y = rb.conv2d(x, weight, bias, **options)
     np.testing.assert_array_equal(y, np.rint(reference.conv2d(x, weight, bias, **options)))
+
+
+@pytest.mark.parametrize(("kernel", "tile", "size"), DIRECT[:3] + WINOGRAD)
+@pytest.mark.parametrize("activation", [None, "relu", "prelu", "hard_swish"])
+def test_a_fused_residual_and_activation_give_the_bits_of_separate_steps(
+    kernel, tile, size, activation
+):
+    x, other = noise(2, 34, 19, 23), noise(2, 82, 19, 23)
+    x[1, 3, 9, 9] = np.inf
+    function = rb.PReLU(noise(82)) if activation == "prelu" else activation or rb.Clip()
+    with only_kernel(kernel, tile):
+        layer, last = conv(34, 82, size or 3), rb.Activation(function)
+        inputs = [rb.Input(), rb.Input()]
+        fused = rb.Model(inputs, last(layer(inputs[0]) + inputs[1]))
+        np.testing.assert_array_equal(fused([x, other]), last(layer(x) + other))
 
 
 @pytest.mark.parametrize(("channels", "size"), [(1, 101), (2048, 3), (20000, 1)])

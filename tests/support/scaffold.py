@@ -76,7 +76,8 @@ def only_kernel(kernel, tile=0):
     offered = kernels.convolution_options
 
     def options(step, isa):
-        return [s for s in offered(step, isa) if (s.kernel, s.method.tile) == (kernel, tile)]
+        named = {s: "folded" if s.method.fold == 2 else s.kernel for s in offered(step, isa)}
+        return [s for s, name in named.items() if (name, s.method.tile) == (kernel, tile)]
 
     planning.make_plan.cache_clear()
     try:
