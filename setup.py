@@ -16,7 +16,7 @@ RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program"]
 # because the kernels spell out each fused multiply-add: no bit depends on the optimiser.
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wno-attributes"]
 # Lets GCC unroll a whole register tile. Clang does so unasked, and ignores this.
-FLAGS += ["--param=max-completely-peeled-insns=4000"]
+FLAGS += ["--param=max-completely-peeled-insns=4000", "-Wno-unused-command-line-argument"]
 X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],

@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -6,6 +7,9 @@ from rowband.engine.kernel_set import kernels
 
 for variable in ("ROWBAND_COSTS", "ROWBAND_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.pop(variable, None)
+
+# A shell's background job ignores Ctrl-C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # ROWBAND_TEST_EXAMPLES lengthens the property tests for a soak.
 settings.register_profile(

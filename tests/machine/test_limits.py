@@ -48,8 +48,8 @@ def test_a_bad_profile_is_explained(tmp_path, old, new, message):
         rb.Machine.load(tmp_path / "m.json")
 
 
-def test_an_isa_that_cannot_run_is_refused_at_import():
-    assert "ROWBAND_ISA='sve'" in run_python("", succeed=False, ROWBAND_ISA="sve")
+def test_an_isa_that_cannot_run_is_refused_at_first_use():
+    assert "ROWBAND_ISA='sve'" in run_python("rb.conv2d", succeed=False, ROWBAND_ISA="sve")
 
 
 @pytest.mark.parametrize(
