@@ -160,6 +160,18 @@ class _Lowering:
         fusable = step.kernel in ("conv", "elementwise") and step.activation is None
         return fusable and self.uses[node] == 1
 
+    def _activate(self, step: Step, node: int, **fields: Any) -> int:
+        host = self.steps[self.step_of[node]]
+        if host.kernel == "weave" and self.uses[node] == 1:
+            phases = [self.steps[source] for source, _ in host.inputs]
+            if phases[0].activation is None:
+                inputs = (
+                    Operand(self._add(phase._replace(**fields)), reaches)
+                    for phase, (_, reaches) in zip(phases, host.inputs, strict=True)
+                )
+                return self._add(host._replace(inputs=tuple(inputs)))
+        return self._add((host if self._is_open(node) else step)._replace(**fields))
+
     def _arithmetic(self, step: Step, nodes: Sequence[int], mode: str) -> int:
         first, second = (self.step_of[node] for node in nodes)
         if self.steps[first].shape != self.steps[second].shape:
@@ -233,8 +245,7 @@ class _Lowering:
             case ops.Affine():
                 return self._add(step._replace(weights_node=index))
             case ops.Activate(activation):
-                host = self.steps[sources[0]] if self._is_open(nodes[0]) else step
-                return self._add(host._replace(activation=activation, activation_node=index))
+                return self._activate(step, nodes[0], activation=activation, activation_node=index)
         raise AssertionError(f"no lowering for {op}")
 
 

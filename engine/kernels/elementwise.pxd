@@ -74,6 +74,10 @@ cdef inline outlined combine(const Job* job) noexcept nogil:
         row.top, row.bottom = y, y + 1
         if job.step.planar:
             _combine_row(job.step.mode, True, job, &row)
+        elif job.step.mode == s.ADD:
+            _combine_row(s.ADD, False, job, &row)
+        elif job.step.mode == s.MULTIPLY:
+            _combine_row(s.MULTIPLY, False, job, &row)
         else:
             _combine_row(job.step.mode, False, job, &row)
         finish(job, &row)

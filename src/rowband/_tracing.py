@@ -26,7 +26,10 @@ def in_order(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor
         if expanded:
             ordered[tensor] = None
         else:
-            pending += [(tensor, True), *((source, False) for source in reversed(tensor._inputs))]
+            # An image is enlarged just before it is read, so that a cut stores the small one.
+            small = (s._inputs[0] if isinstance(s._op, ops.Upsample) else s for s in tensor._inputs)
+            sources = reversed([*small, *tensor._inputs])
+            pending += [(tensor, True), *((source, False) for source in sources)]
     return list(ordered)
 
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from rowband._onnx.arithmetic import BINARY, across, activate, formula
+from rowband._onnx.arithmetic import BINARY, across, activate, add, formula, multiply
 from rowband._onnx.movement import concatenate, sliced, take
 from rowband._onnx.nodes import Array
 from rowband._onnx.values import FLOAT32, Value, scalar
@@ -100,6 +100,16 @@ def _layer_norm(value: Value) -> Value | None:
     return across(x, "standardise", axes[0], epsilon)
 
 
+def _gated_residual(value: Value) -> Value | None:
+    """x + x * gate passes over x once as x * (1 + gate), if the gate is the smaller."""
+    for x, product in (value.inputs, value.inputs[::-1]):
+        if product.op == "multiply" and x in product.inputs and x.shape == value.shape:
+            gate = product.inputs[product.inputs[0] is x]
+            if gate.size < x.size:
+                return multiply(x, add(gate, 1))
+    return None
+
+
 def _shuffle(value: Value) -> Value | None:
     """An image that is reshaped, transposed and reshaped into an image."""
     moved = value.inputs[0]
@@ -138,6 +148,8 @@ def fused(value: Value) -> Value | None:
         return None
     if value.op == "reshape":
         return _shuffle(value)
+    if value.op == "add":
+        return _gated_residual(value)
     if value.op == "divide":
         return _layer_norm(value) or _gated_activation(value)
     return _gated_activation(value) if value.op == "multiply" else None
