@@ -88,7 +88,10 @@ def check_limits(resnet: Case, srvgg: Case) -> None:
     out = np.ones(plan.output_shape, np.float32)
     growth = peak_growth_bytes(lambda: model(x, memory_limit=SRVGG_LIMIT_BYTES, out=out))
     # A first call also reorders the weights, which are not workspace.
-    rows = {"planned workspace": plan.workspace_bytes, "resident growth": growth - plan.weight_bytes}
+    rows = {
+        "planned workspace": plan.workspace_bytes,
+        "resident growth": growth - plan.weight_bytes,
+    }
     for name, size in rows.items():
         target = f"{format_bytes(SRVGG_LIMIT_BYTES)}: {verdict(size <= SRVGG_LIMIT_BYTES)}"
         print_row([f"SRVGG on 720p, {name}", format_bytes(size), target])

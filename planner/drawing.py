@@ -61,6 +61,8 @@ def _memory(plan: Summary, y: float) -> Iterator[str]:
 
 def _map_size(stage: Summary) -> tuple[float, float]:
     """Width and height, in the proportions of the stage's largest image."""
+    if stage.get("whole"):
+        return 0, 0
     _, rows, columns = max((layer["shape"] for layer in stage["layers"]), key=lambda s: s[1] * s[2])
     zoom = min(_MAP_SIDE / max(rows, columns), 4)
     return max(columns * zoom, 24), max(rows * zoom, 24)
@@ -68,6 +70,8 @@ def _map_size(stage: Summary) -> tuple[float, float]:
 
 def _band_map(stage: Summary, x: float, y: float) -> Iterator[str]:
     """The stage's image, tinted by thread and ruled by strip and band, with one band marked."""
+    if stage.get("whole"):
+        return
     rows, columns = stage["extent"]
     width, height = _map_size(stage)
     band, strip = height * stage["band_rows"] / rows, width * stage["strip_columns"] / columns

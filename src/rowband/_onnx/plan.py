@@ -123,7 +123,7 @@ class PartsPlan(Plan):
         if not isinstance(plan, Plan):
             raise TypeError(f"plan must come from plan(), not be {type(plan).__name__}")
         shapes = {name: value.shape for name, value in parts.inputs.items()}
-        if plan.input_shapes != shapes:
+        if list(plan.input_shapes.values()) != list(shapes.values()):
             raise GeometryError(f"the plan is for input {plan.input_shapes}, not for {shapes}")
         if not isinstance(plan, cls) or _outline(plan._parts) != _outline(parts):
             raise GeometryError(

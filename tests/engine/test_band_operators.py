@@ -1,0 +1,85 @@
+"""The operators that only loaded models reach, around the vector's edges and in both layouts."""
+
+import numpy as np
+import pytest
+from reference import assert_close, assert_same_bits
+from scaffold import conv, noise, other_plans
+from scipy import special
+
+import rowband as rb
+from rowband.engine.weights import Parameters
+from rowband.planner import ops
+from rowband.planner.geometry import Reach
+
+
+def applied(op, parameters=None):
+    return lambda x: rb.Tensor("tested", op, [x], parameters)
+
+
+def activation(kind, slope=0.0):
+    return applied(ops.Activate(ops.Activation(kind, kind, slope=slope)))
+
+
+def with_own(mode, other):
+    return lambda x: rb.Tensor(mode, ops.Arithmetic(mode), [other(x), x])
+
+
+def select(x):
+    places = np.int32([*range(x.channels - 1, -1, -2), 0])
+    return applied(ops.Select(x.channels, len(places)), Parameters(places=places))(x)
+
+
+def resample(x):
+    """From 35x40 to 14x80: the mean of two rows, and each column twice."""
+    rows = (np.arange(14) * 5 // 2)[:, None] + [0, 1]
+    places = np.int32([*rows.flat, *np.arange(80) // 2])
+    op = ops.Resample((35, 40), (14, 80), (2, 1), (Reach(5, 2, 0, 2), Reach(1, 2)))
+    return applied(op, Parameters(np.float32([0.5] * 28 + [1] * 80), places=places))(x)
+
+
+def resampled(x):
+    rows = np.arange(14) * 5 // 2
+    return (x[:, :, rows] + x[:, :, rows + 1]).repeat(2, 3) / 2
+
+
+def standardised(x):
+    return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1)
+
+
+GLOBAL_MAX = applied(ops.GlobalMax())
+CASES = {
+    "mish": (activation("mish"), lambda x: x * np.tanh(np.logaddexp(0, x))),
+    "elu": (activation("elu", 0.5), lambda x: np.where(x < 0, np.expm1(x) / 2, x)),
+    "exp": (activation("exp"), np.exp),
+    "erf": (activation("erf"), special.erf),
+    "softplus": (activation("softplus"), lambda x: np.logaddexp(0, x)),
+    "root": (lambda x: activation("sqrt")(activation("square")(x)), abs),
+    "log": (lambda x: activation("log")(activation("abs")(x)), lambda x: np.log(abs(x))),
+    "power": (activation("power", 3), lambda x: x**3),
+    "divide": (with_own("divide", activation("exp")), lambda x: np.exp(x) / x),
+    "vector over": (with_own("divide", GLOBAL_MAX), lambda x: x.max((2, 3), keepdims=True) / x),
+    "maximum": (with_own("maximum", activation("square")), lambda x: np.maximum(x * x, x)),
+    "minimum": (with_own("minimum", activation("square")), lambda x: np.minimum(x * x, x)),
+    "sum": (applied(ops.Across("sum")), lambda x: x.sum(1, keepdims=True)),
+    "largest": (applied(ops.Across("maximum")), lambda x: x.max(1, keepdims=True)),
+    "softmax": (applied(ops.Across("softmax")), lambda x: special.softmax(x, 1)),
+    "log softmax": (applied(ops.Across("log_softmax")), lambda x: special.log_softmax(x, 1)),
+    "standardise": (applied(ops.Across("standardise", 0.1)), standardised),
+    "select": (select, lambda x: np.concatenate([x[:, ::-2], x[:, :1]], 1)),
+    "resample": (resample, resampled),
+}
+
+
+@pytest.mark.parametrize("channels", [3, 37])
+@pytest.mark.parametrize("name", CASES)
+def test_against_float64(name, channels):
+    (build, expected), x = CASES[name], noise(2, channels, 35, 40)
+    source = rb.Input(channels)
+    # A pool hands its rows on interleaved, and an input's are planar.
+    for first in (source, rb.MaxPool2d(1)(source)):
+        tested = build(first)
+        net = rb.Model(source, [tested, conv(tested.channels, 16, 1)(tested)])
+        y, _ = net(x)
+        assert_close(y, expected(x.astype(float)), 2e-6)
+        for plan in other_plans(net, x.shape, 2):
+            assert_same_bits(net(x, plan=plan)[0], y)
