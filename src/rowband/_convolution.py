@@ -19,7 +19,7 @@ _ALGORITHMS = ("auto", "direct")
 _PADDING_MODES = ("zeros", "reflect", "replicate")
 
 # A transposed convolution is one plain convolution for each phase of its stride.
-_MOST_PHASES = 1024
+MOST_PHASES = 1024
 
 
 def _checked_weight(label: str, weight: ArrayLike, groups: Any, axes: str) -> tuple[Any, int]:
@@ -158,8 +158,8 @@ class ConvTranspose2d(_Filter):
             raise GeometryError(
                 f"{label}: output_padding={extra} must be less than the stride or the dilation"
             )
-        if windows[0].stride * windows[1].stride > _MOST_PHASES:
-            raise GeometryError(f"{label}: stride={stride} must multiply to at most {_MOST_PHASES}")
+        if windows[0].stride * windows[1].stride > MOST_PHASES:
+            raise GeometryError(f"{label}: stride={stride} must multiply to at most {MOST_PHASES}")
         resolved = resolve(activation, label)
         rows, columns = (w._replace(after=w.after - n) for w, n in zip(windows, extra, strict=True))
         op = ops.ConvTranspose(

@@ -16,6 +16,8 @@ from rowband._onnx.operators import OPERATORS
 
 # Their expected results are rounded to 16 bits, which we widen.
 NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
+# It counts taps beyond the padding, which ONNX Runtime does not either.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 EXCEPTIONS = re.compile(
     r"in 3-D|output Indices|tensors of type|with to=|of (sequence|optional) type|training mode"
     r"|older than 11"
@@ -31,7 +33,7 @@ def cases():
     for case in every:
         graph = case.model.graph
         types = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
-        if len(graph.node) == 1 and not types & NARROW:
+        if len(graph.node) == 1 and not types & NARROW and case.name != DISPUTED:
             by_operator[graph.node[0].op_type].append(case)
     return by_operator
 

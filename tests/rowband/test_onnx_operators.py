@@ -160,6 +160,11 @@ def layer_norm(d, x):
     return d("Div", centred, d("Sqrt", d("Add", variance, 1e-5)))
 
 
+def group_norm(d, x):
+    groups = d("InstanceNormalization", d("Reshape", x, [0, 2, -1]), [1.0, -2.0], [0.5, 0.0])
+    return d("Reshape", groups, d("Shape", x))
+
+
 def shuffled(blocks, order, shape):
     return lambda d, x: d("Reshape", d("Transpose", d("Reshape", x, blocks), perm=order), shape)
 
@@ -167,6 +172,8 @@ def shuffled(blocks, order, shape):
 @pytest.mark.parametrize(
     ("spelling", "last"),
     [
+        (group_norm, "scale"),
+        (lambda d, x: d("GroupNormalization", x, noise(4), noise(4), num_groups=4), "scale"),
         (layer_norm, "standardise of channels"),
         (shuffled([1, 2, 4, 12, 14], [0, 2, 1, 3, 4], [1, 8, 12, 14]), "select"),
         (shuffled([1, 2, 2, 2, 12, 14], [0, 1, 4, 2, 5, 3], [1, 2, 24, 28]), "shuffle"),

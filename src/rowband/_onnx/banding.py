@@ -30,6 +30,7 @@ from rowband._onnx.axes import (
 from rowband._onnx.images import Door, Image
 from rowband._onnx.movement import expand
 from rowband._onnx.nodes import Array
+from rowband._onnx.pipelines import Store
 from rowband._onnx.values import FLOAT32, Value, in_order, scalar
 from rowband.engine.weights import Parameters, UserActivation
 from rowband.planner import ops
@@ -102,7 +103,8 @@ def _per_channel(value: Value, axes: Axes) -> Array | None:
 
 
 class Banding:
-    def __init__(self, outputs: Sequence[Value]) -> None:
+    def __init__(self, outputs: Sequence[Value], store: Store) -> None:
+        self._store = store
         order = in_order(outputs, lambda value: value.inputs)
         self.placed: dict[Value, Placed] = {}
         self._uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
@@ -241,8 +243,8 @@ class Banding:
         assert matrix is not None
         depth, columns = matrix.shape
         op = ops.Conv(depth, columns, 1, (Window(), Window()), None, "auto", False, "zeros")
-        weight = np.ascontiguousarray(matrix.T)[:, :, None, None]
-        return Placed(image.then(value.name, op, Parameters(weight)), axes)
+        weight = self._store.shared(value.name, [matrix], lambda: np.ascontiguousarray(matrix.T))
+        return Placed(image.then(value.name, op, Parameters(weight[:, :, None, None])), axes)
 
     def _place(self, value: Value) -> Placed | None:
         x = value.inputs[0]

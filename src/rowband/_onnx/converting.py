@@ -15,7 +15,6 @@ MOST_DEPTH = 16
 
 _DOMAINS = ("", "ai.onnx")
 _QUANTISED = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
-_WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 
 
 def _text(value: str | bytes) -> str:
@@ -106,8 +105,8 @@ class _Conversion:
         ):
             raise FormatError(f"node {name!r} ({op}) has the wrong number of inputs or outputs")
         attributes = self._attributes(proto, name, schema, scope)
-        if op in _WINDOWED:
-            weight = constants.get(inputs[-1] if len(inputs) < 3 else inputs[1])
+        if op in ("Conv", "ConvTranspose"):
+            weight = constants.get(inputs[1])
             axes = max(len(attributes.get(key, ())) for key in ("kernel_shape", "strides"))
             axes = max(axes, 0 if weight is None else weight.ndim - 2)
             if axes > 2:

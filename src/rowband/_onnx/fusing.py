@@ -1,15 +1,29 @@
-"""Recognising what exporters spell out: activations, layer norm and shuffles."""
+"""Recognising what exporters spell out: activations, normalisations and shuffles."""
 
 import itertools
 
 import numpy as np
 
-from rowband._onnx.arithmetic import BINARY, across, activate, add, formula, multiply
+from rowband._onnx.arithmetic import (
+    BINARY,
+    across,
+    activate,
+    add,
+    binary,
+    divide,
+    formula,
+    multiply,
+    padded,
+    reduce,
+    subtract,
+)
 from rowband._onnx.movement import concatenate, sliced, take
 from rowband._onnx.nodes import Array
-from rowband._onnx.values import FLOAT32, Value, scalar
+from rowband._onnx.ops_windows import convolved
+from rowband._onnx.values import FLOAT32, Value, constant, known, scalar
 from rowband.engine.weights import Parameters
 from rowband.planner import ops
+from rowband.planner.geometry import Window
 
 _GATED = [
     *(ops.Activation(kind, kind) for kind in ("silu", "gelu", "gelu_tanh", "mish")),
@@ -110,6 +124,35 @@ def _gated_residual(value: Value) -> Value | None:
     return None
 
 
+def _group_norm(value: Value) -> Value | None:
+    """Groups are standardised as rows of a reshaped image. On bands, each channel's mean is
+    averaged over its group instead."""
+    rows, steps = value.inputs[0], []
+    while rows.op in ("add", "multiply") and rows.inputs[1].data is not None:
+        steps.append(rows)
+        rows = rows.inputs[0]
+    x = _input_of(_input_of(rows, "across", "standardise"), "reshape")
+    if x is None or x.shape != value.shape or x.rank not in (3, 4) or rows.rank != 3:
+        return None
+    (images, groups, _), channels, ones = rows.shape, x.shape[1], (1,) * (x.rank - 2)
+    if rows.details[1] != 2 or images != x.shape[0] or channels % groups:
+        return None
+    if any(padded(step.inputs[1].shape, 3) not in ((1, 1, 1), (1, groups, 1)) for step in steps):
+        return None
+    size = channels // groups
+    averaging = np.full((channels, size, 1, 1), 1 / size, FLOAT32)
+
+    def mean(image: Value) -> Value:
+        return convolved(reduce(image, "mean", range(2, x.rank)), averaging, (Window(), Window()))
+
+    y = subtract(x, mean(x))
+    y = divide(y, activate(add(mean(activate(y, "square")), rows.details[2]), "sqrt"))
+    for step in reversed(steps):
+        numbers = np.broadcast_to(known(step.inputs[1]).ravel(), groups).repeat(size)
+        y = binary(step.op, y, constant(numbers.reshape(-1, *ones)))
+    return y
+
+
 def _shuffle(value: Value) -> Value | None:
     """An image that is reshaped, transposed and reshaped into an image."""
     moved = value.inputs[0]
@@ -147,7 +190,7 @@ def fused(value: Value) -> Value | None:
     if value.dtype != FLOAT32:
         return None
     if value.op == "reshape":
-        return _shuffle(value)
+        return _shuffle(value) or _group_norm(value)
     if value.op == "add":
         return _gated_residual(value)
     if value.op == "divide":

@@ -6,6 +6,7 @@ from rowband._onnx import (  # noqa: F401
     ops_recurrent,
     ops_reducing,
     ops_resizing,
+    ops_sampling,
     ops_shaping,
     ops_windows,
 )

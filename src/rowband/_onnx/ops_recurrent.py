@@ -27,30 +27,28 @@ class Cell(NamedTuple):
     """The inputs are x, then the states if any is given, then the lengths if they are given."""
 
     kind: type[Recurrent]
-    weights: dict[str, Array]
+    weights: tuple[Array | None, ...]  # W, R, B and P
     options: dict[str, Any]
     has_lengths: bool
+
+    def layer(self) -> Recurrent:
+        def ordered(stack: Array, order: Sequence[int]) -> Array:
+            return stack.reshape(len(order), -1, *stack.shape[1:])[order].reshape(stack.shape)
+
+        (w, r, b, p), gates, named = self.weights, _GATES[self.kind], dict[str, Array]()
+        assert w is not None and r is not None
+        for way, suffix in zip(range(len(w)), ("_l0", "_l0_reverse"), strict=False):
+            stacks = {"weight_ih": w[way], "weight_hh": r[way]}
+            if b is not None:
+                stacks["bias_ih"], stacks["bias_hh"] = b[way].reshape(2, -1)
+            named |= {name + suffix: ordered(stack, gates) for name, stack in stacks.items()}
+            if p is not None:
+                named[f"weight_peephole{suffix}"] = ordered(p[way], _PEEPHOLES)
+        return self.kind.from_state_dict(named, **self.options)
 
 
 def _each_way(*names: str) -> list[tuple[str, ...]]:
     return [spelled * ways for ways in (1, 2) for spelled in (names, tuple(map(str.lower, names)))]
-
-
-def _state_dict(
-    gates: Sequence[int], w: Value, r: Value, b: Value | None, p: Value | None
-) -> dict[str, Array]:
-    def ordered(stacked: Array, order: Sequence[int]) -> Array:
-        return stacked.reshape(len(order), -1, *stacked.shape[1:])[order].reshape(stacked.shape)
-
-    weights: dict[str, Array] = {}
-    for way, suffix in zip(range(w.shape[0]), ("_l0", "_l0_reverse"), strict=False):
-        stacks = {"weight_ih": known(w)[way], "weight_hh": known(r)[way]}
-        if b is not None:
-            stacks["bias_ih"], stacks["bias_hh"] = known(b)[way].reshape(2, -1)
-        weights |= {name + suffix: ordered(stack, gates) for name, stack in stacks.items()}
-        if p is not None:
-            weights[f"weight_peephole{suffix}"] = ordered(known(p)[way], _PEEPHOLES)
-    return weights
 
 
 def _recur(
@@ -70,6 +68,9 @@ def _recur(
     rows, state = len(_GATES[kind]) * hidden, (ways, samples, hidden)
     if (w.shape, r.shape) != ((ways, rows, features), (ways, rows, hidden)):
         raise GeometryError(f"W {w.shape} and R {r.shape} do not suit a {direction} X {x.shape}")
+    for name, each, size in zip("BP", weights[2:], (2 * rows, 3 * hidden), strict=True):
+        if each and each.shape != (ways, size):
+            raise GeometryError(f"{name} has shape {each.shape}, not {(ways, size)}")
     zeros = constant(np.broadcast_to(np.float32(0), state))
     states = [transpose(cast(first, FLOAT32), swap) if first else zeros for first in firsts]
     if any(each.shape != state for each in states):
@@ -79,7 +80,9 @@ def _recur(
     given = any(each.data is None or each.data.any() for each in states)
     inputs = x, *states * given, *filter(None, [lengths])
     options["reverse"] = direction == "reverse"
-    cell = Cell(kind, _state_dict(_GATES[kind], *weights), options, lengths is not None)
+    cell = Cell(
+        kind, tuple(known(each) if each else None for each in weights), options, lengths is not None
+    )
     shapes = [(steps, samples, ways * hidden), *[state] * len(firsts)]
     results = Value("recurrent", inputs, (sum(map(math.prod, shapes)),), FLOAT32, details=cell)
     y, *lasts = (Value("item", (results,), s, FLOAT32, itemgetter(i)) for i, s in enumerate(shapes))

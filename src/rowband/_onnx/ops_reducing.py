@@ -21,7 +21,7 @@ from rowband._onnx.arithmetic import (
 )
 from rowband._onnx.movement import pad, reshape, sliced, squeeze, transpose, unsqueeze
 from rowband._onnx.registry import operator
-from rowband._onnx.values import FLOAT32, Value, integers, whole
+from rowband._onnx.values import FLOAT32, Sizes, Value, integers, whole
 from rowband.machine.errors import GeometryError
 
 _Reduction = Callable[[Value, Sequence[int]], Value]
@@ -206,3 +206,26 @@ def _gemm(
     y = _product(_flipped(a) if transA else a, _flipped(b) if transB else b)
     y = y if alpha == 1 else multiply(y, alpha)
     return y if c is None or not beta else add(y, multiply(c, beta))
+
+
+@operator("Einsum")
+def _einsum(*inputs: Value, equation: str) -> Value:
+    terms, arrow, result = equation.replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, Sizes] = {}
+    for term, x in zip(terms.split(","), inputs, strict=True):
+        rest = x.shape
+        for letter in term:
+            count = x.rank - len(term) + 1 if letter == "." else 1
+            sizes[letter], rest = broadcast([sizes.get(letter, ()), rest[:count]]), rest[count:]
+    if not arrow:
+        result = "".join(c for c in sorted(sizes) if c == "." or terms.count(c) == 1)
+    # On one element of each, NumPy checks the equation.
+    np.einsum(equation, *(np.zeros((1,) * x.rank) for x in inputs))
+    shape = (size for letter in result for size in sizes.get(letter, ()))
+
+    def function(*arrays: Any) -> Any:
+        return np.array(np.einsum(equation, *arrays, optimize=True), order="C")
+
+    y = whole("einsum", function, inputs, shape, inputs[0].dtype)
+    y.scratch_bytes += sum(x.size_bytes for x in inputs)
+    return y

@@ -58,18 +58,18 @@ def _centres(placing: str, given: int, made: int, scale: float, roi: Any) -> Any
     return offset + (index + 0.5) / scale - 0.5
 
 
+def cubic_factors(gap: Array, a: float) -> Any:
+    near, far = ((a + 2) * gap - a - 3) * gap**2 + 1, a * (((gap - 5) * gap + 8) * gap - 4)
+    return np.where(gap <= 1, near, far * (gap < 2))
+
+
 def _blending(
     centres: Array, given: int, cubic: float | None, stretch: float, exclude_outside: bool
 ) -> Table:
     half = math.ceil((1 if cubic is None else 2) * stretch)
     places = np.floor(centres)[:, None] + np.arange(1 - half, half + 1)
     gap = abs(places - centres[:, None]) / stretch
-    if cubic is None:
-        factors = np.maximum(1 - gap, 0)
-    else:
-        near = ((cubic + 2) * gap - cubic - 3) * gap**2 + 1
-        far = cubic * (((gap - 5) * gap + 8) * gap - 4)
-        factors = np.where(gap <= 1, near, far * (gap < 2))
+    factors = np.maximum(1 - gap, 0) if cubic is None else cubic_factors(gap, cubic)
     if exclude_outside:
         factors *= (places >= 0) & (places < given)
     totals = factors.sum(1, keepdims=True)

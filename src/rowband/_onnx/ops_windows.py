@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from rowband._arguments import whole
+from rowband._convolution import MOST_PHASES
 from rowband._onnx.arithmetic import cast
-from rowband._onnx.movement import squeeze, unsqueeze
+from rowband._onnx.movement import reshape, squeeze, unsqueeze
+from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
 from rowband._onnx.values import FLOAT32, Sizes, Value, known
 from rowband.engine.weights import Parameters
@@ -14,17 +16,14 @@ from rowband.planner import ops
 from rowband.planner.geometry import AXES, Window
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
-_MOST_PHASES = 1024
 
 
 def _windows(
     x: Value, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str
 ) -> list[Window]:
     count = len(kernel)
-    if count not in (1, 2):
-        raise UnsupportedError(f"it is in {count}-D; only 1-D and 2-D are supported")
-    if x.rank != count + 2 or not all(x.shape[1:]):
-        axes = "NCHW" if count == 2 else "(batch, channels, length)"
+    if not count or x.rank != count + 2 or not all(x.shape[1:]):
+        axes = "NCHW" if count == 2 else f"batch, channels and {count} more axes"
         raise GeometryError(f"its input has shape {x.shape}; it must be {axes}, and not empty")
     ones, pads = (1,) * count, pads if pads and auto_pad in _AUTO_PADS[:2] else (0,) * 2 * count
     columns = kernel, strides or ones, dilations or ones, pads[:count], pads[count:]
@@ -38,6 +37,8 @@ def _windows(
 
 
 def _padded(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, Window]:
+    if len(windows) > 2:
+        raise UnsupportedError(f"it is in {len(windows)}-D; only 1-D and 2-D are supported")
     if auto_pad.startswith("SAME"):
         windows = [w.padded_to_same(n) for w, n in zip(windows, x.shape[2:], strict=True)]
     if auto_pad == "SAME_LOWER":
@@ -55,6 +56,21 @@ def _apply(op: ops.Op, x: Value, parameters: Parameters) -> Value:
     shape = x.shape[0], op.channels([x.shape[1]]), *extents
     y = Value("layer", (image,), shape, FLOAT32, details=(op, parameters))
     return cast(squeeze(y, [2]) if x.rank == 3 else y, x.dtype)
+
+
+def convolved(x: Value, weight: Array, windows: tuple[Window, Window]) -> Value:
+    """With an OIHW weight of our own making, and as many groups as it implies."""
+    op = ops.Conv(
+        x.shape[1],
+        len(weight),
+        x.shape[1] // weight.shape[1],
+        windows,
+        None,
+        "auto",
+        False,
+        "zeros",
+    )
+    return _apply(op, x, Parameters(weight))
 
 
 def _parameters(weight: Value, bias: Value | None, channels: int, group: int) -> Parameters:
@@ -118,8 +134,8 @@ def _conv_transpose(
     strides: Sizes = (),
 ) -> Value:
     windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    if math.prod(window.stride for window in windows) > _MOST_PHASES:
-        raise UnsupportedError(f"strides={strides} must multiply to at most {_MOST_PHASES}")
+    if math.prod(window.stride for window in windows) > MOST_PHASES:
+        raise UnsupportedError(f"strides={strides} must multiply to at most {MOST_PHASES}")
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
         extra, before, after = output_padding[axis] if output_padding else 0, *window[3:]
         if output_shape or auto_pad.startswith("SAME"):
@@ -134,6 +150,14 @@ def _conv_transpose(
 
 
 def _pool(mode: str, x: Value, windows: Sequence[Window], auto_pad: str, ceil_mode: int) -> Value:
+    if len(windows) > 2:
+        # A maximum or mean over a box is one over its last two axes, and then over the others.
+        images, *outer, height, width = x.shape
+        planes = reshape(x, (images, math.prod(outer), height, width))
+        planes = _pool(mode, planes, windows[-2:], auto_pad, ceil_mode)
+        x = reshape(planes, (images, *outer, math.prod(planes.shape[2:])))
+        x = _pool(mode, x, [*windows[:-2], Window()], auto_pad, ceil_mode)
+        return reshape(x, (*x.shape[:-1], *planes.shape[2:]))
     ceil = bool(ceil_mode) and auto_pad in _AUTO_PADS[:2]
     return _apply(ops.Pool(mode, _padded(windows, x, auto_pad), False, ceil), x, Parameters())
 

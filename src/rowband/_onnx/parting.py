@@ -50,7 +50,7 @@ class Parts:
     ) -> None:
         """`transposed` is the caller's channels_last."""
         self.transposed = transposed
-        self._banding = banding = Banding(list(outputs.values()))
+        self._banding = banding = Banding(list(outputs.values()), store)
         self.inputs, self.outputs, self.store = dict(inputs), dict(outputs), store
         for place, (name, value) in enumerate(outputs.items()):
             # No result shares its memory with an input, a constant or another result.

@@ -27,9 +27,7 @@ class WholePlan(NamedTuple):
 
 def _layer(value: Value, store: Store) -> Recurrent:
     cell: Cell = value.details
-    key = value.name, cell.kind, *cell.options.items(), *cell.weights
-    make = functools.partial(cell.kind.from_state_dict, cell.weights, **cell.options)
-    return store.shared(key, list(cell.weights.values()), make)
+    return store.shared((value.name, cell.kind, *cell.options.items()), cell.weights, cell.layer)
 
 
 def plan_whole(value: Value, store: Store, under: Conditions) -> WholePlan:

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from rowband._convolution import _MOST_PHASES
+from rowband._convolution import MOST_PHASES
 from rowband._requests import conditions, make_request
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.miopen._conv_problem import ConvProblem
@@ -52,8 +52,8 @@ def _operator(problem: ConvProblem) -> ops.Filter:
         raise GeometryError(
             f"output padding {problem.output_pad} must be less than the stride or the dilation"
         )
-    if math.prod(problem.stride) > _MOST_PHASES:
-        raise GeometryError(f"stride {problem.stride} must multiply to at most {_MOST_PHASES}")
+    if math.prod(problem.stride) > MOST_PHASES:
+        raise GeometryError(f"stride {problem.stride} must multiply to at most {MOST_PHASES}")
     if max(problem.kernel) > _MOST_TRANSPOSED_TAPS:
         raise UnsupportedError(
             f"a transposed filter of {problem.kernel} is over {_MOST_TRANSPOSED_TAPS} taps a side"
