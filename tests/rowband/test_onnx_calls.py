@@ -61,6 +61,15 @@ def test_out_and_progress(model):
         model(X, out=out[:1])
 
 
+@pytest.mark.parametrize("op", ["Abs", "Floor"])
+def test_an_integer_out_is_rounded_and_saturated_on_bands_and_off(op):
+    draft, x = Draft(), np.float32([[[[np.nan, 2, 3, 1e9]]]])
+    y = draft("Mul", draft(op, draft.input(x)), 1.25)
+    model = draft.load(y if op == "Abs" else draft("Flatten", draft("Concat", y, y, axis=0)))
+    out = np.empty(model.plan(x.shape).output_shape, np.uint8)
+    assert model(x, out=out).ravel()[:4].tolist() == [0, 2, 4, 255]
+
+
 def test_plans(model):
     plan = model.plan(X.shape, threads=1)
     assert plan.output_shape == model(X).shape

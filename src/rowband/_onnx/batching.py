@@ -210,4 +210,4 @@ def _even_shares(batch: int, most: int) -> tuple[int, ...]:
 
 def _run(limits: Limits, channels_last: bool, model: Any, *arrays: Any) -> Any:
     options = Options(task_threads(limits), limits.memory_limit, channels_last=channels_last)
-    return model._call(dict(zip(model._input_names, arrays, strict=True)), options)
+    return model._results(dict(zip(model._input_names, arrays, strict=True)), options)

@@ -1,7 +1,7 @@
 """A loaded model: specialised to its inputs' shapes on first use, and then called directly."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -111,7 +111,7 @@ class LoadedModel(Model):
             remember(parts.shortcuts, key, program.run)
         return given or results
 
-    def _call(self, x: Any, options: Options) -> list[Any]:
+    def _results(self, x: Any, options: Options, key: Any = None) -> list[Any]:
         threads, limit, out, channels_last, progress, plan = options
         names = self._names[0]
         if type(x) is dict and len(x) == len(names) and all(map(x.__contains__, names)):
@@ -142,7 +142,6 @@ class LoadedModel(Model):
             return [results] if len(parts.outputs) == 1 else list(results)
         if lazy:
             return Batching(self, parts, Signature(*signature)).lazy(arrays, options)
-        key: Any = None
         if plain and out is None and progress is None and plan is None:
             # The types are part of the key because True and 1.0 equal 1, yet are refused.
             key = threads, type(threads), limit, type(limit)
@@ -167,24 +166,9 @@ class LoadedModel(Model):
         """As for any model. `channels_last` applies to every input and output of four axes."""
         if type(x) is not np.ndarray and type(x) is not dict and _is_symbolic(x):
             return self._build()
-        results = self._call(x, Options(threads, memory_limit, out, channels_last, progress, plan))
+        options = Options(threads, memory_limit, out, channels_last, progress, plan)
+        results = self._results(x, options)
         return results[0] if len(results) == 1 else tuple(results)
-
-    def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        *,
-        threads: int | None = None,
-        memory_limit: int | str | None = None,
-    ) -> list[Any]:
-        if output_names is None:
-            return self._call(input_feed, Options(threads, memory_limit))
-        names = self._names[1]
-        if isinstance(output_names, str) or not set(output_names) <= set(names):
-            raise GeometryError(f"output_names={output_names!r} must be a list from {names}")
-        results = self._call(input_feed, Options(threads, memory_limit))
-        return [results[names.index(name)] for name in output_names or names]
 
     def _dry_run(self, shape: Any, channels_last: bool) -> tuple[Parts, Signature]:
         arrays: list[Any] = []

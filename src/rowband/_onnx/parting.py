@@ -1,5 +1,6 @@
 """A graph of values as a list of parts: pipelines, and values that are computed whole."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -124,10 +125,12 @@ class Parts:
         direct = self.written_directly()
         for value in self.outputs.values():
             lives[value][1] = end if copied_out and value not in direct else -1
-        return [
-            sum(value.size_bytes for value, (first, last) in lives.items() if first <= i <= last)
-            for i in range(end)
-        ]
+        changes = [0] * (end + 2)
+        for value, (first, last) in lives.items():
+            if first <= last:
+                changes[first] += value.size_bytes
+                changes[last + 1] -= value.size_bytes
+        return list(itertools.accumulate(changes[:end]))
 
     def read_whole(self) -> set[Value]:
         """The inputs that cannot be streamed."""

@@ -134,12 +134,12 @@ class Program:
             if value in direct:
                 slots[self._slot[value]] = out
         shares = [math.ceil(1e6 * plan.predicted_seconds) or 1 for plan in plans]
-        finished, reported = 0, -1
+        finished, reported, whole = 0, -1, sum(shares)
 
         def report(done: int, total: int) -> None:
             nonlocal reported
             if progress is not None and (now := finished + share * done // total) > reported:
-                progress(reported := now, sum(shares))
+                progress(reported := now, whole)
 
         for part, plan, action, spent, share in zip(
             parts.parts, plans, self._actions, self._spent, shares, strict=True
@@ -154,8 +154,20 @@ class Program:
             finished += share
         for value, out in zip(parts.outputs.values(), outs, strict=False):
             if value not in direct and value.size:
-                out[_all_of(out)] = slots[self._slot[value]]
+                out[_all_of(out)] = _saturated(slots[self._slot[value]], np.dtype(out.dtype))
         return list(outs) or [np.asarray(slots[slot], order="C") for slot in self._results]
+
+
+def _saturated(result: Any, dtype: np.dtype[Any]) -> Any:
+    """Rounded in place and held to an integer type's range, as the engine stores values."""
+    result = np.asarray(result)
+    if result.dtype.kind != "f" or dtype.kind == "f":
+        return result
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if int(top := result.dtype.type(high)) > high:
+        top = np.nextafter(top, -top)
+    np.rint(result, result).clip(low, top, result)
+    return np.nan_to_num(result, copy=False)
 
 
 def _all_of(array: Any) -> tuple[slice, ...]:
