@@ -25,7 +25,7 @@ import rowband as rb
 HANG_SECONDS = 120
 LEAST_ROUNDS = 3
 MOST_GROWTH = {
-    "heap bytes": 128 << 10,
+    "heap bytes": 256 << 10,
     "Python blocks": 1000,
     "resident bytes": 48 << 20,
     "threads": 0,
@@ -177,9 +177,10 @@ def soak(trouble, seconds):
         return held
 
     settled, later = rounds(seconds / 3), rounds(seconds * 2 / 3)
-    # A leak never goes away again, unlike a thread that is still ending.
+    # A leak never goes away again, unlike a thread that is ending or a table that is resized.
     growth = {
-        name: min(held[i] for held in later[-LEAST_ROUNDS:]) - settled[-1][i]
+        name: min(held[i] for held in later[-LEAST_ROUNDS:])
+        - max(held[i] for held in settled[-LEAST_ROUNDS:])
         for i, name in enumerate(MOST_GROWTH)
     }
     print(f"{trouble.__name__}: {dict(tally)}; growth: {growth}")

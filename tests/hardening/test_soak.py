@@ -31,5 +31,5 @@ def test_every_request_for_memory_or_a_thread_may_be_refused(tmp_path):
 
 
 def test_the_soak_notices_a_leak():
-    code = "def leak(jobs, tally): tally[soak.LIBC.malloc(200_000) != 0] += 1"
+    code = "def leak(jobs, tally): tally[soak.LIBC.malloc(400_000) != 0] += 1"
     assert "something leaks" in soak("leak", 0, code, succeed=False)

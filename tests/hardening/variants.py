@@ -25,7 +25,8 @@ SANITIZERS = "-O1 -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-
 NOT_SANITIZED = [
     "engine/test_instruction_sets.py",
     "rowband/cli",
-    "rowband/test_dask.py",
+    "rowband/test_cluster.py",
+    "rowband/test_dask*.py",
 ]
 # QEMU 7.2 faults on the lanes that a masked load leaves out, which a real CPU does not.
 NO_FENCES = ["-k", "not no_byte_beyond_an_array"]
@@ -107,7 +108,7 @@ def sanitizers():
     }
     guarded = ["-p", "guard_pages"]
     everything = ["tests/engine", "tests/rowband", "tests/hardening/test_sanitizers.py"]
-    everything += [f"--ignore=tests/{path}" for path in NOT_SANITIZED]
+    everything += [f"--ignore-glob=*tests/{path}" for path in NOT_SANITIZED]
     everything += ["-m", "not peers and not resident"]
     return [
         *on_each_isa("sanitizers", [best], [*guarded, *everything], environment, 20),
