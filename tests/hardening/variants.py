@@ -28,12 +28,16 @@ NOT_SANITIZED = [
     "rowband/test_cluster.py",
     "rowband/test_dask*.py",
 ]
-# QEMU 7.2 faults on the lanes that a masked load leaves out, which a real CPU does not.
-NO_FENCES = ["-k", "not no_byte_beyond_an_array"]
 # Each emulated CPU, with the kernels that it must be given.
 CPUS = {
     "x86_64": {"Haswell": "avx2", "Nehalem": "baseline", "SandyBridge": "baseline"},
     "aarch64": {"cortex-a53": "baseline"},
+}
+SUBSETS = {
+    # QEMU 7.2 faults on the lanes that a masked load leaves out, which a real CPU does not.
+    "Haswell": "not no_byte_beyond_an_array",
+    # It runs Nehalem's code. What is in question is only that it is not given Haswell's.
+    "SandyBridge": "exact_on_small_integers or test_forward",
 }
 
 
@@ -80,10 +84,12 @@ def on_each_isa(title, isas, arguments, environment, examples):
 
 
 def emulated(architecture, python, environment, *qemu_options):
+    # If set, it makes NumPy's BLAS use instructions that the emulated CPU may lack.
+    os.environ.pop("OPENBLAS_CORETYPE", None)
     return [
         Session(
             f"{architecture} {cpu}",
-            [KERNEL_TESTS, "-m", "not heavy", *(NO_FENCES if isa == "avx2" else [])],
+            [KERNEL_TESTS, "-m", "not heavy", "-k", SUBSETS.get(cpu, "")],
             environment | {"ROWBAND_TEST_ISA": isa, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"},
             4,
             (f"qemu-{architecture}", "-cpu", cpu, *qemu_options, python),
