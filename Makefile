@@ -43,6 +43,7 @@ lint: build .venv/extra-lint
 bench: build .venv/extra-bench
 	$(PIP) --no-deps openvino
 	$(BIN)/python benches/race.py
+	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
 	$(BIN)/python benches/large_images.py
 	$(BIN)/python benches/cluster.py
