@@ -18,7 +18,7 @@ from rowband.engine.recurrent.backward cimport run_backward
 from rowband.engine.recurrent.forward cimport run_forward
 from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
 from rowband.engine.recurrent.matrices cimport Whole, dense_part, stack_part
-from rowband.engine.recurrent.product cimport Packed, pack, product
+from rowband.engine.recurrent.product cimport Packed, pack, panel_columns, product
 from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
 from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, set_mode
 from rowband.engine.structs cimport Array, ceil_div, i64
@@ -42,8 +42,8 @@ if (memory.CHUNK_VECTORS, memory.GRADIENT_BLOCK) != (layout.CHUNK_VECTORS, layou
 
 cdef Packed packed_shape(i64 depth, i64 columns) except *:
     cdef Packed shape
-    shape.data, shape.depth, shape.columns = NULL, depth, columns
-    shape.pitch = memory.pitch(depth * LANES)
+    shape.data, shape.first, shape.depth, shape.columns = NULL, 0, depth, columns
+    shape.pitch = memory.pitch(depth * panel_columns())
     return shape
 
 
@@ -59,7 +59,7 @@ cdef class Matrix:
         cdef i64 term_stride = values.strides[0] // 4, column_stride = values.strides[1] // 4
         self.packed = packed_shape(values.shape[0], values.shape[1])
         self.block = _memory.weights.take(
-            4 * self.packed.pitch * ceil_div(self.packed.columns, LANES)
+            4 * self.packed.pitch * ceil_div(self.packed.columns, panel_columns())
         )
         self.packed.data = <float*>self.block.data
         with nogil:
@@ -88,7 +88,7 @@ def multiply_stacks(lefts, left_offsets, rights, right_offsets, out, i64 threads
     cdef Whole whole
     cdef uint64_t mode
     whole.parts, whole.count = threads, len(left_offsets)
-    whole.scratch_floats = right.pitch * ceil_div(right.columns, LANES)
+    whole.scratch_floats = right.pitch * ceil_div(right.columns, panel_columns())
     cdef Block scratch = workspaces.take(4 * threads * whole.scratch_floats)
     right.data = <float*>scratch.data
     whole.p = product(

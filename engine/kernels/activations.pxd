@@ -10,50 +10,70 @@ cdef inline vec clip(vec x, vec low, vec high) noexcept nogil:
 
 
 cdef inline vec split_exp(vec x, vec* scale) noexcept nogil:
-    """Returns p with exp(x) = scale * (1 + p). The scale is 0 below -87.7, infinite above 88.4."""
+    """Returns p with exp(x) = scale * (1 + p), for x in [-88, 89].
+
+    The scale is 0 below -87.7, and infinite above 88.4. The polynomial is a minimax fit.
+    """
     cdef vec rounder = splat(12582912.0)
-    cdef vec bounded = clip(x, splat(-88.0), splat(89.0))
-    cdef vec biased = fmadd(bounded, splat(1.4426950408889634), rounder)
+    cdef vec biased = fmadd(x, splat(1.4426950408889634), rounder)
     cdef vec n = biased - rounder
     # ln 2 in two parts, the first short enough for its product with n to be exact.
-    cdef vec r = fmadd(n, splat(-0.693359375), bounded)
+    cdef vec r = fmadd(n, splat(-0.693359375), x)
     r = fmadd(n, splat(2.1219444005469057e-4), r)
-    cdef vec p = fmadd(splat(1.0 / 5040), r, splat(1.0 / 720))
-    p = fmadd(p, r, splat(1.0 / 120))
-    p = fmadd(p, r, splat(1.0 / 24))
-    p = fmadd(p, r, splat(1.0 / 6))
-    p = fmadd(p, r, splat(0.5))
+    cdef vec p = fmadd(splat(0.00831252), r, splat(0.04189029))
+    p = fmadd(p, r, splat(0.16667115))
+    p = fmadd(p, r, splat(0.49999231))
     scale[0] = power_of_two(biased)
     return fmadd(p, r * r, r)
 
 
 cdef inline vec exponential(vec x) noexcept nogil:
     cdef vec scale
-    cdef vec p = split_exp(x, &scale)
+    cdef vec p = split_exp(clip(x, splat(-88), splat(89)), &scale)
     return scale * (p + splat(1))
 
 
-cdef inline vec sigmoid(vec x) noexcept nogil:
-    return splat(1) / (splat(1) + exponential(-x))
+cdef inline vec sigmoid_within(vec x, vec limit) noexcept nogil:
+    """Of x held within a limit."""
+    cdef vec scale, most = at_most(limit, splat(89))
+    cdef vec p = split_exp(clip(-x, -at_most(most, splat(88)), most), &scale)
+    return splat(1) / fmadd(scale, p + splat(1), splat(1))
 
 
-cdef inline vec tanh(vec x) noexcept nogil:
+cdef inline vec tanh_within(vec x, vec limit) noexcept nogil:
     # Through exp(2x) - 1, which keeps its relative accuracy near zero.
-    cdef vec scale
-    cdef vec p = split_exp(clip(x + x, splat(-20), splat(20)), &scale)
+    cdef vec scale, most = at_most(limit + limit, splat(20))
+    cdef vec p = split_exp(clip(x + x, -most, most), &scale)
     cdef vec grown = fmadd(scale, p, scale - splat(1))
     return grown / (grown + splat(2))
 
 
+cdef inline vec sigmoid(vec x) noexcept nogil:
+    return sigmoid_within(x, splat(89))
+
+
+cdef inline vec tanh(vec x) noexcept nogil:
+    return tanh_within(x, splat(10))
+
+
 cdef inline vec gelu(vec x) noexcept nogil:
-    # The normal tail by Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8.
-    cdef vec t = splat(1) / fmadd(at_least(x, -x), splat(0.2316419), splat(1))
-    cdef vec p = fmadd(splat(1.330274429), t, splat(-1.821255978))
-    p = fmadd(p, t, splat(1.781477937))
-    p = fmadd(p, t, splat(-0.356563782))
-    p = fmadd(p, t, splat(0.319381530))
-    cdef vec tail = p * t * splat(0.3989422804014327) * exponential(x * x * splat(-0.5))
-    return x * where_less(x, splat(0), tail, splat(1) - tail)
+    # max(x, 0) less |x| times the normal tail. Minimax fits give the tail's base-2 logarithm, and
+    # then 2 to the power of its fraction.
+    cdef vec rounder = splat(12582912.0), size = at_most(at_least(x, -x), splat(12))
+    cdef vec power = fmadd(splat(2.3861434853e-05), size, splat(-6.8933975984e-04))
+    power = fmadd(power, size, splat(7.8234988075e-03))
+    power = fmadd(power, size, splat(-5.3027657347e-02))
+    power = fmadd(power, size, splat(-4.5904152161e-01))
+    power = fmadd(power, size, splat(-1.1511218445))
+    power = fmadd(power, size, splat(-1))
+    cdef vec biased = power + rounder
+    cdef vec fraction = power - (biased - rounder)
+    cdef vec p = fmadd(splat(0.0013264739), fraction, splat(0.0096715167))
+    p = fmadd(p, fraction, splat(0.0555073375))
+    p = fmadd(p, fraction, splat(0.2402224202))
+    p = fmadd(p, fraction, splat(0.6931469776))
+    p = fmadd(p, fraction, splat(1))
+    return fmadd(-size * power_of_two(biased), p, at_least(x, splat(0)))
 
 
 cdef inline vec gelu_tanh(vec x) noexcept nogil:
@@ -78,5 +98,5 @@ cdef inline vec mish(vec x) noexcept nogil:
 
 cdef inline vec elu(vec x, vec factor) noexcept nogil:
     cdef vec scale
-    cdef vec p = split_exp(at_most(x, splat(0)), &scale)
+    cdef vec p = split_exp(clip(x, splat(-88), splat(0)), &scale)
     return where_less(x, splat(0), factor * fmadd(scale, p, scale - splat(1)), x)

@@ -2,7 +2,7 @@
 #
 # `x` and `r` point at the input and the recurrent sums, a vector for each gate. `saved` is the
 # units' place in the reserve.
-from rowband.engine.kernels.activations cimport clip, sigmoid, tanh
+from rowband.engine.kernels.activations cimport clip, sigmoid_within, tanh, tanh_within
 from rowband.engine.recurrent cimport layout
 from rowband.engine.recurrent.layout cimport Cell
 from rowband.engine.simd cimport (
@@ -19,17 +19,12 @@ cdef inline vec _sum(const float* x, const float* r, int gate) noexcept nogil:
     return load(x + gate * LANES) + load(r + gate * LANES)
 
 
-cdef inline vec _held(vec x, vec limit) noexcept nogil:
-    return clip(x, -limit, limit)
-
-
 cdef inline vec plain_cell(
     Cell cell, const float* x, const float* r, vec limit, float* saved
 ) noexcept nogil:
-    cdef vec h = _held(_sum(x, r, 0), limit)
-    if cell == layout.TANH:
-        h = tanh(h)
-    elif cell == layout.RELU:
+    cdef vec h = _sum(x, r, 0)
+    h = tanh_within(h, limit) if cell == layout.TANH else clip(h, -limit, limit)
+    if cell == layout.RELU:
         h = at_least(h, splat(0))
     if saved != NULL:
         store(saved, h)
@@ -44,12 +39,12 @@ cdef inline vec lstm_cell(
     cdef vec after, squashed
     if peepholes != NULL:
         i, f = fmadd(load(peepholes), before, i), fmadd(load(peepholes + LANES), before, f)
-    i, f, g = sigmoid(_held(i, limit)), sigmoid(_held(f, limit)), tanh(_held(g, limit))
+    i, f, g = sigmoid_within(i, limit), sigmoid_within(f, limit), tanh_within(g, limit)
     after = fmadd(f, before, i * g)
     store(cells, after)
     if peepholes != NULL:
         o = fmadd(load(peepholes + 2 * LANES), after, o)
-    o, squashed = sigmoid(_held(o, limit)), tanh(after)
+    o, squashed = sigmoid_within(o, limit), tanh(after)
     if saved != NULL:
         store(saved, i)
         store(saved + LANES, f)
@@ -61,11 +56,11 @@ cdef inline vec lstm_cell(
 
 
 cdef inline vec gru_gate(const float* x, const float* r, int gate, vec limit) noexcept nogil:
-    return sigmoid(_held(_sum(x, r, gate), limit))
+    return sigmoid_within(_sum(x, r, gate), limit)
 
 
 cdef inline vec gru_blend(vec candidate_sum, vec update, vec h, vec limit, vec* n) noexcept nogil:
-    n[0] = tanh(_held(candidate_sum, limit))
+    n[0] = tanh_within(candidate_sum, limit)
     return fmadd(update, h, (splat(1) - update) * n[0])
 
 

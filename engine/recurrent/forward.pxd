@@ -10,8 +10,12 @@ from rowband.engine.recurrent.layout cimport (
     first_step, layer_inputs, length_of, load_states, own_sequence, read_row, record_at, row_at,
     sample_of, state_offset, state_vectors, store_states, take_slice,
 )
-from rowband.engine.recurrent.product cimport Packed, Product, multiply, product, some_vectors
-from rowband.engine.simd cimport LANES, inlined, load, load_first, outlined, splat, store, vec
+from rowband.engine.recurrent.product cimport (
+    Packed, Product, multiply, product, some_vectors, vector_at,
+)
+from rowband.engine.simd cimport (
+    LANES, inlined, load, load_first, outlined, splat, store, store_first, vec,
+)
 from rowband.engine.structs cimport ceil_div, i64
 
 
@@ -55,6 +59,12 @@ cdef inline void _multiply_inputs(void* context, i64 part, bint _on_caller) noex
             )
 
 
+cdef inline float* _output_at(const Forward* f, i64 row) noexcept nogil:
+    cdef const Pass* work = f.s.work
+    cdef char* start = row_at(work, &work.target, &f.at, sample_of(&f.s, row))
+    return <float*>start + f.s.direction * work.net.state
+
+
 cdef inline inlined _gates_of(
     Cell cell, const Forward* f, const float* chunk, i64 first, i64 last
 ) noexcept nogil:
@@ -65,11 +75,14 @@ cdef inline inlined _gates_of(
     cdef float* out = between if work.net.projected else f.next_state
     cdef float* record = NULL
     cdef float* saved = NULL
+    cdef float* y
     cdef const float* x
     cdef const float* r
     cdef vec limit = splat(work.net.clip), h, n
-    cdef i64 row, unit, at, gates = work.net.gates
+    cdef i64 row, unit, at, gates = work.net.gates, hidden = work.net.hidden
+    cdef bint is_output = f.second_phase or f.s.weights.second.data == NULL
     for row in range(f.rows):
+        y = _output_at(f, row)
         x = f.sums + row * work.pitch.sums + first * gates * LANES
         r = chunk + row * CHUNK_VECTORS * LANES
         if work.reserve != NULL:
@@ -97,6 +110,8 @@ cdef inline inlined _gates_of(
                 store(memories + at, cells.gru_gate(x, r, 1, limit))
                 r -= LANES
             store(out + at, h)
+            if is_output:
+                store_first(y + unit * LANES, h, min(hidden - unit * LANES, LANES))
             x += gates * LANES
             r += gates * LANES
 
@@ -139,23 +154,20 @@ cdef inline void _step_units(const Forward* f, i64 part, i64 first, i64 last) no
         )
         p.start = bias + start * gates * LANES
         if turn + 1 < chunks:
-            p.next_right += heading * size * gates * matrix.pitch
+            p.next_right = vector_at(&matrix, (start + heading * size) * gates)
         multiply(&p)
         _gates(f, chunk, start, end)
 
 
 cdef inline void _publish(const Forward* f, i64 first, i64 last) noexcept nogil:
-    """Copy some vectors of the new state to the output, and of the old one to the reserve."""
+    """Copy some vectors of a projected state to the output, and of the old state to the reserve."""
     cdef const Pass* work = f.s.work
     cdef i64 start = first * LANES, count = min(last * LANES, work.net.state) - start
     cdef i64 row, sample, at
     for row in range(f.rows if count > 0 else 0):
         sample, at = sample_of(&f.s, row), row * work.pitch.state + start
-        memcpy(
-            <float*>row_at(work, &work.target, &f.at, sample)
-            + f.s.direction * work.net.state + start,
-            f.next_state + at, 4 * count,
-        )
+        if work.net.projected:
+            memcpy(_output_at(f, row) + start, f.next_state + at, 4 * count)
         if work.reserve != NULL:
             memcpy(
                 record_at(work, f.s.direction, f.at.offset + sample)

@@ -1,8 +1,8 @@
 # The matrix product of the recurrent engine: out = start + left * right.
 #
-# The right matrix is packed as one stream of vectors for each vector of columns, so a register tile
-# of any width can read it. Every sum adds its terms one by one in order, whatever the tile, so no
-# bit depends on how rows or columns are shared out.
+# The right matrix is packed in panels of [term][column], each as wide as the usual register tile.
+# A tile may start at any vector, though. Every sum adds its terms one by one in order, whatever the
+# tile, so no bit depends on how rows or columns are shared out.
 from rowband.engine.simd cimport (
     LANES, REGISTERS, fmadd, inlined, load, load_first, outlined, prefetch_far, splat, store,
     store_first, transpose, vec,
@@ -17,7 +17,8 @@ cdef enum:
 
 cdef struct Packed:
     const float* data  # NULL for no matrix
-    i64 pitch, depth, columns
+    i64 pitch, depth  # of a panel
+    i64 first, columns  # the vector at which the columns start
 
 
 cdef struct Product:
@@ -29,16 +30,30 @@ cdef struct Product:
     i64 start_stride
     float* out
     i64 out_stride
-    const float* next_right  # the streams that the caller will need next
+    const float* next_right  # the panel that the caller will need next
 
 
 cdef struct Tile:
     const float* left
-    const float* right
+    i64 vector
     const float* start
     float* out
     const char* ahead
     i64 ahead_step, last_lanes
+
+
+cdef inline i64 panel_vectors() noexcept nogil:
+    return REGISTERS // 8
+
+
+cdef inline i64 panel_columns() noexcept nogil:
+    return panel_vectors() * LANES
+
+
+cdef inline float* vector_at(const Packed* matrix, i64 vector) noexcept nogil:
+    """The first term of a vector of columns."""
+    cdef size_t place = matrix.first + vector, width = panel_vectors()
+    return <float*>matrix.data + place // width * matrix.pitch + place % width * LANES
 
 
 cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t) noexcept nogil:
@@ -46,13 +61,16 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
     cdef vec w[WIDEST]
     cdef vec x
     cdef const float* left = t.left
-    cdef const float* right = t.right
-    cdef const float* end = right + p.right.depth * LANES
+    cdef const float* right = vector_at(&p.right, t.vector)
+    cdef const float* end = right + p.right.depth * panel_columns()
+    cdef i64 offsets[WIDEST]
     cdef const char* ahead = t.ahead
     cdef float* out
-    cdef i64 pitch = p.right.pitch, row_stride = p.row_stride, term_stride = p.term_stride
+    cdef i64 row_stride = p.row_stride, term_stride = p.term_stride
     cdef i64 ahead_step = t.ahead_step
     cdef int i, j
+    for j in range(vectors):
+        offsets[j] = vector_at(&p.right, t.vector + j) - right
     for i in range(rows):
         for j in range(vectors):
             sums[i][j] = splat(0)
@@ -68,13 +86,13 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
             prefetch_far(ahead)
             ahead += ahead_step
         for j in range(vectors):
-            w[j] = load(right + j * pitch)
+            w[j] = load(right + offsets[j])
         for i in range(rows):
             x = splat(left[i * row_stride])
             for j in range(vectors):
                 sums[i][j] = fmadd(x, w[j], sums[i][j])
         left += term_stride
-        right += LANES
+        right += panel_columns()
     for i in range(rows):
         out = t.out + i * p.out_stride
         for j in range(vectors - 1):
@@ -117,15 +135,14 @@ cdef inline outlined _any_tile(
 
 cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
     """Few rows need a wide tile, to have enough sums in flight."""
-    cdef i64 widest = 4 if REGISTERS == 32 else 2
+    cdef i64 widest = panel_vectors()
     if rows <= REGISTERS // 16:
         widest = WIDEST
     elif rows == 2:
         widest = 4
-    if remaining > widest:
-        # Leave no narrow tile for the end.
-        return widest * 3 // 4 if widest > 2 and remaining <= widest * 3 // 2 else widest
-    return 3 if remaining == 5 else 4 if remaining == 7 else remaining
+    if remaining >= widest:
+        return widest
+    return 4 if remaining == 5 or remaining == 7 else remaining
 
 
 cdef inline void _multiply_block(const Product* p) noexcept nogil:
@@ -135,12 +152,12 @@ cdef inline void _multiply_block(const Product* p) noexcept nogil:
     cdef Tile t
     while first < vectors:
         width = _tile_width(p.rows, vectors - first)
-        t.right = p.right.data + first * p.right.pitch
+        t.vector = first
         t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
-        # Between them the passes over these streams fetch the next ones.
-        t.ahead = <const char*>(
-            t.right + width * p.right.pitch if first + width < vectors else p.next_right
-        )
+        # Between them the passes over these columns fetch the next ones.
+        t.ahead = <const char*>p.next_right
+        if first + width < vectors:
+            t.ahead = <const char*>vector_at(&p.right, first + width)
         t.ahead_step = min(64, ceil_div(width * LANES * 4, passes))
         row = 0
         for each in range(passes):
@@ -170,7 +187,7 @@ cdef inline void multiply(const Product* whole) noexcept nogil:
         _multiply_block(&p)
         done += p.right.depth
         p.left += p.right.depth * p.term_stride
-        p.right.data += p.right.depth * LANES
+        p.right.data += p.right.depth * panel_columns()
         p.start, p.start_stride = p.out, p.out_stride
 
 
@@ -179,14 +196,14 @@ cdef inline Product product(
 ) noexcept nogil:
     cdef Product p
     p.left, p.row_stride, p.term_stride, p.rows = left, row_stride, 1, rows
-    p.right, p.next_right = right, right.data
+    p.right, p.next_right = right, vector_at(&right, 0)
     p.start, p.start_stride, p.out, p.out_stride = NULL, 0, out, out_stride
     return p
 
 
 cdef inline Packed some_vectors(Packed matrix, i64 first, i64 last) noexcept nogil:
     """The columns of vectors [first, last)."""
-    matrix.data += first * matrix.pitch
+    matrix.first += first
     matrix.columns = min(matrix.columns, last * LANES) - first * LANES
     return matrix
 
@@ -198,14 +215,14 @@ cdef inline void pack(
     cdef vec block[16]
     cdef const float* columns
     cdef float* stream
-    cdef i64 vector, count, terms, term, lane
+    cdef i64 width = panel_columns(), vector, count, terms, term, lane
     for vector in range(ceil_div(target.columns, LANES)):
         count = min(target.columns - vector * LANES, LANES)
         columns = source + vector * LANES * column_stride
-        stream = <float*>target.data + vector * target.pitch
+        stream = vector_at(&target, vector)
         if column_stride == 1:
             for term in range(target.depth):
-                store(stream + term * LANES, load_first(columns + term * term_stride, count))
+                store(stream + term * width, load_first(columns + term * term_stride, count))
         elif term_stride == 1:
             term = 0
             while term < target.depth:
@@ -216,10 +233,10 @@ cdef inline void pack(
                     )
                 transpose(block)
                 for lane in range(terms):
-                    store(stream + (term + lane) * LANES, block[lane])
+                    store(stream + (term + lane) * width, block[lane])
                 term += LANES
         else:
             for term in range(target.depth):
-                store(stream + term * LANES, splat(0))
+                store(stream + term * width, splat(0))
                 for lane in range(count):
-                    stream[term * LANES + lane] = columns[term * term_stride + lane * column_stride]
+                    stream[term * width + lane] = columns[term * term_stride + lane * column_stride]

@@ -6,9 +6,9 @@ from rowband.engine.atomics cimport atomic_get
 from rowband.engine.recurrent.layout cimport (
     GRADIENT_BLOCK, Pass, gradient_at, layer_inputs, record_at, thread_count,
 )
-from rowband.engine.recurrent.product cimport Packed, Product, multiply, pack, product
+from rowband.engine.recurrent.product cimport Packed, Product, multiply, pack, panel_columns, product
 from rowband.engine.simd cimport (
-    LANES, load, load_first, prefetch_far, splat, store_first, vec,
+    LANES, load, load_first, prefetch_far, splat, store, store_first, vec,
 )
 from rowband.engine.structs cimport ceil_div, i64
 
@@ -31,33 +31,35 @@ cdef struct Outer:
     float* bias
 
 
-cdef inline void _add_to_bias(float* bias, i64 lanes, Packed sums, bint first) noexcept nogil:
+cdef inline vec _gather_sums(const float* sums, i64 pitch, i64 rows, float* out) noexcept nogil:
+    """Copy one vector from each of some rows, and return their total."""
     cdef vec total = splat(0)
     cdef i64 row
-    for row in range(sums.depth):
-        total = total + load(sums.data + row * LANES)
-    store_first(bias, total if first else total + load_first(bias, lanes), lanes)
+    for row in range(rows):
+        prefetch_far(sums + row * pitch + LANES)
+        store(out + row * LANES, load(sums + row * pitch))
+        total = total + load(sums + row * pitch)
+    return total
 
 
 cdef inline void _block(
     const Outer* o, i64 first, i64 last, i64 top, i64 left, float* scratch
 ) noexcept nogil:
-    cdef i64 pitch = o.work.pitch.gradient, vector, unit, weight_row, lanes, row
-    cdef Packed sums, inputs
+    cdef i64 pitch = o.work.pitch.gradient, vector, unit, weight_row, lanes
+    cdef Packed inputs
     cdef Product p
-    sums.data, sums.columns = scratch, LANES
-    sums.pitch = inputs.pitch = GRADIENT_BLOCK * LANES + 16
-    sums.depth = inputs.depth = min(o.work.rows - top, GRADIENT_BLOCK)
-    inputs.data, inputs.columns = scratch + sums.pitch, min(o.columns - left, GRADIENT_BLOCK)
+    cdef vec total
+    inputs.first, inputs.pitch = 0, GRADIENT_BLOCK * panel_columns() + 16
+    inputs.depth = min(o.work.rows - top, GRADIENT_BLOCK)
+    inputs.data, inputs.columns = scratch + inputs.pitch, min(o.columns - left, GRADIENT_BLOCK)
     pack(o.inputs + top * o.input_pitch + left, o.input_pitch, 1, inputs)
     for vector in range(first, last):
         unit = vector // o.gates * LANES
         weight_row, lanes = vector % o.gates * o.size + unit, min(o.size - unit, LANES)
-        pack(o.sums + top * pitch + vector * LANES, pitch, 1, sums)
-        for row in range(top, top + sums.depth):
-            prefetch_far(o.sums + row * pitch + (vector + 1) * LANES)
+        total = _gather_sums(o.sums + top * pitch + vector * LANES, pitch, inputs.depth, scratch)
         if o.bias != NULL and left == 0:
-            _add_to_bias(o.bias + weight_row, lanes, sums, top == 0)
+            total = total + load_first(o.bias + weight_row, lanes if top else 0)
+            store_first(o.bias + weight_row, total, lanes)
         p = product(scratch, 1, lanes, inputs, o.weight + weight_row * o.columns + left, o.columns)
         p.term_stride = LANES
         if top:

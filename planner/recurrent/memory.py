@@ -6,6 +6,7 @@ so a run of units has all its gates side by side.
 
 from typing import NamedTuple
 
+from rowband.machine.isa import Isa
 from rowband.planner.geometry import ceil_div, round_up
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 
@@ -22,9 +23,10 @@ def pitch(floats: int) -> int:
     return (ceil_div(floats, LINE_FLOATS) | 1) * LINE_FLOATS
 
 
-def packed_floats(depth: int, columns: int, lanes: int) -> int:
-    """Of a matrix stored as one stream of `depth` vectors for each vector of columns."""
-    return ceil_div(columns, lanes) * pitch(depth * lanes)
+def packed_floats(depth: int, columns: int, isa: Isa) -> int:
+    """Of a matrix stored in panels, each one register tile wide."""
+    width = isa.registers // 8 * isa.lanes
+    return ceil_div(columns, width) * pitch(depth * width)
 
 
 class Split(NamedTuple):
@@ -96,17 +98,17 @@ def pitches(net: Recurrence, lanes: int) -> Pitches:
     )
 
 
-def offsets(net: Recurrence, batch: Batch, split: Split, lanes: int, training: bool) -> Offsets:
-    rows = pitches(net, lanes)
+def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: bool) -> Offsets:
+    rows = pitches(net, isa.lanes)
     samples = ceil_div(batch.samples, split.slices)
     state = samples * rows.state
     band_sums = 4 * state + split.band_rows * rows.inputs
     chunks = band_sums + split.band_rows * rows.sums
-    chunk = round_up(samples * CHUNK_VECTORS * lanes, LINE_FLOATS) + LINE_FLOATS
+    chunk = round_up(samples * CHUNK_VECTORS * isa.lanes, LINE_FLOATS) + LINE_FLOATS
     lane = chunks + split.step_team * chunk
     sequence = batch.rows * rows.inputs
     blocks = split.lanes * lane + (2 if training else min(net.num_layers - 1, 2)) * sequence
-    block = training * packed_floats(GRADIENT_BLOCK, GRADIENT_BLOCK + lanes, lanes)
+    block = training * packed_floats(GRADIENT_BLOCK, GRADIENT_BLOCK + isa.lanes, isa)
     compound_rows = training * net.num_layers * net.directions * batch.rows
     records = training * net.num_layers * sequence
     return Offsets(
@@ -130,9 +132,9 @@ def offsets(net: Recurrence, batch: Batch, split: Split, lanes: int, training: b
     )
 
 
-def weight_floats(net: Recurrence, lanes: int, training: bool) -> int:
+def weight_floats(net: Recurrence, isa: Isa, training: bool) -> int:
     """Of the reordered weights. Training also needs each matrix transposed."""
-    sums = net.gates * round_up(net.hidden_size, lanes)
+    sums = net.gates * round_up(net.hidden_size, isa.lanes)
 
     def layer(index: int) -> int:
         matrices = [(net.state_size, sums)]
@@ -142,6 +144,6 @@ def weight_floats(net: Recurrence, lanes: int, training: bool) -> int:
             matrices.append((net.hidden_size, net.proj_size))
         if training:
             matrices += [(columns, depth) for depth, columns in matrices]
-        return sum(packed_floats(*matrix, lanes) for matrix in matrices) + 3 * sums
+        return sum(packed_floats(*matrix, isa) for matrix in matrices) + 3 * sums
 
     return net.directions * (layer(0) + (net.num_layers - 1) * layer(1))

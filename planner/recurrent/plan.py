@@ -82,7 +82,7 @@ class RecurrentPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return 4 * weight_floats(self._net, self.machine.vectors.lanes, self._request.training)
+        return 4 * weight_floats(self._net, self.machine.vectors, self._request.training)
 
     @property
     def predicted_seconds(self) -> float:

@@ -65,14 +65,14 @@ def _check_whole_sequences(plan: RecurrentPlan) -> None:
 def plan_recurrence(net: Recurrence, request: RecurrentRequest) -> RecurrentPlan:
     if request.training:
         net.check_trainable()
-    machine, batch, lanes = request.machine, request.batch, request.machine.vectors.lanes
+    machine, batch, isa = request.machine, request.batch, request.machine.vectors
     pricing = Pricing(net, batch, machine, request.costs, request.training)
     threads = min(request.threads, machine.cores, MOST_THREADS)
     limit = min(request.memory_limit or machine.memory_bytes // 2, machine.memory_bytes)
     choices: list[Choice] = []
     for splits in _splits(net, batch, machine, threads):
         choices += [
-            Choice(each, offsets(net, batch, each, lanes, request.training), pricing.seconds(each))
+            Choice(each, offsets(net, batch, each, isa, request.training), pricing.seconds(each))
             for each in splits
         ]
         if all(choice.workspace_bytes <= limit for choice in choices):

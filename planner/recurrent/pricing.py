@@ -26,7 +26,7 @@ class Pricing:
         self.net, self.batch, self.machine, self.costs = net, batch, machine, costs
         self.training, self.lanes = training, machine.vectors.lanes
         self.units = ceil_div(net.hidden_size, self.lanes)
-        self.all_weight_bytes = 4 * weight_floats(net, self.lanes, training)
+        self.all_weight_bytes = 4 * weight_floats(net, machine.vectors, training)
 
     def _byte_seconds(self, cycled_bytes: float, threads: int) -> float:
         """Of weights that come round again after `cycled_bytes`, which the threads share out."""
