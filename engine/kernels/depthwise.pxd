@@ -4,11 +4,14 @@ from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport LANES, bump, fmadd, inlined, load, outlined, splat, store, vec
-from rowband.engine.structs cimport Box, Job, Step, View, X, Y, i64, input_view, pixel
+from rowband.engine.structs cimport (
+    CACHE_LINE, Box, Job, Step, View, Window, X, Y, ceil_div, i64, input_view, pixel,
+)
 
 cdef enum:
     TILE_PIXELS = 8
     MOST_KERNEL_ROWS = 32
+    BLOCK_BYTES = 24 << 10
 
 
 cdef inline inlined _depthwise_tile(
@@ -70,24 +73,44 @@ cdef inline inlined _depthwise_tile(
         c += LANES
 
 
+cdef inline i64 _block_channels(const Job* job, const Box* box) noexcept nogil:
+    """As many as keep their weights and a tile's inputs in the first-level cache."""
+    cdef const Window* down = &job.step.window[Y]
+    cdef const Window* across = &job.step.window[X]
+    cdef i64 inputs = (down.size + down.stride) * (TILE_PIXELS * across.stride + across.size)
+    cdef i64 most = max(BLOCK_BYTES // (4 * LANES * (inputs + down.size * across.size)), 1)
+    cdef i64 vectors = ceil_div(box.last_channel - box.first_channel, LANES)
+    return LANES * ceil_div(vectors, max(ceil_div(vectors, max(most, CACHE_LINE // 4 // LANES)), 1))
+
+
 cdef inline inlined _depthwise_box(
     bint sliding, i64 columns, i64 stride, const Job* job, const Box* box
 ) noexcept nogil:
     # Going down a narrow column, the rows that outputs share are still in the first-level cache.
+    # A narrow tile would wait on its few sums, so the last one overlaps its neighbour instead.
     cdef Box part = box[0]
-    cdef i64 y, pixels
+    cdef i64 width = box.right - box.left, block = _block_channels(job, box), y
+    cdef i64 pixels = 1 if width < 4 else 4 if width < 7 else TILE_PIXELS
+    if pixels == TILE_PIXELS and 7 * ceil_div(width, TILE_PIXELS) >= width:
+        pixels = 7
     while part.left < box.right:
-        pixels = box.right - part.left
-        pixels = TILE_PIXELS if pixels >= TILE_PIXELS else 3 if pixels >= 3 else 1
-        for y in range(box.top, box.bottom):
-            if pixels == TILE_PIXELS:
-                _depthwise_tile(TILE_PIXELS, sliding, columns, stride, job, box, y, part.left)
-            elif pixels == 3:
-                _depthwise_tile(3, sliding, columns, stride, job, box, y, part.left)
-            else:
-                _depthwise_tile(1, sliding, columns, stride, job, box, y, part.left)
         part.right = part.left + pixels
-        finish(job, &part)
+        if part.right < box.right:
+            part.right = min(part.right, box.right - pixels)
+        part.first_channel = box.first_channel
+        while part.first_channel < box.last_channel:
+            part.last_channel = min(part.first_channel + block, box.last_channel)
+            for y in range(box.top, box.bottom):
+                if pixels == TILE_PIXELS:
+                    _depthwise_tile(TILE_PIXELS, sliding, columns, stride, job, &part, y, part.left)
+                elif pixels == 7:
+                    _depthwise_tile(7, sliding, columns, stride, job, &part, y, part.left)
+                elif pixels == 4:
+                    _depthwise_tile(4, sliding, columns, stride, job, &part, y, part.left)
+                else:
+                    _depthwise_tile(1, sliding, columns, stride, job, &part, y, part.left)
+            finish(job, &part)
+            part.first_channel = part.last_channel
         part.left = part.right
 
 
