@@ -103,6 +103,10 @@ HELPER vec even_lanes(vec a, vec b) {
     mask even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
     return _mm512_permutex2var_ps(a, (__m512i)even, b);
 }
+HELPER vec odd_lanes(vec a, vec b) {
+    mask odd = {1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return _mm512_permutex2var_ps(a, (__m512i)odd, b);
+}
 #elif LANES == 8
 HELPER __m256i first_lanes(int64_t n) { return (__m256i)((mask){0, 1, 2, 3, 4, 5, 6, 7} < (int)n); }
 typedef __m256i lane_range;
@@ -121,6 +125,9 @@ HELPER void store_first(float *p, vec v, int64_t n) {
 }
 HELPER vec even_lanes(vec a, vec b) {
     return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
+}
+HELPER vec odd_lanes(vec a, vec b) {
+    return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0xdd), 0xd8);
 }
 #else
 #ifdef X86
@@ -146,13 +153,8 @@ HELPER void store_first(float *p, vec v, int64_t n) {
     if (n > 2) p[2] = v[2];
 }
 HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
+HELPER vec odd_lanes(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
 #endif
-
-/* The sum of each pair of neighbouring lanes, first a's and then b's. */
-HELPER vec pair_sums(vec a, vec b) {
-    typedef uint64_t pairs __attribute__((vector_size(LANES * 4)));
-    return even_lanes(a, b) + even_lanes((vec)((pairs)a >> 32), (vec)((pairs)b >> 32));
-}
 
 /* Transpose LANES vectors: 4x4 blocks within each 128 bits, then the blocks themselves. */
 HELPER void transpose(vec *v) {

@@ -30,7 +30,7 @@ cdef extern from "simd.h" nogil:
     vec where_less(vec a, vec b, vec yes, vec no)
     vec power_of_two(vec biased)
     vec even_lanes(vec a, vec b)
-    vec pair_sums(vec a, vec b)
+    vec odd_lanes(vec a, vec b)
     bint any_nan(vec v)
     void transpose(vec* v)
 

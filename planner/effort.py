@@ -88,7 +88,8 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
     if step.kernel == "stencil":
         sums = channels * round_up(height, kernels.STENCIL_TILE_ROWS) * ceil_div(width, isa.lanes)
         rows, columns = step.windows
-        loads = columns.size * columns.stride * (rows.stride + rows.size / 8) * costs.stencil_load
+        loads = round_up(columns.size, columns.stride) * (rows.stride + rows.size / 8)
+        loads *= costs.stencil_load
         pointers = channels * height * 2 * costs.site
         return Effort(
             sums * (terms * costs.fma + loads + costs.tile_vector) + pointers, 0, height * width
@@ -167,5 +168,5 @@ def weight_seconds(
     weight_bytes: float, sites: float, l2_miss: float, l3_miss: float, costs: Costs
 ) -> float:
     """One pass over weights for a block of sites. The longer the block, the more prefetch hides."""
-    waited = l2_miss * costs.weight_l3_byte * 8 / (8 + sites)
+    waited = l2_miss * costs.weight_l3_byte * (0.5 + 8 / (8 + sites))
     return weight_bytes * (waited + l3_miss * costs.weight_memory_byte * 24 / (24 + sites))

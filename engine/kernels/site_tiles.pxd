@@ -10,7 +10,7 @@ from rowband.engine.kernels.activations cimport clip, leaky_relu
 from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, outlined, pair_sums, prefetch_far,
+    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, odd_lanes, outlined, prefetch_far,
     splat, splat_pair, store, store_first, vec,
 )
 from rowband.engine.structs cimport Step, ceil_div, i64
@@ -116,7 +116,8 @@ cdef inline inlined _gemm_tile(
     if fold == 2:
         for i in range(sites):
             for j in range((vectors + 1) // 2):
-                sums[i][j] = pair_sums(sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)])
+                w[0], w[1] = sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)]
+                sums[i][j] = even_lanes(w[0], w[1]) + odd_lanes(w[0], w[1])
     _write_sites(sites, (vectors + fold - 1) // fold, b, site, sums)
 
 

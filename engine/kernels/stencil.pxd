@@ -8,7 +8,7 @@ from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
     LANES, REGISTERS, bump, even_lanes, fmadd, inlined, lane_range, lanes_between, load_lanes,
-    outlined, prefetch_far, splat, store_first, vec,
+    odd_lanes, outlined, prefetch_far, splat, store_first, vec,
 )
 from rowband.engine.structs cimport Box, Job, Step, View, Window, X, Y, i64, input_view, pixel
 
@@ -37,6 +37,28 @@ cdef inline vec _read(
     return even_lanes(load_lanes(p, first), load_lanes(p + LANES, second))
 
 
+cdef inline inlined _add_two_columns(
+    int size, const Strip* s, i64 column, i64 place, lane_range first, lane_range second, vec* sums
+) noexcept nogil:
+    """At stride 2, neighbouring kernel columns read the even and the odd lanes of the same loads."""
+    cdef const float* const* sources = <const float* const*>bump(<const float*>s.sources, 0)
+    cdef vec taps[5][2]
+    cdef vec a, b, even, odd
+    cdef int row, i, k
+    for k in range(size):
+        for i in range(2):
+            taps[k][i] = splat(s.weights[k * s.across.size + column + i])
+    for i in range(TILE_ROWS + size // 2):
+        for row in range(2 if i < TILE_ROWS + size // 2 - 1 else 1):
+            a = load_lanes(sources[2 * i + row] + place, first)
+            b = load_lanes(sources[2 * i + row] + place + LANES, second)
+            even, odd = even_lanes(a, b), odd_lanes(a, b)
+            for k in range((size + 1 - row) // 2):
+                if 0 <= i - k < TILE_ROWS:
+                    sums[i - k] = fmadd(even, taps[2 * k + row][0], sums[i - k])
+                    sums[i - k] = fmadd(odd, taps[2 * k + row][1], sums[i - k])
+
+
 cdef inline inlined _stencil_tile(
     int size, int stride, const Strip* s, i64 x, i64 width
 ) noexcept nogil:
@@ -49,6 +71,7 @@ cdef inline inlined _stencil_tile(
     cdef lane_range first, second
     cdef const float* const* sources
     cdef i64 column, place, row, columns = s.across.size
+    cdef i64 paired = columns & -2 if s.across.dilation == 1 else 0
     cdef int i, k
     for i in range(TILE_ROWS):
         sums[i] = splat(s.bias)
@@ -56,6 +79,10 @@ cdef inline inlined _stencil_tile(
         place = x * stride - s.across.before + column * s.across.dilation
         first = lanes_between(s.first_column - place, s.last_column - place)
         second = lanes_between(s.first_column - place - LANES, s.last_column - place - LANES)
+        if stride == 2 and 0 < size <= 5 and column < paired:
+            if column % 2 == 0:
+                _add_two_columns(size, s, column, place, first, second, sums)
+            continue
         sources = <const float* const*>bump(<const float*>s.sources, 0)
         if size == 0:
             for row in range(s.down.size):
