@@ -18,6 +18,9 @@ from rowband.planner.kernels import STENCIL_TILE_ROWS
 from rowband.planner.layouts import Layout
 from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 
+# Around each meeting, with the lines that the hardware prefetches.
+_SHARED_BYTES = 512
+
 
 class Setting(NamedTuple):
     """What a stage's price depends on beside its own steps."""
@@ -76,6 +79,9 @@ class StageModel:
             [size * (step.kernel != "store") for size, step in zip(sizes, steps, strict=True)],
         )
         self._scratch_bytes = max(effort.scratch_bytes for effort in self.efforts)
+        self._starts_grouped = next(
+            (s.groups > 1 for s in steps if s.kernel in CONVOLUTIONS), False
+        )
         self._row_bytes: dict[int, list[int]] = {}
 
     def needs(self, layout: Layout) -> LaneNeeds:
@@ -161,7 +167,23 @@ class StageModel:
 
     def price(self, layout: Layout, by_channels: Sequence[bool] | None = None) -> Price:
         """A team splits each convolution by pixels or by output channels, whichever is cheaper once
-        a repartition of its input is counted; other steps keep the split that arrives."""
+        a repartition of its input is counted; other steps keep the split that arrives. Loads split
+        by pixels, or else by channels if a grouped convolution can keep that split."""
+        price = self._price(layout, by_channels, False)
+        if layout.team > 1 and by_channels is None and self._starts_grouped:
+            return min(price, self._price(layout, None, True))
+        return price
+
+    def _shared_line_seconds(self, index: int, threads: int) -> float:
+        """Threads that write parts of each plane contend for the cache lines where they meet."""
+        step = self.steps[index]
+        if threads == 1 or step.kernel != "store" or step.layout != PLANAR:
+            return 0.0
+        return step.shape.channels * _SHARED_BYTES * self.setting.costs.repartition_byte
+
+    def _price(
+        self, layout: Layout, by_channels: Sequence[bool] | None, loads_by_channels: bool
+    ) -> Price:
         costs, l2, team = self.setting.costs, self.setting.machine.l2_bytes, layout.team
         down = self.rows.pieces(layout.piece_rows)
         across = self.columns.pieces(layout.strip_columns)
@@ -190,10 +212,11 @@ class StageModel:
             if step.kernel in ("load", "store"):
                 work += self._array_seconds(i, rows, columns)
 
-            arriving = bool(self._sources[i]) and splits[self._sources[i][0]]
+            arriving = splits[self._sources[i][0]] if self._sources[i] else loads_by_channels
             choices: tuple[bool, ...] = (False,)
             if by_channels is not None:
                 choices = (by_channels[i],)
+                arriving = arriving if self._sources[i] else by_channels[i]
             elif team > 1 and effort.panels > 1:
                 choices = (False, True) if step.kernel in CONVOLUTIONS else (arriving,)
             best, sites = (math.inf, False), max(effort.sites * share, 1.0)
@@ -205,6 +228,10 @@ class StageModel:
                     time += effort.input_seconds * share * (1 - part) + read * exchange
                 elif channels != arriving:
                     time += read * exchange / team
+                if not channels and layout.split != "batch":
+                    time += self._shared_line_seconds(i, layout.threads) / (
+                        1 if team > 1 else bands
+                    )
                 if effort.block_sites:
                     size = effort.weight_bytes * (part if channels else 1.0)
                     own_sites = sites if channels else sites * part

@@ -15,6 +15,10 @@ from rowband.engine.structs cimport (
 )
 
 
+cdef enum:
+    RUN_PIXELS = 256
+
+
 cdef struct Patch:
     # Some channels of some pixels of one row. Strides are floats.
     float* data
@@ -142,6 +146,59 @@ cdef inline inlined _move_floats(
         c += channels
 
 
+cdef inline inlined _transpose_pixels(
+    float* planes, i64 pitch, float** pixels, i64 c, i64 channels, i64 count, bint writing
+) noexcept nogil:
+    cdef vec v[16]
+    cdef int i
+    for i in range(LANES):
+        v[i] = splat(0)
+        if writing and i < count:
+            v[i] = load(pixels[i] + c)
+        elif not writing and i < channels:
+            v[i] = load_first(planes, count)
+            planes = bump(planes, pitch)
+    transpose(v)
+    for i in range(LANES):
+        if writing and i < channels:
+            store_first(planes, v[i], count)
+            planes = bump(planes, pitch)
+        elif not writing and i < count:
+            store(pixels[i] + c, v[i])
+
+
+cdef inline inlined _move_across_rows(
+    const Job* job, const View* view, const Box* box, bint writing
+) noexcept nogil:
+    """The box is one run in each plane of the array, so short rows need not leave vectors idle."""
+    cdef float* pixels[RUN_PIXELS]
+    cdef float* planes
+    cdef i64 pitch = job.array.channel_stride // 4, width = box.right - box.left
+    cdef i64 done = 0, total = width * (box.bottom - box.top), y = box.top, x = box.left
+    cdef i64 count, c, channels, i
+    while done < total:
+        count, c = min(total - done, <i64>RUN_PIXELS), box.first_channel
+        for i in range(count):
+            pixels[i] = pixel(view, y, x)
+            y, x = (y + 1, box.left) if x + 1 == box.right else (y, x + 1)
+        while c < box.last_channel:
+            planes = <float*>element_at(job.array, job.image, c, box.top, box.left) + done
+            channels, i = min(box.last_channel - c, LANES), 0
+            _fetch_planes(
+                planes + LANES * pitch, pitch, count, min(box.last_channel - c - LANES, LANES)
+            )
+            while i < count:
+                if channels == LANES and count - i >= LANES:
+                    _transpose_pixels(planes + i, pitch, pixels + i, c, LANES, LANES, writing)
+                else:
+                    _transpose_pixels(
+                        planes + i, pitch, pixels + i, c, channels, min(count - i, LANES), writing
+                    )
+                i += LANES
+            c += LANES
+        done += count
+
+
 cdef inline void _move_converting(
     const Job* job, const View* view, const Box* box, bint writing
 ) noexcept nogil:
@@ -185,8 +242,13 @@ cdef inline void _move_sums(
 cdef inline inlined _move(const Job* job, const View* view, bint writing) noexcept nogil:
     cdef const Array* array = job.array
     cdef Box box = share_box(job)
+    cdef i64 width = box.right - box.left
+    cdef bint short_rows = width < 4 * LANES and array.row_stride == 4 * width
+    cdef bint padded = view.pixel_stride > 1 and not view.in_place  # to whole vectors of channels
     if array.element == EXACT_SUM:
         _move_sums(job, view, &box, writing)
+    elif short_rows and array.plain and array.pixel_stride == 4 and padded:
+        _move_across_rows(job, view, &box, writing)
     elif array.plain and (array.pixel_stride == 4 or array.channel_stride == 4):
         _move_floats(job, view, &box, writing)
     else:
