@@ -9,6 +9,9 @@ from rowband.planner.costs import Costs
 from rowband.planner.geometry import AXES, Shape, ceil_div, round_up
 from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 
+# A GEMM on many planar channels meets a new cache line at every term, for every panel.
+_PLANE_WALK = 1.06
+
 _RAMPS = ("clip", "leaky_relu", "prelu")
 _CHEAP_ACTIVATIONS = ("leaky_relu", "prelu", "hard_sigmoid", "hard_swish")
 
@@ -104,6 +107,8 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
         fold = step.method.fold
         sites, sums = height * width, step.groups * ceil_div(fold * outputs, isa.lanes)
         per_term = sums / fold * _fma_seconds(step, isa, sites, costs)
+        if step.input_layout == PLANAR and step.input_channels > isa.lanes:
+            per_term *= _PLANE_WALK
         blocks = ceil_div(blocks, fold) + 3 * (fold - 1)
     pointers = (step.windows[0].size + 1) * (1 + panels / 2) * costs.site
     return Effort(

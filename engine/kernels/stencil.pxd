@@ -40,7 +40,7 @@ cdef inline vec _read(
 cdef inline inlined _add_two_columns(
     int size, const Strip* s, i64 column, i64 place, lane_range first, lane_range second, vec* sums
 ) noexcept nogil:
-    """At stride 2, neighbouring kernel columns read the even and the odd lanes of the same loads."""
+    """At stride 2, neighbouring kernel columns read the even and odd lanes of the same loads."""
     cdef const float* const* sources = <const float* const*>bump(<const float*>s.sources, 0)
     cdef vec taps[5][2]
     cdef vec a, b, even, odd

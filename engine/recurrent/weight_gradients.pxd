@@ -6,7 +6,9 @@ from rowband.engine.atomics cimport atomic_get
 from rowband.engine.recurrent.layout cimport (
     GRADIENT_BLOCK, Pass, gradient_at, layer_inputs, record_at, thread_count,
 )
-from rowband.engine.recurrent.product cimport Packed, Product, multiply, pack, panel_columns, product
+from rowband.engine.recurrent.product cimport (
+    Packed, Product, multiply, pack, panel_columns, product,
+)
 from rowband.engine.simd cimport (
     LANES, load, load_first, prefetch_far, splat, store, store_first, vec,
 )
