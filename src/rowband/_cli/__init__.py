@@ -11,15 +11,15 @@ import sys
 from collections.abc import Sequence
 
 import rowband
-from rowband._cli import calibrate, decode, machine, plan, run
 from rowband._cli.failures import Parser, Stopped, UsageError, describe, stop_on_signals
-
-_COMMANDS = (run, plan, decode, machine, calibrate)
 
 _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
 
 
 def _parser() -> argparse.ArgumentParser:
+    # Loading the kernels can fail, as for a bad ROWBAND_ISA, which `main` must be there to report.
+    from rowband._cli import calibrate, decode, machine, plan, run
+
     parser = Parser(
         prog="rowband",
         description="Run ONNX models on the CPU, band by band: exact, fast and within a memory "
@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"rowband {rowband.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in _COMMANDS:
+    for command in (run, plan, decode, machine, calibrate):
         command.add_parser(subparsers)
     return parser
 
