@@ -9,6 +9,7 @@ from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
+from rowband.engine.placement cimport current_core, leave_core
 from rowband.engine.simd cimport KERNEL_MODE, set_mode, spin_pause
 
 
@@ -58,7 +59,7 @@ cdef struct Seat:
 
 
 cdef struct Pool:
-    i64 busy, threads, parts, seats_in_use
+    i64 busy, threads, parts, seats_in_use, callers_core
     Task task
     void* context
     char apart[128]
@@ -116,9 +117,13 @@ cdef void await_call(Seat* seat, i64 seen) noexcept nogil:
 cdef void* work(void* number) noexcept nogil:
     cdef Seat* seat = &pool.seats[<size_t>number]
     cdef i64 seen
+    cdef int core
     set_mode(KERNEL_MODE)
     while True:
         seen = atomic_get(&seat.calls)
+        core = current_core()
+        if core == atomic_get(&pool.callers_core):
+            leave_core(core)
         take_parts(<size_t>number)
         await_call(seat, seen)
 
@@ -170,6 +175,7 @@ cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexce
         for part in range(parts):
             task(context, part, True)
         return
+    atomic_swap(&pool.callers_core, current_core())
     if pool.threads < seats - 1:
         start_threads(seats - 1)
     pool.task, pool.context = task, context
