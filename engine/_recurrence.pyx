@@ -3,7 +3,9 @@
 Callers have checked every shape. Unless said otherwise, arrays are aligned, contiguous float32.
 """
 cimport cython
-from cpython.buffer cimport PyBuffer_Release
+from cpython.buffer cimport (
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
+)
 from cpython.exc cimport PyErr_CheckSignals
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
@@ -23,6 +25,8 @@ from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradi
 from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, set_mode
 from rowband.engine.structs cimport Array, ceil_div, i64
 
+import numpy as np
+
 from rowband.engine import _memory
 from rowband.planner.recurrent import memory
 
@@ -30,6 +34,7 @@ cdef enum:
     PAUSE_NANOSECONDS = 40_000_000
 
 cdef Shelf workspaces = _memory.workspaces
+cdef object ndarray = np.ndarray, FLOAT32 = np.dtype(np.float32)
 
 CELLS = {
     "tanh": layout.TANH, "relu": layout.RELU, "identity": layout.IDENTITY, "lstm": layout.LSTM,
@@ -139,6 +144,26 @@ cdef class Stack:
 
     def __dealloc__(self):
         free(self.weights)
+
+
+cdef bint is_plain(array, tuple shape) except -1:
+    cdef Py_buffer buffer
+    cdef int axis
+    if type(array) is not ndarray or array.dtype is not FLOAT32:
+        return False
+    PyObject_GetBuffer(array, &buffer, PyBUF_STRIDES)
+    cdef bint plain = buffer.ndim == len(shape) and PyBuffer_IsContiguous(&buffer, b"C")
+    for axis in range(buffer.ndim):
+        plain = plain and buffer.shape[axis] == <Py_ssize_t>shape[axis]
+    PyBuffer_Release(&buffer)
+    return plain
+
+
+def are_plain(states, tuple h_shape, tuple c_shape):
+    """Whether (h, c) can be used as they are. Asked in Python, this costs a tenth of a step."""
+    if type(states) is not tuple or len(states) != 2 or not is_plain(states[0], h_shape):
+        return False
+    return c_shape is None or is_plain(states[1], c_shape)
 
 
 cdef struct Caller:

@@ -62,12 +62,9 @@ class Pass:
         )
 
     def _state(self, given: Any, shape: tuple[int, ...], name: str) -> Any:
-        if type(given) is not np.ndarray or given.dtype is not FLOAT32:
-            if given is None:
-                return None
-            given = as_array(given, f"{self._label}: {name}")
-        elif given.shape == shape and given.flags.c_contiguous:
-            return given
+        if given is None:
+            return None
+        given = as_array(given, f"{self._label}: {name}")
         if given.shape != shape:
             axes = (
                 "layers * directions, batch, size"
@@ -78,11 +75,14 @@ class Pass:
                 f"{self._label}: {name} has shape {given.shape}, but x {self.form.shape} needs "
                 f"{shape}: ({axes})"
             )
-        return np.array(given, np.float32, order="C")
+        return np.ascontiguousarray(given, np.float32)
 
     def states(self, given: Any, name: str = "state") -> States:
         if given is None:
             return _NO_STATE
+        pair = (given, None) if self._c_shape is None else given
+        if recurrence.are_plain(pair, self._h_shape, self._c_shape):
+            return pair  # type: ignore[no-any-return]
         if self._c_shape is None:
             if isinstance(given, tuple) and len(given) == 2 and hasattr(given[0], "shape"):
                 raise GeometryError(f"{self._label}: {name} is a pair, but must be h alone")
