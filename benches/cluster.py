@@ -1,6 +1,7 @@
 """Zarr to zarr on a local Dask cluster: memory for each worker, and scaling. Linux only.
 
-Every run has fresh workers of one thread each, and their start is not timed.
+Every run has fresh workers of one thread each, and their start is not timed. The numbers of workers
+take turns, and each has its best time and its highest peak.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from rowband import _cli
 
 LAYERS = plain(1, 32, 8)
 CHUNK = 1024
+ROUNDS = 2
 LIMIT = "64MiB"
 SPEEDUP = 1.6
 FLAT = 1.25  # the most that a worker's peak may grow for four times the pixels
@@ -95,8 +97,10 @@ def main() -> None:
         for size, counts in ((side // 2, [2]), (side, [1, 2])):
             write_input(Path(folder), size)
             for name, way in ways.items():
-                for workers in counts:
-                    seconds, peak = found[name, size, workers] = measure(way, Path(folder), workers)
+                turns = [[measure(way, Path(folder), n) for n in counts] for _ in range(ROUNDS)]
+                for workers, *runs in zip(counts, *turns, strict=True):
+                    seconds, peak = min(run[0] for run in runs), max(run[1] for run in runs)
+                    found[name, size, workers] = seconds, peak
                     print_row([name, f"{size}x{size}", workers, f"{seconds:.1f}", peak >> 20])
     columns = ["way", "two workers over one", f"target {SPEEDUP}"]
     print_heading("scaling", [*columns, "peak for four times the pixels", f"target {FLAT}"])
