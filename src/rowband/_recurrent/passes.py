@@ -82,7 +82,7 @@ class Pass:
             return _NO_STATE
         pair = (given, None) if self._c_shape is None else given
         if recurrence.are_plain(pair, self._h_shape, self._c_shape):
-            return pair  # type: ignore[no-any-return]
+            return pair
         if self._c_shape is None:
             if isinstance(given, tuple) and len(given) == 2 and hasattr(given[0], "shape"):
                 raise GeometryError(f"{self._label}: {name} is a pair, but must be h alone")
