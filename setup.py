@@ -39,10 +39,16 @@ def extensions() -> list[Extension]:
         (STAGING / "rowband" / path.parent / "__init__.py").touch()
     (STAGING / "rowband/__init__.py").touch()
 
+    changed = max(path.stat().st_mtime for path in STAGING.rglob("*.pxd"))
+
     def extension(name: str, source: str, flags: list[str]) -> Extension:
+        staged = stage(Path("engine", source), STAGING / "rowband/engine" / f"{name}.pyx")
+        # Cython misses a change to a file that is reached by `from package cimport module`.
+        if os.path.getmtime(staged) < changed:
+            os.utime(staged)
         return Extension(
             f"rowband.engine.{name}",
-            [stage(Path("engine", source), STAGING / "rowband/engine" / f"{name}.pyx")],
+            [staged],
             include_dirs=["engine"],
             depends=["engine/simd.h", *map(str, declarations)],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],

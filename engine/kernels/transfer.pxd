@@ -180,7 +180,9 @@ cdef inline inlined _move_across_rows(
         count, c = min(total - done, <i64>RUN_PIXELS), box.first_channel
         for i in range(count):
             pixels[i] = pixel(view, y, x)
-            y, x = (y + 1, box.left) if x + 1 == box.right else (y, x + 1)
+            x += 1
+            if x == box.right:
+                y, x = y + 1, box.left
         while c < box.last_channel:
             planes = <float*>element_at(job.array, job.image, c, box.top, box.left) + done
             channels, i = min(box.last_channel - c, LANES), 0
