@@ -32,6 +32,8 @@ def as_array(value: Any, name: str) -> NDArray[Any]:
         raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled()")
     if getattr(value, "requires_grad", False):
         value = value.detach()
+    if not isinstance(value, np.ndarray) and str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        value = value.float()  # NumPy has no such type
     if not isinstance(value, np.ndarray) and hasattr(value, "__dlpack__"):
         try:
             value = np.from_dlpack(value)

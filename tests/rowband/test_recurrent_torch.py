@@ -62,3 +62,11 @@ def test_a_cell_module():
     cell, x = torch.nn.LSTMCell(6, 20), torch.from_numpy(noise(3, 6))
     y, _ = rb.LSTM.from_state_dict(dict(cell.named_parameters())).step(x)
     assert_close(y, cell(x)[0].detach().numpy())
+
+
+def test_bfloat16_weights_are_widened():
+    import torch
+
+    module, x = torch.nn.GRU(6, 20).bfloat16(), noise(4, 3, 6)
+    y, _ = rb.GRU.from_state_dict(module.state_dict())(x)
+    assert_close(y, module.float()(torch.from_numpy(x))[0].detach().numpy())
