@@ -92,6 +92,8 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
         sums = channels * round_up(height, kernels.STENCIL_TILE_ROWS) * ceil_div(width, isa.lanes)
         rows, columns = step.windows
         loads = round_up(columns.size, columns.stride) * (rows.stride + rows.size / 8)
+        if rows.size > 3 and isa.registers < 32:  # too few to keep rows for the next output
+            loads = columns.size * columns.stride * rows.size
         loads *= costs.stencil_load
         pointers = channels * height * 2 * costs.site
         return Effort(
