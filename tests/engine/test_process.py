@@ -37,6 +37,7 @@ def test_a_progress_function_may_call_the_model():
     assert_same_bits(inner[0], y)
 
 
+@pytest.mark.forks
 def test_children_forked_during_calls_finish_with_the_same_bits():
     run_python("""
         import os, signal, threading, warnings
@@ -175,6 +176,7 @@ def test_results_keep_their_values_while_memory_is_reused():
         assert_same_bits(y, layer(noise(3, 100, 100, seed=seed))[1:])
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize(
     "call", ["conv(256, 256)(image)", "Net('lstm', 512, 512).build()(row)", "Dense(weight)(row)"]
 )

@@ -115,7 +115,7 @@ def sanitizers():
     guarded = ["-p", "guard_pages"]
     everything = ["tests/engine", "tests/rowband", "tests/hardening/test_sanitizers.py"]
     everything += [f"--ignore-glob=*tests/{path}" for path in NOT_SANITIZED]
-    everything += ["-m", "not peers and not resident"]
+    everything += ["-m", "not (peers or resident or forks)"]
     return [
         *on_each_isa("sanitizers", [best], [*guarded, *everything], environment, 20),
         *on_each_isa("sanitizers", others, [*guarded, KERNEL_TESTS], environment, 10),
