@@ -4,7 +4,7 @@
 # A tile may start at any vector, though. Every sum adds its terms one by one in order, whatever the
 # tile, so no bit depends on how rows or columns are shared out.
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, fmadd, inlined, load, load_first, outlined, prefetch_far, splat, store,
+    LANES, REGISTERS, bump, fmadd, inlined, load, load_first, outlined, prefetch_far, splat, store,
     store_first, transpose, vec,
 )
 from rowband.engine.structs cimport ceil_div, i64
@@ -34,12 +34,12 @@ cdef struct Product:
 
 
 cdef struct Tile:
-    const float* left
-    i64 vector
-    const float* start
-    float* out
+    i64 row, column, last_lanes
+    const float* right
+    i64 offsets[WIDEST]  # from `right` to each further vector
+    i64 passes, fewest_rows, longer_passes  # how the rows are shared among tiles
     const char* ahead
-    i64 ahead_step, last_lanes
+    i64 ahead_step
 
 
 cdef inline i64 panel_vectors() noexcept nogil:
@@ -60,33 +60,30 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
     cdef vec sums[TILE_ROWS][WIDEST]
     cdef vec w[WIDEST]
     cdef vec x
-    cdef const float* left = t.left
-    cdef const float* right = vector_at(&p.right, t.vector)
+    cdef const float* left = p.left + t.row * p.row_stride
+    cdef const float* right = t.right
     cdef const float* end = right + p.right.depth * panel_columns()
-    cdef i64 offsets[WIDEST]
     cdef const char* ahead = t.ahead
+    cdef const float* start
     cdef float* out
     cdef i64 row_stride = p.row_stride, term_stride = p.term_stride
     cdef i64 ahead_step = t.ahead_step
     cdef int i, j
-    for j in range(vectors):
-        offsets[j] = vector_at(&p.right, t.vector + j) - right
     for i in range(rows):
         for j in range(vectors):
             sums[i][j] = splat(0)
-    if t.start != NULL:
+    if p.start != NULL:
         for i in range(rows):
+            start = p.start + (t.row + i) * p.start_stride + t.column
             for j in range(vectors - 1):
-                sums[i][j] = load(t.start + i * p.start_stride + j * LANES)
-            sums[i][vectors - 1] = load_first(
-                t.start + i * p.start_stride + (vectors - 1) * LANES, t.last_lanes
-            )
+                sums[i][j] = load(start + j * LANES)
+            sums[i][vectors - 1] = load_first(start + (vectors - 1) * LANES, t.last_lanes)
     while right != end:
         if rows > 2:
             prefetch_far(ahead)
             ahead += ahead_step
         for j in range(vectors):
-            w[j] = load(right + offsets[j])
+            w[j] = load(right + t.offsets[j] if j else right)
         for i in range(rows):
             x = splat(left[i * row_stride])
             for j in range(vectors):
@@ -94,43 +91,53 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
         left += term_stride
         right += panel_columns()
     for i in range(rows):
-        out = t.out + i * p.out_stride
+        out = p.out + (t.row + i) * p.out_stride + t.column
         for j in range(vectors - 1):
             store(out + j * LANES, sums[i][j])
         store_first(out + (vectors - 1) * LANES, sums[i][vectors - 1], t.last_lanes)
 
 
-cdef inline inlined _tile_of(i64 rows, int vectors, const Product* p, const Tile* t) noexcept nogil:
+cdef inline inlined _tiles_down(int vectors, const Product* p, Tile* t) noexcept nogil:
+    # Only for tiles that stand in a loop does GCC keep the sums out of memory.
     cdef int most = (REGISTERS - 1) // vectors - 1
-    if rows == 6 and most >= 6:
-        _tile(6, vectors, p, t)
-    elif rows == 5 and most >= 5:
-        _tile(5, vectors, p, t)
-    elif rows == 4 and most >= 4:
-        _tile(4, vectors, p, t)
-    elif rows == 3 and most >= 3:
-        _tile(3, vectors, p, t)
-    elif rows == 2 and most >= 2:
-        _tile(2, vectors, p, t)
-    else:
-        _tile(1, vectors, p, t)
+    cdef i64 each, rows
+    t.row = 0
+    for each in range(t.passes):
+        rows = t.fewest_rows + (each < t.longer_passes)
+        if rows == 6 and most >= 6:
+            _tile(6, vectors, p, t)
+        elif rows == 5 and most >= 5:
+            _tile(5, vectors, p, t)
+        elif rows == 4 and most >= 4:
+            _tile(4, vectors, p, t)
+        elif rows == 3 and most >= 3:
+            _tile(3, vectors, p, t)
+        elif rows == 2 and most >= 2:
+            _tile(2, vectors, p, t)
+        else:
+            _tile(1, vectors, p, t)
+        t.ahead += t.ahead_step * p.right.depth
+        t.row += rows
 
 
-cdef inline outlined _any_tile(
-    i64 rows, i64 vectors, const Product* p, const Tile* t
-) noexcept nogil:
-    if vectors == 4:
-        _tile_of(rows, 4, p, t)
-    elif vectors == 8:
-        _tile_of(rows, 8, p, t)
-    elif vectors == 2:
-        _tile_of(rows, 2, p, t)
-    elif vectors == 6:
-        _tile_of(rows, 6, p, t)
+# The common widths have functions of their own, since registers are allocated better in those.
+cdef inline outlined _panel_down(const Product* p, Tile* t) noexcept nogil:
+    _tiles_down(panel_vectors(), p, t)
+
+
+cdef inline outlined _widest_down(const Product* p, Tile* t) noexcept nogil:
+    _tiles_down(WIDEST, p, t)
+
+
+cdef inline outlined _other_down(i64 vectors, const Product* p, Tile* t) noexcept nogil:
+    if vectors == 6:
+        _tiles_down(6, p, t)
     elif vectors == 3:
-        _tile_of(rows, 3, p, t)
+        _tiles_down(3, p, t)
+    elif vectors == 1:
+        _tiles_down(1, p, t)
     else:
-        _tile_of(rows, 1, p, t)
+        _tiles_down(2 if panel_vectors() == 4 else 4, p, t)
 
 
 cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
@@ -146,30 +153,27 @@ cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
 
 
 cdef inline void _multiply_block(const Product* p) noexcept nogil:
-    cdef i64 vectors = ceil_div(p.right.columns, LANES), passes = ceil_div(p.rows, TILE_ROWS)
-    cdef i64 fewest = p.rows // passes, longer = p.rows % passes
-    cdef i64 first = 0, width, each, row, rows
+    cdef i64 vectors = ceil_div(p.right.columns, LANES), first = 0, width, j
     cdef Tile t
+    t.passes = ceil_div(p.rows, TILE_ROWS)
+    t.fewest_rows, t.longer_passes = p.rows // t.passes, p.rows % t.passes
     while first < vectors:
         width = _tile_width(p.rows, vectors - first)
-        t.vector = first
+        t.column, t.right = first * LANES, vector_at(&p.right, first)
+        for j in range(1, width):
+            t.offsets[j] = bump(vector_at(&p.right, first + j), 0) - t.right
         t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
         # Between them the passes over these columns fetch the next ones.
         t.ahead = <const char*>p.next_right
         if first + width < vectors:
             t.ahead = <const char*>vector_at(&p.right, first + width)
-        t.ahead_step = min(64, ceil_div(width * LANES * 4, passes))
-        row = 0
-        for each in range(passes):
-            rows = fewest + (each < longer)
-            t.left = p.left + row * p.row_stride
-            t.start = p.start
-            if p.start != NULL:
-                t.start += row * p.start_stride + first * LANES
-            t.out = p.out + row * p.out_stride + first * LANES
-            _any_tile(rows, width, p, &t)
-            t.ahead += t.ahead_step * p.right.depth
-            row += rows
+        t.ahead_step = min(64, ceil_div(width * LANES * 4, t.passes))
+        if width == panel_vectors():
+            _panel_down(p, &t)
+        elif width == WIDEST:
+            _widest_down(p, &t)
+        else:
+            _other_down(width, p, &t)
         first += width
 
 
