@@ -61,6 +61,20 @@ HELPER float *bump(const float *p, int64_t n) {
     return (float *)p;
 }
 
+/* i, as the counter of a loop with a long body. Unrolled on 16 registers, that loop would spill. */
+HELPER int64_t rolled(int64_t i) {
+    if (REGISTERS == 16) __asm__("" : "+r"(i));
+    return i;
+}
+
+/* v, computed here. The optimiser may otherwise put off a chain of sums, and spill its terms. */
+HELPER vec settled(vec v) {
+#if REGISTERS == 16
+    __asm__ volatile("" : "+x"(v));
+#endif
+    return v;
+}
+
 /* a < b ? yes : no, lane by lane. */
 HELPER vec where_less(vec a, vec b, vec yes, vec no) {
     mask less = a < b;
@@ -113,22 +127,25 @@ typedef __m256i lane_range;
 HELPER lane_range lanes_between(int64_t first, int64_t last) {
     return first_lanes(within_lanes(last)) & ~first_lanes(within_lanes(first));
 }
-HELPER vec load_lanes(const float *p, lane_range r) { return _mm256_maskload_ps(p, r); }
+HELPER vec load_lanes(const float *p, lane_range r) {
+    int64_t all = r[0] & r[1] & r[2] & r[3];
+    return __builtin_constant_p(all) && all == -1 ? load(p) : (vec)_mm256_maskload_ps(p, r);
+}
 HELPER vec fmadd(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 HELPER int any_nan(vec v) { return _mm256_movemask_ps((vec)(v != v)); }
 HELPER vec load_first(const float *p, int64_t n) {
     return n == LANES ? load(p) : (vec)_mm256_maskload_ps(p, first_lanes(n));
 }
+/* In pieces, since a masked store takes a dozen cycles or more on AMD's cores. */
 HELPER void store_first(float *p, vec v, int64_t n) {
-    if (n == LANES) store(p, v);
-    else _mm256_maskstore_ps(p, first_lanes(n), v);
+    if (__builtin_expect(n == LANES, 1)) { store(p, v); return; }
+    __m128 rest = _mm256_castps256_ps128(v);
+    if (n & 4) _mm_storeu_ps(p, rest), rest = _mm256_extractf128_ps(v, 1), p += 4;
+    if (n & 2) _mm_storel_pi((__m64 *)p, rest), rest = _mm_movehl_ps(rest, rest), p += 2;
+    if (n & 1) _mm_store_ss(p, rest);
 }
-HELPER vec even_lanes(vec a, vec b) {
-    return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
-}
-HELPER vec odd_lanes(vec a, vec b) {
-    return (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0xdd), 0xd8);
-}
+HELPER vec even_lanes(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0x88); }
+HELPER vec odd_lanes(vec a, vec b) { return _mm256_shuffle_ps(a, b, 0xdd); }
 #else
 #ifdef X86
 HELPER vec fmadd(vec a, vec b, vec c) { return a * b + c; }
@@ -155,6 +172,16 @@ HELPER void store_first(float *p, vec v, int64_t n) {
 HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
 HELPER vec odd_lanes(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
 #endif
+
+/* even_lanes and odd_lanes leave their lanes in the order that is cheapest. This puts them right,
+ * and may wait until the lane-wise arithmetic on them is done. */
+HELPER vec in_order(vec v) {
+#if LANES == 8
+    return (vec)_mm256_permute4x64_pd((__m256d)v, 0xd8);
+#else
+    return v;
+#endif
+}
 
 /* Transpose LANES vectors: 4x4 blocks within each 128 bits, then the blocks themselves. */
 HELPER void transpose(vec *v) {

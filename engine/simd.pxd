@@ -21,6 +21,8 @@ cdef extern from "simd.h" nogil:
     void store(float* p, vec v)
     void store_first(float* p, vec v, int64_t n)
     float* bump(const float* p, int64_t n)
+    int64_t rolled(int64_t i)
+    vec settled(vec v)
     void prefetch_far(const void* p)
 
     vec fmadd(vec a, vec b, vec c)
@@ -31,6 +33,7 @@ cdef extern from "simd.h" nogil:
     vec power_of_two(vec biased)
     vec even_lanes(vec a, vec b)
     vec odd_lanes(vec a, vec b)
+    vec in_order(vec v)
     bint any_nan(vec v)
     void transpose(vec* v)
 

@@ -92,9 +92,9 @@ def _direct(step: Step, isa: Isa, costs: Costs) -> Effort:
         sums = channels * round_up(height, kernels.STENCIL_TILE_ROWS) * ceil_div(width, isa.lanes)
         rows, columns = step.windows
         loads = round_up(columns.size, columns.stride) * (rows.stride + rows.size / 8)
-        if rows.size > 3 and isa.registers < 32:  # too few to keep rows for the next output
-            loads = columns.size * columns.stride * rows.size
         loads *= costs.stencil_load
+        if isa.registers < 32:  # masks are dear, and only the two tiles at a row's ends use them
+            loads *= 1 + min(2 / ceil_div(width, isa.lanes), 1)
         pointers = channels * height * 2 * costs.site
         return Effort(
             sums * (terms * costs.fma + loads + costs.tile_vector) + pointers, 0, height * width

@@ -6,6 +6,7 @@ from rowband.planner.steps import CONVOLUTIONS, INTERLEAVED, PLANAR, Method, Ste
 
 _MOST_DIRECT_SITES = 8
 _MOST_PLANE_TILES = 12
+_PLANAR_CHANNELS = {16: 6, 32: 8}  # in a panel, by the number of registers
 _MOST_DEPTHWISE_ROWS = 32
 _MOST_STENCIL_ROWS = 8
 STENCIL_TILE_ROWS = 8
@@ -23,11 +24,18 @@ def _even_panel(units: int, most: int) -> int:
     return ceil_div(units, ceil_div(units, most))
 
 
+def _panel_vectors(vectors: int, isa: Isa) -> int:
+    """On AVX2 a tile three vectors wide loads least, unless it leaves much to a panel of one."""
+    if isa.lanes == 8 and (vectors % 3 != 1 or vectors >= 16):
+        return _even_panel(vectors, 3)
+    return _even_panel(vectors, isa.registers // 8)
+
+
 def convolution_options(step: Step, isa: Isa) -> list[Step]:
     """The step as each kernel that can compute it. The GEMM always can."""
     rows, columns = step.windows
     outputs, inputs = step.shape.channels // step.groups, step.input_channels // step.groups
-    panel = _even_panel(ceil_div(outputs, isa.lanes), isa.registers // 8) * isa.lanes
+    panel = _panel_vectors(ceil_div(outputs, isa.lanes), isa) * isa.lanes
     base = step._replace(layout=INTERLEAVED, input_layout=INTERLEAVED)
     gemm = base._replace(kernel="gemm", method=Method(0, panel, _BLOCK_TERMS))
     options = [gemm]
@@ -39,7 +47,7 @@ def convolution_options(step: Step, isa: Isa) -> list[Step]:
     if step.input_channels <= isa.lanes or pointwise:
         options.append(gemm._replace(input_layout=PLANAR))
     if columns.stride <= 2:
-        method = Method(0, _even_panel(outputs, isa.registers // 4), _BLOCK_TERMS)
+        method = Method(0, _even_panel(outputs, _PLANAR_CHANNELS[isa.registers]), _BLOCK_TERMS)
         options.append(
             step._replace(kernel="planar", layout=PLANAR, input_layout=PLANAR, method=method)
         )

@@ -3,7 +3,9 @@
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
-from rowband.engine.simd cimport LANES, bump, fmadd, inlined, load, outlined, splat, store, vec
+from rowband.engine.simd cimport (
+    LANES, bump, fmadd, inlined, load, outlined, settled, splat, store, vec,
+)
 from rowband.engine.structs cimport (
     CACHE_LINE, Box, Job, Step, View, Window, X, Y, ceil_div, i64, input_view, pixel,
 )
@@ -23,7 +25,7 @@ cdef inline inlined _depthwise_tile(
     cdef const float* rows[MOST_KERNEL_ROWS]
     cdef vec sums[TILE_PIXELS]
     cdef Bounds bounds = register_clip(step)
-    cdef vec w, low = splat(bounds.low), high = splat(bounds.high)
+    cdef vec w, value, low = splat(bounds.low), high = splat(bounds.high)
     cdef i64 row_count = step.window[Y].size, c = box.first_channel, last = box.last_channel
     cdef i64 pitch = source.pixel_stride, target_pitch = job.out.pixel_stride, row, column
     cdef const float* weights = step.weights + c * row_count * columns
@@ -32,9 +34,8 @@ cdef inline inlined _depthwise_tile(
     cdef float* target = pixel(job.out, y, x)
     cdef float* to
     cdef vec taps[7]
-    cdef vec inputs[9]
     cdef i64 dilation = step.window[X].dilation
-    cdef int i
+    cdef int i, phase, k
     for row in range(row_count):
         rows[row] = pixel(
             source,
@@ -48,16 +49,15 @@ cdef inline inlined _depthwise_tile(
             start = rows[row] + c
             if sliding:
                 for column in range(columns):
-                    inputs[column] = splat(0)
                     taps[column] = load(weights + column * LANES)
-                for i in range(pixels):
-                    for column in range(columns):
-                        if i > 0 and column + stride < columns:
-                            inputs[column] = inputs[column + stride]
-                        else:
-                            inputs[column] = load(start)
-                            start = bump(start, pitch)
-                        sums[i] = fmadd(inputs[column], taps[column], sums[i])
+                for i in range(pixels + (columns - 1) // stride):
+                    for phase in range(min(stride, (pixels - 1 - i) * stride + columns)):
+                        value = load(start)
+                        start = bump(start, pitch)
+                        for k in range((columns - phase + stride - 1) // stride):
+                            if 0 <= i - k < pixels:
+                                w = taps[k * stride + phase]
+                                sums[i - k] = settled(fmadd(value, w, sums[i - k]))
             else:
                 for column in range(columns):
                     w = load(weights + column * LANES)

@@ -157,12 +157,8 @@ cdef inline outlined finish_lattice(
         _finish_as(s.GELU, job, box, row_step, column_step)
     elif kind == s.HARD_SWISH:
         _finish_as(s.HARD_SWISH, job, box, row_step, column_step)
-    elif kind == s.HARD_SWISH:
-        _finish_as(s.HARD_SWISH, job, box, row_step, column_step)
     elif kind == s.SILU:
         _finish_as(s.SILU, job, box, row_step, column_step)
-    elif kind == s.GELU:
-        _finish_as(s.GELU, job, box, row_step, column_step)
     else:
         # The rest are rare, or cost far more than the test of their kind in the inner loop.
         _finish_as(kind, job, box, row_step, column_step)

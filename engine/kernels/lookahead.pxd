@@ -26,6 +26,16 @@ cdef inline void expect(Lookahead* ahead, const float* start, i64 floats) noexce
         ahead.lines += ceil_div(4 * floats, CACHE_LINE)
 
 
+cdef inline inlined _fetch_run(const char* line, const char* end) noexcept nogil:
+    while line < end:
+        prefetch_far(line)
+        line += CACHE_LINE
+
+
+cdef inline inlined fetch_lines(const char* line, i64 lines) noexcept nogil:
+    _fetch_run(line, line + lines * CACHE_LINE)
+
+
 cdef inline inlined fetch(Lookahead* ahead, i64 lines) noexcept nogil:
     cdef const char* line
     cdef const char* end
@@ -37,6 +47,4 @@ cdef inline inlined fetch(Lookahead* ahead, i64 lines) noexcept nogil:
     if end >= ahead.ends[ahead.current]:
         end = ahead.ends[ahead.current]
         ahead.current += 1
-    while line < end:
-        prefetch_far(line)
-        line += CACHE_LINE
+    _fetch_run(line, end)

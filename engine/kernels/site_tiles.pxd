@@ -8,15 +8,18 @@
 # channels that fill only half of their last vector waste no arithmetic.
 from rowband.engine.kernels.activations cimport clip, leaky_relu
 from rowband.engine.kernels.epilogue cimport Bounds
+from rowband.engine.kernels.lookahead cimport fetch_lines
 from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, load, odd_lanes, outlined, prefetch_far,
-    splat, splat_pair, store, store_first, vec,
+    LANES, REGISTERS, bump, even_lanes, fmadd, in_order, inlined, load, odd_lanes, outlined,
+    prefetch_far, splat, splat_pair, store, store_first, vec,
 )
-from rowband.engine.structs cimport Step, ceil_div, i64
+from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
 
 cdef enum:
     MOST_SITES = 8  # in a tile: each needs a general register for its pointer
+    FEWEST_BURST_LINES = 5  # weights that few are cached, or are left to the hardware
+    MOST_BURST_LINES = 32
 
 
 cdef struct SiteBlock:
@@ -93,7 +96,7 @@ cdef inline inlined _gemm_tile(
         while term != end:
             offset = term[0]
             term += 1
-            if vectors > 1:
+            if vectors > 1 and REGISTERS == 32:
                 prefetch_far(weights + ahead)
             for j in range(vectors):
                 w[j] = load(weights + j * LANES)
@@ -117,7 +120,7 @@ cdef inline inlined _gemm_tile(
         for i in range(sites):
             for j in range((vectors + 1) // 2):
                 w[0], w[1] = sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)]
-                sums[i][j] = even_lanes(w[0], w[1]) + odd_lanes(w[0], w[1])
+                sums[i][j] = in_order(even_lanes(w[0], w[1]) + odd_lanes(w[0], w[1]))
     _write_sites(sites, (vectors + fold - 1) // fold, b, site, sums)
 
 
@@ -125,10 +128,14 @@ cdef inline inlined _gemm_panel(int vectors, int fold, const SiteBlock* b) noexc
     cdef int most = min(<int>MOST_SITES, (REGISTERS - 1 - vectors) // vectors)
     cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
     cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
-    # Between them the tiles fetch the weights that follow, which the next block will read.
-    cdef i64 ahead
+    # Between them the tiles fetch the weights that follow, which the next block will read. A tile
+    # of 16 registers has no time for that at every term, so it asks for its share beforehand.
+    cdef i64 floats = b.kernel_rows * b.terms * vectors * LANES, ahead
+    cdef i64 lines = min(ceil_div(4 * floats, CACHE_LINE * tiles), <i64>MOST_BURST_LINES)
     for tile in range(tiles):
-        ahead = (b.kernel_rows * b.terms * vectors + tile % vectors) * LANES
+        ahead = floats + tile % vectors * LANES
+        if REGISTERS < 32 and lines >= FEWEST_BURST_LINES:
+            fetch_lines(<const char*>(b.weights + floats) + tile * lines * CACHE_LINE, lines)
         sites = fewest + (tile < longer)
         if sites == most:
             _gemm_tile(most, vectors, fold, b, site, ahead)
@@ -138,9 +145,9 @@ cdef inline inlined _gemm_panel(int vectors, int fold, const SiteBlock* b) noexc
             _gemm_tile(6, vectors, fold, b, site, ahead)
         elif sites == 5 and most > 6:
             _gemm_tile(5, vectors, fold, b, site, ahead)
-        elif sites == 4:
+        elif sites == 4 and most > 5:
             _gemm_tile(4, vectors, fold, b, site, ahead)
-        elif sites == 3:
+        elif sites == 3 and most > 4:
             _gemm_tile(3, vectors, fold, b, site, ahead)
         elif sites == 2:
             _gemm_tile(2, vectors, fold, b, site, ahead)
@@ -188,9 +195,9 @@ cdef inline void gemm_tiles(const SiteBlock* b, int fold) noexcept nogil:
             _folded_3(b)
     elif b.channels <= LANES:
         _gemm_1(b)
-    elif b.channels <= 2 * LANES or REGISTERS < 32:
+    elif b.channels <= 2 * LANES:
         _gemm_2(b)
-    elif b.channels <= 3 * LANES:
+    elif b.channels <= 3 * LANES or REGISTERS < 32:
         _gemm_3(b)
     else:
         _gemm_4(b)
@@ -246,6 +253,8 @@ cdef inline inlined _planar_tile(
         target = b.targets[site + i] + b.target_offset
         width = b.widths[site + i]
         for c in range(channels):
+            if stride == 2:
+                sums[c][i] = in_order(sums[c][i])
             store_first(target, clip(sums[c][i] + splat(bias[c]), low, high), width)
             target = bump(target, channel_stride)
 
@@ -269,11 +278,11 @@ cdef inline outlined planar_tiles(const SiteBlock* b, int stride) noexcept nogil
         _planar_panel(2, stride, b)
     elif b.channels == 3:
         _planar_panel(3, stride, b)
-    elif b.channels == 4 or REGISTERS < 32:
+    elif b.channels == 4:
         _planar_panel(4, stride, b)
     elif b.channels == 5:
         _planar_panel(5, stride, b)
-    elif b.channels == 6:
+    elif b.channels == 6 or REGISTERS < 32:
         _planar_panel(6, stride, b)
     elif b.channels == 7:
         _planar_panel(7, stride, b)

@@ -7,10 +7,12 @@ from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, even_lanes, fmadd, inlined, lane_range, lanes_between, load_lanes,
-    odd_lanes, outlined, prefetch_far, splat, store_first, vec,
+    LANES, REGISTERS, bump, even_lanes, fmadd, in_order, inlined, lane_range, lanes_between,
+    load_lanes, odd_lanes, outlined, prefetch_far, settled, splat, store_first, vec,
 )
-from rowband.engine.structs cimport Box, Job, Step, View, Window, X, Y, i64, input_view, pixel
+from rowband.engine.structs cimport (
+    CACHE_LINE, Box, Job, Step, View, Window, X, Y, ceil_div, floor_div, i64, input_view, pixel,
+)
 
 cdef enum:
     TILE_ROWS = 8
@@ -56,29 +58,30 @@ cdef inline inlined _add_two_columns(
             for k in range((size + 1 - row) // 2):
                 if 0 <= i - k < TILE_ROWS:
                     sums[i - k] = fmadd(even, taps[2 * k + row][0], sums[i - k])
-                    sums[i - k] = fmadd(odd, taps[2 * k + row][1], sums[i - k])
+                    sums[i - k] = settled(fmadd(odd, taps[2 * k + row][1], sums[i - k]))
 
 
 cdef inline inlined _stencil_tile(
-    int size, int stride, const Strip* s, i64 x, i64 width
+    int size, int stride, bint inside, const Strip* s, i64 x, i64 width
 ) noexcept nogil:
     """`size` is the kernel's height where rows are shared: no dilation, and the same stride on
-    both axes. Otherwise it is 0."""
+    both axes. Otherwise it is 0. A tile that is `inside` the image needs no masks."""
     cdef vec sums[TILE_ROWS]
     cdef vec taps[7]
-    cdef vec inputs[9]
-    cdef vec tap
+    cdef vec tap, value
     cdef lane_range first, second
     cdef const float* const* sources
     cdef i64 column, place, row, columns = s.across.size
     cdef i64 paired = columns & -2 if s.across.dilation == 1 else 0
-    cdef int i, k
+    cdef int i, phase, k
     for i in range(TILE_ROWS):
         sums[i] = splat(s.bias)
     for column in range(columns):
         place = x * stride - s.across.before + column * s.across.dilation
         first = lanes_between(s.first_column - place, s.last_column - place)
         second = lanes_between(s.first_column - place - LANES, s.last_column - place - LANES)
+        if inside:
+            first = second = lanes_between(0, LANES)
         if stride == 2 and 0 < size <= 5 and column < paired:
             if column % 2 == 0:
                 _add_two_columns(size, s, column, place, first, second, sums)
@@ -94,24 +97,26 @@ cdef inline inlined _stencil_tile(
                     )
             continue
         for k in range(size):
-            inputs[k] = splat(0)
             taps[k] = splat(s.weights[k * columns + column])
-        for i in range(TILE_ROWS):
-            for k in range(size):
-                if i > 0 and k + stride < size:
-                    inputs[k] = inputs[k + stride]
-                else:
-                    inputs[k] = _read(sources[i * stride + k] + place, stride, first, second)
-                sums[i] = fmadd(inputs[k], taps[k], sums[i])
+        for i in range(TILE_ROWS + (size - 1) // stride):
+            for phase in range(min(stride, (TILE_ROWS - 1 - i) * stride + size)):
+                value = _read(sources[i * stride + phase] + place, stride, first, second)
+                for k in range((size - phase + stride - 1) // stride):
+                    if 0 <= i - k < TILE_ROWS:
+                        sums[i - k] = settled(fmadd(value, taps[k * stride + phase], sums[i - k]))
     cdef vec low = splat(s.bounds.low), high = splat(s.bounds.high)
+    cdef bint new_line = <size_t>(4 * x) % CACHE_LINE < 4 * <size_t>LANES
     # Upwards, so that the last real row overwrites the rows that only fill the tile.
     for i in range(TILE_ROWS):
         k = TILE_ROWS - 1 - i
+        if stride == 2:
+            sums[k] = in_order(sums[k])
         store_first(s.targets[k] + x, clip(sums[k], low, high), width)
-        prefetch_far(s.targets[k] + x + s.target_ahead)
-    if size:
+        if new_line:
+            prefetch_far(s.targets[k] + x + s.target_ahead)
+    if size and (new_line or stride == 2):
         for i in range(TILE_ROWS * stride):
-            for k in range(stride):
+            for k in range(ceil_div(4 * stride * LANES, CACHE_LINE)):
                 prefetch_far(s.sources[i + size - stride] + x * stride + k * LANES + s.source_ahead)
 
 
@@ -132,6 +137,9 @@ cdef inline inlined _stencil_box(
     s.first_column, s.last_column = source.span[X].start, source.span[X].end
     cdef i64 count = (TILE_ROWS - 1) * stride + size if size else TILE_ROWS * s.down.size
     cdef float* zeros = source.zeros - source.left
+    cdef i64 reach = (s.across.size - 1) * s.across.dilation - s.across.before
+    cdef i64 inner_left = ceil_div(max(s.first_column + s.across.before, 0), stride)
+    cdef i64 inner_right = min(box.right, floor_div(s.last_column - reach, stride)) - LANES
     s.source_ahead = _row_pitch(source) * TILE_ROWS * s.down.stride
     s.target_ahead = _row_pitch(job.out) * TILE_ROWS
     for c in range(box.first_channel, box.last_channel):
@@ -153,7 +161,10 @@ cdef inline inlined _stencil_box(
                 s.targets[i] += c * job.out.channel_stride
             x = box.left
             while x < box.right:
-                _stencil_tile(size, stride, &s, x, min(LANES, box.right - x))
+                if REGISTERS < 32 and inner_left <= x <= inner_right:
+                    _stencil_tile(size, stride, True, &s, x, LANES)
+                else:
+                    _stencil_tile(size, stride, False, &s, x, min(LANES, box.right - x))
                 x += LANES
             done.top, done.bottom, done.first_channel, done.last_channel = y, y + s.rows, c, c + 1
             finish(job, &done)
@@ -165,9 +176,9 @@ cdef inline inlined _stencil_at(int stride, const Job* job, const Box* box) noex
     cdef i64 size = down.size if down.dilation == 1 and down.stride == stride else 0
     if size == 3:
         _stencil_box(3, stride, job, box)
-    elif size == 5 and REGISTERS == 32:
+    elif size == 5:
         _stencil_box(5, stride, job, box)
-    elif size == 7 and REGISTERS == 32:
+    elif size == 7:
         _stencil_box(7, stride, job, box)
     else:
         _stencil_box(0, stride, job, box)

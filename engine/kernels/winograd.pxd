@@ -11,19 +11,17 @@ from libc.math cimport INFINITY
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
 from rowband.engine.kernels.lookahead cimport Lookahead, clear, expect
-from rowband.engine.kernels.plane_gemm cimport Planes, multiply_planes
+from rowband.engine.kernels.plane_gemm cimport Planes, hides_fetching, multiply_planes
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.repair cimport repair_pixel
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.transforms cimport gather, spread
-from rowband.engine.simd cimport LANES, any_nan, bump, inlined, load, outlined, splat, store, vec
+from rowband.engine.simd cimport (
+    LANES, any_nan, bump, inlined, load, outlined, rolled, splat, store, vec,
+)
 from rowband.engine.structs cimport (
     CACHE_LINE, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up, tile_start,
 )
-
-
-cdef enum:
-    LONG_PRODUCT = 96  # multiply-adds per tile and plane: fewer cannot hide the prefetching
 
 
 cdef struct Corner:
@@ -74,7 +72,7 @@ cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
     cdef i64 tiles = b.planes.tiles, depth = b.planes.depth, tile, c
     cdef const float* start
     cdef float* target
-    cdef int i, j
+    cdef i64 i, j
     for tile in range(tiles):
         for i in range(points):
             rows[i] = b.first_input + pixel(
@@ -84,7 +82,8 @@ cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
             )
         c = 0
         while c < depth:
-            for i in range(points):
+            i = 0
+            while i < points:
                 start = rows[i] + c
                 for j in range(points):
                     line[j] = load(start)
@@ -92,12 +91,15 @@ cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
                 spread(points, line, result)
                 for j in range(points):
                     half[j][i] = result[j]
+                i = rolled(i + 1)
             target = <float*>b.planes.spread + c * tiles + tile * LANES
-            for i in range(points):
+            i = 0
+            while i < points:
                 spread(points, half[i], result)
                 for j in range(points):
                     store(target, result[j])
                     target = bump(target, plane)
+                i = rolled(i + 1)
             c += LANES
 
 
@@ -138,7 +140,7 @@ cdef inline inlined _gather_tile(
     cdef i64 dilation = job.step.window[X].dilation, pitch = job.out.pixel_stride * dilation
     cdef i64 plane = b.planes.product_pitch, width = b.planes.vectors * LANES, c = 0, y
     cdef Corner corner = b.corners[tile]
-    cdef int i, j
+    cdef i64 i, j
     for i in range(size):
         y = corner.y + i * job.step.window[Y].dilation
         rows[i] = pixel(job.out, y, corner.x) + b.first_output
@@ -150,17 +152,20 @@ cdef inline inlined _gather_tile(
     cdef i64 added_pitch = adding * added.pixel_stride * dilation
     while c < width:
         products = b.planes.products + tile * width + c
-        for i in range(points):
+        i = 0
+        while i < points:
             for j in range(points):
                 line[j] = load(products)
                 products = bump(products, plane)
             gather(points, size, line, result)
             for j in range(size):
                 half[j][i] = result[j]
+            i = rolled(i + 1)
         shift = load(bias + c)
         if ramped:
             slopes = ramp_slopes(job.step, b.first_output + c)
-        for i in range(size):
+        i = 0
+        while i < size:
             gather(points, size, half[i], result)
             row_check, target, residual = result[0], rows[i] + c, added_rows[i] + adding * c
             for j in range(size):
@@ -173,6 +178,7 @@ cdef inline inlined _gather_tile(
                     store(target, clip(result[j] + shift, low, high))
                 target = bump(target, pitch)
             check = check + row_check
+            i = rolled(i + 1)
         c += LANES
     total[0] = check
 
@@ -345,7 +351,7 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
             b.planes.vectors = ceil_div(b.outputs, LANES)
             b.planes.weights = step.weights + b.first_output * b.planes.depth * b.planes.count
             clear(&ahead)
-            if panel == panels.last - 1 and b.planes.depth * b.planes.vectors >= LONG_PRODUCT:
+            if panel == panels.last - 1 and hides_fetching(&b.planes):
                 done = tiles.last - remaining
                 if _one_panel(step):
                     _expect_rows(&ahead, job, False, done - b.planes.tiles, done)
