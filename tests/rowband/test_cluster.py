@@ -121,6 +121,17 @@ def test_the_command_uses_a_running_cluster(client, job, tmp_path, capsys):
     assert sorted(os.listdir(tmp_path)) == ["in.zarr", "out.zarr"]
 
 
+@pytest.mark.parametrize("chunks", [(512, 512, 1), (700, 300, 3)])
+def test_the_command_shares_large_chunks_among_its_tasks(client, chunks, tmp_path):
+    x = (noise(1100, 1060, 3) * 40 + 128).clip(0, 255).astype(np.uint8)
+    common = ["run", "-q", str(DENOISER), str(stored(tmp_path / "in.zarr", x, chunks))]
+    common += ["--channels-last", "--white", "255", "-o"]
+    assert _cli.main([*common, str(tmp_path / "one.zarr")]) == 0
+    cluster_options = ["--scheduler", client.scheduler.address]
+    assert _cli.main([*common, str(tmp_path / "two.zarr"), *cluster_options]) == 0
+    assert_same_bits(*(zarr.open_array(tmp_path / f"{n}.zarr")[...] for n in ("one", "two")))
+
+
 def test_the_command_starts_its_own_workers(job, tmp_path):
     arguments, expected = job
     command = [sys.executable, "-m", "rowband", *arguments, "--workers", "2"]

@@ -14,7 +14,8 @@ from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, machine, noise, run_python, squeeze_excite, unet
 
 import rowband as rb
-from rowband._dask import tasks
+from rowband._dask import images, tasks
+from rowband._network import Options
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -220,3 +221,26 @@ def test_one_sequence_or_a_packed_batch_is_one_task(batch_sizes):
     results = dask.compute(*layer(da.from_array(x, 2), batch_sizes=batch_sizes))
     for result, expected in zip(results, layer(x, batch_sizes=batch_sizes), strict=True):
         assert_same_bits(result, expected)
+
+
+class CountingStore:
+    """Like a zarr array, it decodes every chunk that a slice touches."""
+
+    def __init__(self, values, chunks):
+        self.values, self.chunks, self.decoded = values, chunks, 0
+        self.shape, self.dtype = values.shape, values.dtype
+
+    def __getitem__(self, key):
+        spans = zip(key, self.chunks, strict=True)
+        self.decoded += np.prod([-(-s.stop // size) - s.start // size for s, size in spans])
+        return self.values[key].copy()
+
+
+@pytest.mark.parametrize("chunks", [(3, 256, 300), (1, 300, 256)])
+def test_a_large_stored_chunk_is_decoded_at_most_twice(chunks):
+    net, x = chain(8), noise(3, 900, 900)
+    store = CountingStore(x, chunks)
+    (y,) = images.lazy_call(net, [store], Options())
+    assert y.chunksize == (3, *chunks[1:])
+    assert_same_bits(y.compute(), net(x))
+    assert store.decoded <= 2 * np.prod(-(-np.array(x.shape) // chunks))

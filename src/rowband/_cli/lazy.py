@@ -30,7 +30,7 @@ def extents(window: Window) -> tuple[int, ...]:
 
 
 class Lazy:
-    """Indexed by slices of step 1."""
+    """Indexed by slices of step 1. As in zarr, `chunks` is the shape that a read decodes whole."""
 
     def __init__(
         self,
@@ -38,9 +38,10 @@ class Lazy:
         dtype: DTypeLike,
         read: Callable[[Window], Array] | None = None,
         write: Callable[[Window, Array], None] | None = None,
+        chunks: tuple[int, ...] | None = None,
     ) -> None:
         self.shape, self.dtype, self.ndim = tuple(shape), np.dtype(dtype), len(shape)
-        self._read, self._write = read, write
+        self._read, self._write, self.chunks = read, write, chunks
 
     def _window(self, key: Any) -> Window:
         spans = () if key is ... else key if isinstance(key, tuple) else (key,)
@@ -149,8 +150,12 @@ def arranged(array: Any, have: str, want: str) -> Any:
     def write(window: Window, values: Array) -> None:
         array[source(window)] = _arrange(values, want, have)
 
-    shape = arranged_shape(array.shape, have, want)
-    return Lazy(shape, array.dtype, lambda w: _arrange(array[source(w)], have, want), write)
+    def read(window: Window) -> Array:
+        return _arrange(array[source(window)], have, want)
+
+    chunks = getattr(array, "chunks", None)
+    chunks = chunks and arranged_shape(chunks, have, want)
+    return Lazy(arranged_shape(array.shape, have, want), array.dtype, read, write, chunks)
 
 
 def flipped(array: Any, axis: int) -> Lazy:
@@ -198,7 +203,11 @@ def per_pixel(
             values[block] = convert(stored[block])[:, window[1]]
         return values
 
-    return Lazy((image.shape[0], channels, *image.shape[2:]), dtype, read)
+    def with_channels(sizes: Sequence[int]) -> tuple[int, ...]:
+        return sizes[0], channels, *sizes[2:]
+
+    chunks = getattr(image, "chunks", None)
+    return Lazy(with_channels(image.shape), dtype, read, chunks=chunks and with_channels(chunks))
 
 
 def channels_as_images(image: Any) -> Lazy:

@@ -1,7 +1,5 @@
 """A layer or model on Dask arrays: one task for each piece of the output."""
 
-import bisect
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -19,73 +17,18 @@ from rowband._dask.graphs import (
     model_key,
     unique_name,
 )
-from rowband._dask.mosaic import slices_within
+from rowband._dask.sources import chunk_shape, source_of
 from rowband._dask.tasks import Limits, Piece
 from rowband._network import Options
 from rowband._requests import limit_bytes, make_request, thread_ceiling
 from rowband.planner.geometry import AXES, Pair
 from rowband.planner.planning import make_plan
 from rowband.planner.sharding.chunks import Chunking, Sizes
-from rowband.planner.sharding.mesh import Box, box_elements, box_shape, cells, even_split, overlap
+from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
 from rowband.planner.sharding.pieces import Splitting, in_array_order, splitting
 
 # Of a task's input and output together: twice the chunk size that Dask aims for.
 _TASK_BYTES = 256 << 20
-
-
-class _Chunked:
-    """An input in Dask's chunks. A part is cut out where its chunk is, so only halos travel."""
-
-    def __init__(self, array: Any, graph: TaskGraph) -> None:
-        self._name, self._graph, self._part_name = array.name, graph, unique_name("part")
-        self._edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
-        self._keys: dict[Box, Any] = {}
-        self._cut = dask_module("array.chunk").getitem
-
-    def parts(self, region: Box) -> dict[Box, Any]:
-        touched = (
-            range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop))
-            for edges, (start, stop) in zip(self._edges, region, strict=True)
-        )
-        found = {}
-        for at in itertools.product(*touched):
-            chunk = tuple(
-                (edges[i], edges[i + 1]) for edges, i in zip(self._edges, at, strict=True)
-            )
-            part = overlap(chunk, region)
-            if box_elements(part):
-                found[part] = (self._name, *at) if part == chunk else self._key(part, chunk, at)
-        return found
-
-    def _key(self, part: Box, chunk: Box, at: tuple[int, ...]) -> Any:
-        if part not in self._keys:
-            key = self._keys[part] = self._part_name, *at, len(self._keys)
-            cut = functools.partial(self._cut, index=slices_within(part, chunk))
-            self._graph.tasks[key] = cut, (self._name, *at)
-        return self._keys[part]
-
-
-class _Window:
-    """A box of a stored array, which a task reads by regions as it goes."""
-
-    def __init__(self, box: Box, array: Any) -> None:
-        self._box, self._array, self.dtype = box, array, array.dtype
-        self.shape = box_shape(box)
-
-    def __getitem__(self, key: tuple[slice, ...]) -> Any:
-        pairs = zip(key, self._box, strict=True)
-        return self._array[tuple(slice(s.start + at, s.stop + at) for s, (at, _) in pairs)]
-
-
-class _Stored:
-    """An input such as a zarr array. Tasks read it themselves, and nothing travels."""
-
-    def __init__(self, array: Any, graph: TaskGraph) -> None:
-        self._key = graph.hold(unique_name("source"), array)
-
-    def parts(self, region: Box) -> dict[Box, Any]:
-        part = functools.partial(_Window, region), self._key
-        return {region: part} if box_elements(region) else {}
 
 
 def _prepared(value: Any, name: str) -> Any:
@@ -108,11 +51,8 @@ def _divisions(
         return [[(0, extent)] for extent in extents]
     if options.plan is not None and options.plan.sharding:
         return list(map(even_split, extents, options.plan.sharding.splits.values()))
-    arriving = [
-        chunking.arriving(index, array.chunksize)
-        for index, array in enumerate(inputs)
-        if is_dask(array)
-    ]
+    chunks = (chunk_shape(array, found.request.channels_last) for array in inputs)
+    arriving = [chunking.arriving(index, chunk) for index, chunk in enumerate(chunks) if chunk]
     wanted = min(arriving, key=math.prod, default=chunking.grain)
     return [list(cells(0, *each)) for each in zip(extents, chunking.choose(wanted), strict=True)]
 
@@ -147,7 +87,7 @@ class _Job:
         self.limits = Limits(threads, limit, math.prod(map(len, self.divisions)))
         self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
         self.model = self.graph.hold(model_key(network), operator)
-        self.sources = [(_Chunked if is_dask(x) else _Stored)(x, self.graph) for x in inputs]
+        self.sources = [source_of(x, channels_last, self.graph) for x in inputs]
         self.regions = [
             {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
             for axis in AXES
