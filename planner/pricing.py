@@ -21,6 +21,9 @@ from rowband.planner.steps import CONVOLUTIONS, PLANAR, Step
 # Around each meeting, with the lines that the hardware prefetches.
 _SHARED_BYTES = 512
 
+# A team waits for its slowest thread at every step, where lanes even out over a whole piece.
+_SLOWEST_OF_TEAM = 1.04
+
 
 class Setting(NamedTuple):
     """What a stage's price depends on beside its own steps."""
@@ -191,6 +194,7 @@ class StageModel:
         misses = self._cache_misses(layout, needs.lane())
         ring_price = costs.hidden_byte * misses.cycle_l2 + costs.memory_byte * misses.cycle_l3
         overhead = costs.step + (costs.barrier if team > 1 else 0.0)
+        wait = _SLOWEST_OF_TEAM if team > 1 else 1.0
         exchange = costs.repartition_byte * (team - 1) / team
         made: list[float] = []
         seconds: list[float] = []
@@ -223,11 +227,14 @@ class StageModel:
             for channels in choices:
                 units = effort.panels if channels else math.ceil(sites)
                 part = ceil_div(units, team) / units
-                time = work * part + overhead
+                time = work * part * wait + overhead
                 if channels and effort.block_sites and step.groups == 1:
                     time += effort.input_seconds * share * (1 - part) + read * exchange
                 elif channels != arriving:
                     time += read * exchange / team
+                if not channels:
+                    # Steps reuse one another's buffers, so many lines were last another thread's.
+                    time += made[i] * exchange * part
                 if not channels and layout.split != "batch":
                     time += self._shared_line_seconds(i, layout.threads) / (
                         1 if team > 1 else bands
