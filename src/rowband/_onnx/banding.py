@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx import images
 from rowband._onnx.arithmetic import BINARY, padded
 from rowband._onnx.axes import (
@@ -31,7 +32,7 @@ from rowband._onnx.images import Door, Image
 from rowband._onnx.movement import expand
 from rowband._onnx.nodes import Array
 from rowband._onnx.pipelines import Store
-from rowband._onnx.values import FLOAT32, Value, in_order, scalar
+from rowband._onnx.values import Value, in_order, scalar
 from rowband.engine.weights import Parameters, UserActivation
 from rowband.planner import ops
 from rowband.planner.geometry import Window

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx.arithmetic import (
     BINARY,
     across,
@@ -20,7 +21,7 @@ from rowband._onnx.arithmetic import (
 from rowband._onnx.movement import concatenate, sliced, take
 from rowband._onnx.nodes import Array
 from rowband._onnx.ops_windows import convolved
-from rowband._onnx.values import FLOAT32, Value, constant, known, scalar
+from rowband._onnx.values import Value, constant, known, scalar
 from rowband.engine.weights import Parameters
 from rowband.planner import ops
 from rowband.planner.geometry import Window

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx.axes import Axes, C, H, N, W
 from rowband._onnx.nodes import Array
 from rowband._onnx.ops_resizing import Table
-from rowband._onnx.values import FLOAT32, Sizes, Value
+from rowband._onnx.values import Sizes, Value
 from rowband._tensors import affine_op
 from rowband.engine.weights import Parameters
 from rowband.planner import ops

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx.arithmetic import cast, mapped
 from rowband._onnx.movement import reshape, transpose
 from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
-from rowband._onnx.values import FLOAT32, Value, constant, known
+from rowband._onnx.values import Value, constant, known
 from rowband._recurrent.cells import GRU, LSTM, RNN
 from rowband._recurrent.layer import Recurrent
 from rowband.machine.errors import GeometryError

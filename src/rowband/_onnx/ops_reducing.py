@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx.arithmetic import (
     across,
     activate,
@@ -21,7 +22,7 @@ from rowband._onnx.arithmetic import (
 )
 from rowband._onnx.movement import pad, reshape, sliced, squeeze, transpose, unsqueeze
 from rowband._onnx.registry import operator
-from rowband._onnx.values import FLOAT32, Sizes, Value, integers, whole
+from rowband._onnx.values import Sizes, Value, integers, whole
 from rowband.machine.errors import GeometryError
 
 _Reduction = Callable[[Value, Sequence[int]], Value]

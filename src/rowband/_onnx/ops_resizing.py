@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx.arithmetic import cast, mapped
 from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
-from rowband._onnx.values import FLOAT32, Sizes, Value, constant, integers, known
+from rowband._onnx.values import Sizes, Value, constant, integers, known
 from rowband.machine.errors import CapacityError, GeometryError
 
 _MOST_TABLE_ENTRIES = 1 << 25

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from rowband._allocation import FLOAT32
 from rowband._onnx import movement
 from rowband._onnx.movement import expand, reshape, sliced, transpose
 from rowband._onnx.nodes import Array, Body
 from rowband._onnx.registry import operator
 from rowband._onnx.values import (
-    FLOAT32,
     INT64,
     Sizes,
     UnknownValueError,

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 
+from rowband._allocation import FLOAT32
 from rowband._arguments import whole
 from rowband._convolution import MOST_PHASES
 from rowband._onnx.arithmetic import cast
 from rowband._onnx.movement import reshape, squeeze, unsqueeze
 from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
-from rowband._onnx.values import FLOAT32, Sizes, Value, known
+from rowband._onnx.values import Sizes, Value, known
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.planner import ops

@@ -13,7 +13,6 @@ from rowband.machine.errors import GeometryError
 Sizes: TypeAlias = tuple[int, ...]
 _Item = TypeVar("_Item")
 
-FLOAT32 = np.dtype(np.float32)
 INT64 = np.dtype(np.int64)
 
 
