@@ -227,12 +227,13 @@ class CountingStore:
     """Like a zarr array, it decodes every chunk that a slice touches."""
 
     def __init__(self, values, chunks):
-        self.values, self.chunks, self.decoded = values, chunks, 0
+        self.values, self.chunks, self.decoded, self.largest_read = values, chunks, 0, 0
         self.shape, self.dtype = values.shape, values.dtype
 
     def __getitem__(self, key):
         spans = zip(key, self.chunks, strict=True)
         self.decoded += np.prod([-(-s.stop // size) - s.start // size for s, size in spans])
+        self.largest_read = max(self.largest_read, self.values[key].nbytes)
         return self.values[key].copy()
 
 
@@ -244,3 +245,11 @@ def test_a_large_stored_chunk_is_decoded_at_most_twice(chunks):
     assert y.chunksize == (3, *chunks[1:])
     assert_same_bits(y.compute(), net(x))
     assert store.decoded <= 2 * np.prod(-(-np.array(x.shape) // chunks))
+
+
+def test_a_stored_image_that_cannot_be_cut_is_read_within_the_limit():
+    net, x = rb.Pipeline([conv(3, 8), rb.GlobalAvgPool2d()]), noise(3, 900, 900)
+    store = CountingStore(x, (3, 512, 512))
+    (y,) = images.lazy_call(net, [store], Options(memory_limit="1MiB"))
+    assert_same_bits(y.compute(), net(x))
+    assert 0 < store.largest_read <= 1 << 20

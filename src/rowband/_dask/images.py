@@ -87,7 +87,8 @@ class _Job:
         self.limits = Limits(threads, limit, math.prod(map(len, self.divisions)))
         self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
         self.model = self.graph.hold(model_key(network), operator)
-        self.sources = [source_of(x, channels_last, self.graph) for x in inputs]
+        cut = self.size is not None
+        self.sources = [source_of(x, channels_last, cut, self.graph) for x in inputs]
         self.regions = [
             {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
             for axis in AXES

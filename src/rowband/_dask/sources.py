@@ -107,9 +107,10 @@ def chunk_shape(array: Any, channels_last: bool) -> tuple[int, ...] | None:
     return chunk if min(sides) >= _SHARED_SIDE else None
 
 
-def source_of(array: Any, channels_last: bool, graph: TaskGraph) -> _Chunked | _Stored:
+def source_of(array: Any, channels_last: bool, cut: bool, graph: TaskGraph) -> _Chunked | _Stored:
+    """An image that is not `cut` into pieces has no halos, and may be too large to read at once."""
     if is_dask(array):
         edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
         return _Chunked(array.name, edges, graph)
     chunk = chunk_shape(array, channels_last)
-    return _StoredChunks(array, chunk, graph) if chunk else _Stored(array, graph)
+    return _StoredChunks(array, chunk, graph) if chunk and cut else _Stored(array, graph)
