@@ -127,6 +127,7 @@ typedef __m256i lane_range;
 HELPER lane_range lanes_between(int64_t first, int64_t last) {
     return first_lanes(within_lanes(last)) & ~first_lanes(within_lanes(first));
 }
+/* A range that is known to be whole when this is compiled takes a plain load. */
 HELPER vec load_lanes(const float *p, lane_range r) {
     int64_t all = r[0] & r[1] & r[2] & r[3];
     return __builtin_constant_p(all) && all == -1 ? load(p) : (vec)_mm256_maskload_ps(p, r);

@@ -160,7 +160,7 @@ cdef inline void _multiply_block(const Product* p) noexcept nogil:
     while first < vectors:
         width = _tile_width(p.rows, vectors - first)
         t.column, t.right = first * LANES, vector_at(&p.right, first)
-        for j in range(1, width):
+        for j in range(1, width):  # `bump` keeps this short loop from being vectorised
             t.offsets[j] = bump(vector_at(&p.right, first + j), 0) - t.right
         t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
         # Between them the passes over these columns fetch the next ones.
