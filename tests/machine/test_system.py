@@ -83,6 +83,98 @@ def test_memory_follows_the_cgroup_limit(root, files, available):
     assert system.available_memory(root(meminfo | files)) == available
 
 
+def mounted(top, folder, kind="cgroup", options="rw"):
+    return f"40 36 0:36 {top} {folder} rw,relatime shared:9 - {kind} none {options}\n"
+
+
+def limited(folder, limit, used=0):
+    return {f"{folder}/memory.limit_in_bytes": limit, f"{folder}/memory.usage_in_bytes": used}
+
+
+UNLIMITED = 9223372036854771712
+CONTAINER = {
+    "proc/self/cgroup": "4:memory:/docker/abc/job\n0::/",
+    "proc/self/mountinfo": mounted("/docker/abc", "/sys/fs/cgroup/memory", options="rw,memory"),
+}
+HEADROOMS = {
+    "high": ({"CG/memory.max": "max", "CG/memory.high": 3 * GIB, "CG/memory.current": GIB}, 2),
+    "max below high": ({"CG/memory.max": GIB, "CG/memory.high": 3 * GIB}, 1),
+    "an ancestor's high": (
+        {"proc/self/cgroup": "0::/a/b", "CG/a/memory.high": 3 * GIB, "CG/a/b/memory.max": 5 * GIB},
+        3,
+    ),
+    "slab": (
+        {
+            "CG/memory.max": 4 * GIB,
+            "CG/memory.current": 4 * GIB,
+            "CG/memory.stat": f"slab_unreclaimable {GIB}\nslab_reclaimable {2 * GIB}\n"
+            f"slab {3 * GIB}\nshmem {GIB}\nfile {GIB}",
+        },
+        2,
+    ),
+    "a hidden ancestor": (
+        limited("CG/memory", UNLIMITED, 2 * GIB)
+        | {
+            "CG/memory/memory.stat": f"hierarchical_memory_limit {4 * GIB}\ntotal_active_file {GIB}"
+        },
+        3,
+    ),
+    "memory and swap": (
+        limited("CG/memory", 4 * GIB, GIB)
+        | {
+            "CG/memory/memory.memsw.limit_in_bytes": 4 * GIB,
+            "CG/memory/memory.memsw.usage_in_bytes": 3 * GIB,
+        },
+        1,
+    ),
+    "a group below the mount's top": (
+        CONTAINER | limited("CG/memory", 5 * GIB) | limited("CG/memory/job", 3 * GIB, GIB),
+        2,
+    ),
+    "the mount's top": (CONTAINER | limited("CG/memory", 5 * GIB, GIB), 4),
+    "a child named like the mount's top": (CONTAINER | limited("CG/memory/docker", GIB), 8),
+    "a parent that is not charged": (
+        CONTAINER
+        | limited("CG/memory", GIB)
+        | limited("CG/memory/job", 3 * GIB)
+        | {"CG/memory/memory.use_hierarchy": 0, "CG/memory/job/memory.use_hierarchy": 0},
+        3,
+    ),
+    "a mount of another group": (
+        CONTAINER | limited("CG/memory", GIB) | {"proc/self/cgroup": "4:memory:/docker/abcd"},
+        8,
+    ),
+    "outside the namespace": ({"proc/self/cgroup": "0::/../a", "CG/a/memory.max": GIB}, 8),
+    "mounted elsewhere, with odd names": (
+        {
+            "proc/self/cgroup": "0::/a b/c:d",
+            "proc/self/mountinfo": "cut off\n" + mounted(r"/a\040b", r"/my\040groups", "cgroup2"),
+            "my groups/c:d/memory.max": 3 * GIB,
+        },
+        3,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HEADROOMS)
+def test_memory_follows_the_limits_that_bind_this_process(root, name):
+    files, gibibytes = HEADROOMS[name]
+    meminfo = {"proc/meminfo": f"MemAvailable: {8 << 20} kB"}
+    assert system.available_memory(root(meminfo | files)) == gibibytes * GIB
+
+
+@pytest.mark.parametrize(("group", "cores"), [("job", 3), ("docker", 32), ("", 3)])
+def test_the_quota_is_found_through_the_mounts(root, group, cores):
+    files = {
+        "proc/self/cgroup": "5:cpuset:/other\n3:cpuacct,cpu:/docker/abc/job",
+        "proc/self/mountinfo": mounted("/", "/sets", options="rw,cpuset")
+        + mounted("/docker/abc", "/time", options="rw,cpu,cpuacct"),
+        f"time/{group}/cpu.cfs_quota_us": 300000,
+        f"time/{group}/cpu.cfs_period_us": 100000,
+    }
+    assert system.usable_cores(root(files)) == cores
+
+
 def test_caches_are_read_by_level(root):
     caches = [
         ("Data", 1, "48K"),
