@@ -16,7 +16,7 @@ from miopen_logs import (
     tensor,
 )
 
-from rowband.miopen import MAX_SEQUENCE_LENGTH, LogWarning, Sizes, decode
+from rowband.miopen import MAX_SEQUENCE_LENGTH, LogWarning, Sizes, decode, plan, replay
 
 NET = Net()
 
@@ -215,3 +215,28 @@ def test_a_search_and_the_run_after_it_are_two_calls():
     search += logged(f"conv {CONV}", "LogCmdFindConvolution")
     problems = decode(search + conv_block() + logged(f"conv {CONV}"))
     assert [(p.is_query, p.dtype) for p in problems] == [(True, "float32"), (False, "float32")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "kernel", "pad", "stride", "dilation", "y"),
+    [
+        ("Same", (3, 3), 1, 1, 1, (9, 7)),
+        ("Same", (4, 2), 0, 1, 1, (9, 7)),
+        ("Same", (4, 3), 1, 2, 1, (5, 4)),
+        ("Same", (12, 12), 0, 3, 1, (3, 3)),
+        ("Same", (1, 1), 20, 1, 1, (9, 7)),
+        ("Same", (3, 3), 0, 1, 2, (5, 3)),  # with dilation, MIOpen passes over the mode
+        ("Valid", (3, 3), 0, 2, 1, (4, 3)),
+        ("Valid", (3, 3), 1, 1, 1, (7, 5)),
+    ],
+)
+def test_a_padding_mode_sets_the_output(mode, kernel, pad, stride, dilation, y):
+    lists = "".join(f"{{{n}, {n}}}, " for n in (pad, stride, dilation))
+    descriptor = f"conv2d, miopenConvolution, miopenPadding{mode}, {lists}"
+    problem = only(conv_block(convDesc=descriptor, wDesc=(4, 8, *kernel), yDesc=(2, 4, *y)))
+    assert (problem.x, problem.y, problem.contradictions) == ((2, 8, 9, 7), (2, 4, *y), ())
+    repeated = only(problem.driver_command())
+    assert repeated == problem.completed() and repeated.y == problem.y
+    assert any("same output" in note for note in problem.notes) == bool(problem.pad_after)
+    assert plan(problem).plan.output_shape == problem.y
+    assert replay(problem).largest["fwd"] > 0

@@ -39,6 +39,8 @@ FIELDS = {
         x_nchw=[7, 3, 32, 32]
     ),
     "conv -z same -H 9 -W 8 -y 5 -x 5 -u 2 -v 2": dict(pad=[2, 1]),
+    "conv -g 0": dict(groups=1, w=[32, 3, 3, 3]),
+    "conv -g -1 -m trans": dict(groups=1),
     "conv -z valid -p 2 -q 2": dict(pad=[0, 0]),
     "conv -z valid -p 2 -q 2 -l 2": dict(pad=[2, 2]),
     "conv -m trans -c 4 -k 6 -g 2 -H 5 -W 5 -u 2 -v 2 -p 1 -Y 1": dict(
@@ -189,3 +191,13 @@ FORMS = {
 )
 def test_an_echo_counts_once_and_a_repeat_twice(forms, calls):
     assert len(decode("".join(FORMS[name] for name in forms.split()))) == calls
+
+
+@pytest.mark.parametrize(
+    ("flags", "reserve"),
+    [("lstm -a 0", 28), ("lstm -a 1", 48), ("lstm -a 2", 48), ("gru -a 0", 32), ("gru -a 2", 32)],
+)
+def test_only_the_default_lstm_has_the_short_reserve(flags, reserve):
+    for operation in ("rnn", "rnn_seq"):
+        problem = only(f"MIOpenDriver {operation} -n 1 -k 1 -W 1 -H 1 -m {flags}")
+        assert problem.miopen_bytes.reserve == reserve

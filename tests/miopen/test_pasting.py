@@ -1,5 +1,6 @@
 """Logs as people paste and save them, and logs that are very large."""
 
+import gc
 import gzip
 import io
 import json
@@ -36,6 +37,12 @@ PASTED = {
     "utf-16 without a mark": LOG.encode("utf-16-le"),
     "utf-32": LOG.encode("utf-32"),
     "windows-1252": ("café\n" + LOG.replace(" ", "\xa0")).encode("cp1252"),
+    "windows-1252 dashes": LOG.replace(" -", " \u2013").encode("cp1252"),
+    "utf-16 dashes without a mark": LOG.replace(" -", " \u2013").encode("utf-16-be"),
+    "truncated while open": bytes(100) + LOG.encode(),
+    "date": LOG.replace(PREFIX, "host 11 MIOpen(HIP) (2026-01-02T03:04:05.678Z): "),
+    "elapsed and date": LOG.replace(PREFIX, "MIOpen(HIP)12345.678 (2026-01-02T03:04:05.678Z): "),
+    "no date to be had": LOG.replace(PREFIX, "MIOpen (): "),
     "indented": each_line("    {}  "),
     "blank lines": each_line("{}\n"),
     "quoted": each_line("> {}"),
@@ -81,6 +88,19 @@ def test_a_pasted_command(text):
     assert only(text.replace("NL", "\n")) == only(f"MIOpenDriver conv {CONV}")
 
 
+@pytest.mark.parametrize(
+    "processes", [("host 11", "host 12"), ("node1 11", "node11 1"), ("10.0.0.1 7", "10.0.0.2 7")]
+)
+def test_dated_blocks_of_two_processes_may_interleave(processes):
+    blocks = conv_block(), Net().block()
+    lines = [
+        (n, line.replace(PREFIX, f"{process} MIOpen(HIP) (2026-01-02T03:04:{n:02}.678Z): "))
+        for process, text in zip(processes, blocks, strict=True)
+        for n, line in enumerate(text.splitlines())
+    ]
+    assert decode("\n".join(line for _, line in sorted(lines))) == list(map(only, blocks))
+
+
 class Trickle(io.BytesIO):
     def read(self, size):
         return super().read(5)
@@ -114,6 +134,7 @@ class Repeated:
         self.pieces = iter(pieces)
 
     def read(self, size):
+        gc.collect()  # which empties the interpreter's free lists: they would look like growth
         return next(self.pieces, "")
 
 
@@ -131,6 +152,7 @@ def test_memory_is_flat(name):
     piece, count = STREAMS[name]
 
     def peak(count):
+        gc.freeze()  # so that each collection is quick
         tracemalloc.start()
         try:
             for _ in scan(Repeated(map(piece, range(count)))):
@@ -138,5 +160,6 @@ def test_memory_is_flat(name):
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
+            gc.unfreeze()
 
     assert peak(5 * count) < 1.2 * peak(count) + 200_000

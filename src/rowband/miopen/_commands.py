@@ -20,7 +20,7 @@ from rowband.miopen._rnn_problem import (
     sample_fields,
     skip_contradictions,
 )
-from rowband.miopen._values import numbers, shown
+from rowband.miopen._values import LARGEST_INT, numbers, shown
 
 _COMMON = "F forw 0, i iter ?, V verify ?, t time ?, w wall ?, o dump_output ?"
 _RECURRENT = f"""{_COMMON}, H hid_h 32, l num_layer 1, m mode tanh, r bidirection 0, b bias 0,
@@ -124,7 +124,8 @@ def _convolution(flags: Flags, logged: bool, common: dict[str, Any]) -> conv.Con
             max(size - (extent % step or step), 0) // 2 if pad_mode == "same" else 0
             for extent, size, step in zip(extents, kernel, stride, strict=True)
         )
-    out_channels, groups = flags.number("-k"), flags.number("-g")
+    # The driver reads every group count below 1 as 1.
+    out_channels, groups = flags.number("-k"), max(flags.number("-g", -LARGEST_INT), 1)
     if transposed and logged:
         if not flags.has("-Y"):
             common["remarks"] += ("the log does not tell the output padding; 0 is assumed",)

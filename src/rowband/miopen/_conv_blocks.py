@@ -10,6 +10,7 @@ from rowband.miopen._data_types import DataTypes
 from rowband.miopen._problem import Sizes
 from rowband.miopen._records import Block
 from rowband.miopen._values import Tensor, braced, byte_count, numbers, required, shown, tensor
+from rowband.planner.geometry import ceil_div
 
 CONV_CALL = re.compile(
     r"miopen(?:Find)?Convolution(?:BiasActivation)?(Forward|BackwardData|BackwardWeights)"
@@ -17,6 +18,8 @@ CONV_CALL = re.compile(
 )
 _PASSES = {"Forward": "fwd", "BackwardData": "bwd_data", "BackwardWeights": "bwd_weights"}
 _WORDS = re.compile(r"\b(?:conv\dd|miopen\w+)")
+
+_PADDING_MODE = re.compile(r"\bmiopenPadding(Same|Valid)\b")
 
 
 class _Descriptor(NamedTuple):
@@ -63,8 +66,23 @@ def _layout(image: Tensor | None, rank: int) -> str | None:
     return (CHANNELS_LAST_LAYOUTS if image.strides[1] < min(spatial) else PLANAR_LAYOUTS)[rank]
 
 
+def _pad_after(
+    text: str, settings: _Descriptor, extents: tuple[int, ...], kernel: tuple[int, ...]
+) -> tuple[int, ...] | None:
+    """In a plain convolution without dilation, a padding mode sets the output whatever the pads."""
+    mode = _PADDING_MODE.search(text)
+    if mode is None or settings.transposed or max(settings.dilation) > 1:
+        return None
+    after = []
+    for n, size, step, pad in zip(extents, kernel, settings.stride, settings.pad, strict=True):
+        outputs = ceil_div(n if mode[1] == "Same" else n - size + 1, step)
+        even = (n + 2 * pad - size) // step + 1 == outputs
+        after.append(pad if even else (outputs - 1) * step + size - n - pad)
+    return None if tuple(after) == settings.pad else tuple(after)
+
+
 def decode_conv_block(block: Block, direction: str, types: DataTypes) -> ConvProblem:
-    settings = _descriptor(required(block, "convDesc")[1])
+    settings = _descriptor(text := required(block, "convDesc")[1])
     rank = len(settings.pad)
     x, w = _image(block, "x", rank), _image(block, "w", rank)
     y = _image(block, "y", rank) if {"yDesc", "dyDesc"} & block.arguments.keys() else None
@@ -83,6 +101,7 @@ def decode_conv_block(block: Block, direction: str, types: DataTypes) -> ConvPro
         x=x.lengths,
         out_channels=w.lengths[1] * groups if settings.transposed else w.lengths[0],
         kernel=w.lengths[2:],
+        pad_after=_pad_after(text, settings, x.lengths[2:], w.lengths[2:]),
         layouts=tuple(layout or usual for layout in layouts),
         bias="BiasActivation" in block.function,
         dtype=dtype,

@@ -1,6 +1,7 @@
 """A convolution problem, with two or three spatial axes."""
 
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -49,6 +50,9 @@ class ConvProblem(Problem):
     bias: bool = False
     # Driver flags that choose the GPU's kernel but change no shape, with their values.
     gpu_flags: tuple[tuple[str, str], ...] = ()
+    # The padding at the far ends, if a padding mode makes the output differ from that of `pad` on
+    # both sides. A negative one drops input.
+    pad_after: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if (largest := max(*self.x, *self.kernel, self.out_channels)) > LARGEST_INT:
@@ -64,6 +68,8 @@ class ConvProblem(Problem):
                 f"dilation {format_shape(self.dilation)} leaves no output from an input of "
                 f"{format_shape(self.x[2:])}"
             )
+        if self.pad_after:
+            self.completed()  # whose input must be within the driver's limit too
 
     @property
     def kind(self) -> str:
@@ -82,8 +88,8 @@ class ConvProblem(Problem):
 
     @property
     def _windows(self) -> list[Window]:
-        axes = zip(self.kernel, self.stride, self.dilation, self.pad, self.output_pad, strict=True)
-        return [Window(size, step, gap, pad, pad - more) for size, step, gap, pad, more in axes]
+        after = self.pad_after or map(operator.sub, self.pad, self.output_pad)
+        return list(map(Window, self.kernel, self.stride, self.dilation, self.pad, after))
 
     @property
     def y(self) -> tuple[int, ...]:
@@ -100,7 +106,26 @@ class ConvProblem(Problem):
         return Sizes(weights, None, 0)
 
     def completed(self) -> Self:
-        return replace(self, dtype=self.dtype or "float32")
+        dtype = self.dtype or "float32"
+        if self.pad_after is None:
+            return replace(self, dtype=dtype)
+        # The driver pads both sides alike, so the difference goes into the input.
+        axes = (
+            (n + after - before, before) if n + after > before else (n + after + before, 0)
+            for n, before, after in zip(self.x[2:], self.pad, self.pad_after, strict=True)
+        )
+        extents, pad = zip(*axes, strict=True)
+        return replace(self, dtype=dtype, x=(*self.x[:2], *extents), pad=pad, pad_after=None)
+
+    def _unknowns(self) -> list[str]:
+        if self.pad_after is None:
+            return super()._unknowns()
+        return [
+            *super()._unknowns(),
+            f"the driver cannot pad {format_shape(self.pad)} before and "
+            f"{format_shape(self.pad_after)} after; an input of "
+            f"{format_shape(self.completed().x[2:])}, which gives the same output, is assumed",
+        ]
 
     def _with_command(self, command: Problem) -> Problem | None:
         if not isinstance(command, ConvProblem) or (command.is_query and not self.is_query):
@@ -144,6 +169,7 @@ class ConvProblem(Problem):
             "w": list(self.w),
             f"y_{axes}": list(self.y),
             "pad": list(self.pad),
+            "pad_after": list(self.pad_after or self.pad),
             "stride": list(self.stride),
             "dilation": list(self.dilation),
             "groups": self.groups,
@@ -155,6 +181,7 @@ class ConvProblem(Problem):
     def __str__(self) -> str:
         options = {
             f"pad {format_shape(self.pad)}": any(self.pad),
+            f"pad {format_shape(self.pad_after or self.pad)} after": bool(self.pad_after),
             f"stride {format_shape(self.stride)}": max(self.stride) > 1,
             f"dilation {format_shape(self.dilation)}": max(self.dilation) > 1,
             f"{self.groups} groups": self.groups > 1,

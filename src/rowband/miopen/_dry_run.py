@@ -110,5 +110,5 @@ def plan(
     if not isinstance(problem, RnnProblem | ConvProblem):
         raise TypeError(f"problem must come from decode(), not be {type(problem).__name__}")
     if isinstance(problem, ConvProblem):
-        return _plan_convolution(problem, threads, memory_limit)
+        return _plan_convolution(problem.completed(), threads, memory_limit)
     return _plan_recurrence(problem.completed(), threads, memory_limit)

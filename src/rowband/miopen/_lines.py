@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any, TypeAlias
@@ -15,13 +16,6 @@ MAX_LINE_LENGTH = 2_000_000
 
 _CHUNK = 1 << 16
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _ARCHIVES = {
     b"\x1f\x8b": "gzip",
     b"PK\x03\x04": "zip",
@@ -37,12 +31,14 @@ _TYPOGRAPHY = {
     **dict.fromkeys("\u2018\u2019", "'"),
     **dict.fromkeys("\u201c\u201d", '"'),
 }
-# Bytes that are not UTF-8 arrive as lone surrogates, and are read as Windows-1252.
-_STRAY_BYTES = {
-    chr(0xDC00 + byte): bytes([byte]).decode("cp1252", "replace") for byte in range(128, 256)
-}
+# Windows-1252 has a byte for some of them, which UTF-8's decoder leaves as a lone surrogate.
 _TO_PLAIN = str.maketrans(
-    {**_TYPOGRAPHY, **{stray: _TYPOGRAPHY.get(c, c) for stray, c in _STRAY_BYTES.items()}}
+    _TYPOGRAPHY
+    | {
+        chr(0xDC00 + byte): plain
+        for character, plain in _TYPOGRAPHY.items()
+        for byte in character.encode("cp1252", "ignore")
+    }
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 
@@ -73,10 +69,11 @@ def _decoder(head: bytes) -> codecs.IncrementalDecoder:
     for magic, name in _ARCHIVES.items():
         if head.startswith(magic):
             raise FormatError(f"the log is compressed with {name}; unpack it first")
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return codecs.getincrementaldecoder(encoding)("replace")
-    return codecs.getincrementaldecoder("utf-8")("surrogateescape")
+    # This tells UTF-8, -16 and -32 apart in any text that begins with a mark or with ASCII. A log
+    # that was truncated while open begins with zeros instead.
+    encoding = json.detect_encoding(head if any(head[:4]) else b"")
+    errors = "surrogateescape" if "8" in encoding else "replace"
+    return codecs.getincrementaldecoder(encoding)(errors)
 
 
 def _texts(source: Source) -> Iterator[str]:
@@ -87,7 +84,7 @@ def _texts(source: Source) -> Iterator[str]:
         if not isinstance(chunk, str):
             decoder = decoder or _decoder(chunk)
             chunk = decoder.decode(chunk)
-        # Without its zeros, UTF-16 that has no mark, or was appended to UTF-8, is plain ASCII.
+        # Without its zeros, UTF-16 that was appended to UTF-8 is plain ASCII.
         yield newlines.decode(chunk.replace("\0", ""))
     yield "\n"
 

@@ -13,8 +13,13 @@ _MOST_OPEN_BLOCKS = 64
 _MOST_ARGUMENTS = 64
 
 # No pattern here may backtrack over more than a bounded stretch: lines can be very long.
-_PREFIX = re.compile(r"MIOpen(?:\(\w{1,12}\))?(?: {0,12}\d{1,12}\.\d{3})?:")
-_CLOCK = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d:\d\d(?:[.,]\d+)?|\d{1,12}\.\d+|\s")
+# The prefix has the backend, the elapsed time and the date, each if MIOpen was asked for it.
+_PREFIX = re.compile(
+    r"MIOpen(?:\(\w{1,12}\))?(?: {0,12}\d{1,12}\.\d{3})?(?: {1,12}\([\dT:.Z-]{0,32}\))?:"
+)
+_CLOCK = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d|\d\d?:\d\d:\d\d(?:[.,]\d+)?|(?<![\w.])\d{1,12}\.\d+(?![\d.])"
+)
 _MESSAGE = re.compile(r"\s*+(?:Info2?|Warning|Error|Fatal|Trace|Command)\b")
 _OPENING = re.compile(r"(miopenStatus_t\s{1,8})?\b(miopen[A-Z]\w{1,80}) ?\(")
 _NAME = re.compile(r"[A-Za-z_][\w.]*$")
@@ -82,7 +87,7 @@ class _Blocks:
         body = line[prefix.end() :] if prefix else line
         if prefix and _MESSAGE.match(body):
             return
-        process = _CLOCK.sub("", line[: prefix.start()][-200:]) if prefix else ""
+        process = " ".join(_CLOCK.sub("", line[: prefix.start()][-200:]).split()) if prefix else ""
         body = body.strip(_QUOTES)
         opening = _OPENING.search(body) if "(" in body else None
         if opening and (opening[1] or body.endswith("{")):

@@ -155,5 +155,5 @@ def replay(
         run = _recurrence(problem.completed(), random, settings)
     else:
         assert isinstance(problem, ConvProblem)
-        run = _convolution(problem, random, settings)
+        run = _convolution(problem.completed(), random, settings)
     return _measure(run, 1 if dry_run.plan.predicted_seconds > _LONG_ROUND_SECONDS else 2)

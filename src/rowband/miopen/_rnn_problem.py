@@ -122,7 +122,7 @@ class RnnProblem(Problem):
         """What one batch row adds to the workspace and to the reserve, from MIOpen 2.2 on."""
         width = self.hidden_size * self.directions
         unit, scale = self.num_layers * width * element_bytes, CELLS[self.mode].workspace_scale
-        units = 7 if self.mode == "lstm" and self.algorithm != 1 else 2 * scale
+        units = 7 if self.mode == "lstm" and self.algorithm == 0 else 2 * scale
         masks = dropout * (self.num_layers - 1) * width * (element_bytes + 1)
         return scale * unit, units * unit + masks
 
