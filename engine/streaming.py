@@ -37,6 +37,11 @@ def _window(
     return tuple(slice(*span) for span in spans), tuple(end - start for start, end in spans)
 
 
+def computed(values: Any) -> Any:
+    """A lazy array's values. NumPy cannot convert those of Dask's query planning by itself."""
+    return values.compute() if hasattr(values, "__dask_graph__") else values
+
+
 class _Streaming:
     def __init__(self, plan: Plan, run: Run, arrays: Sequence[Any]) -> None:
         self.request, self.run, self.arrays = plan._request, run, arrays
@@ -46,7 +51,7 @@ class _Streaming:
                 run.bind(slot, array, slot >= self.input_count)
 
     def _read(self, slot: int, key: tuple[slice, ...], shape: tuple[int, ...]) -> Any:
-        values = self.arrays[slot][key]
+        values = computed(self.arrays[slot][key])
         if np.ma.is_masked(values):
             raise TypeError("an input gave masked values; fill them first")
         values = np.asarray(values)

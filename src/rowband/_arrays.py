@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rowband.engine.streaming import computed
 from rowband.engine.weights import Floats
 from rowband.machine.errors import GeometryError
 
@@ -28,6 +29,7 @@ def _holds_masks(value: Any, depth: int = 3) -> bool:
 
 def as_array(value: Any, name: str) -> NDArray[Any]:
     """A real NumPy array, sharing the value's memory where it can."""
+    value = computed(value)
     if _holds_masks(value):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; use its filled()")
     if getattr(value, "requires_grad", False):

@@ -8,7 +8,7 @@ import numpy as np
 
 from rowband._arrays import as_array
 from rowband._dask import is_dask
-from rowband._dask.graphs import Chunks, TaskGraph, dask_module, model_key, unique_name
+from rowband._dask.graphs import Chunks, TaskGraph, chunk_name, from_numpy, is_expression, model_key
 from rowband.planner.geometry import Pair
 from rowband.planner.sharding.batches import Operand
 
@@ -25,11 +25,11 @@ def _block(operand: Operand, number: int) -> tuple[int, ...]:
     return tuple(number if at == operand.axis else 0 for at in range(len(operand.shape)))
 
 
-def _in_shares(array: Any, operand: Operand, shares: tuple[int, ...]) -> Any:
+def _in_shares(array: Any, operand: Operand, shares: tuple[int, ...], given: Sequence[Any]) -> Any:
     if not is_dask(array):
-        values = np.array(as_array(array, "an input"))
-        array = dask_module("array").from_array(values, name=unique_name("input"))
-    return array.rechunk(_chunks(operand, shares))
+        array = from_numpy(np.array(as_array(array, "an input")), given)
+    # On a cluster Dask may choose its peer-to-peer method, which expressions lack.
+    return array.rechunk(_chunks(operand, shares), method="tasks" if is_expression(array) else None)
 
 
 def lazy_by_batch(
@@ -44,11 +44,13 @@ def lazy_by_batch(
 
     `weights` is the object that the model keeps for as long as its results stay the same.
     """
-    split = [each and (_in_shares(*each, shares), each[1]) for each in inputs]
+    given = [each[0] for each in inputs if each]
+    split = [each and (_in_shares(*each, shares, given), each[1]) for each in inputs]
+    named = [each and (chunk_name(each[0]), each[1]) for each in split]
     graph = TaskGraph("share", [each[0] for each in split if each])
     held = graph.hold(model_key(weights), model)
     for number, samples in enumerate(itertools.pairwise([0, *itertools.accumulate(shares)])):
-        keys = (each and (each[0].name, *_block(each[1], number)) for each in split)
+        keys = (each and (each[0], *_block(each[1], number)) for each in named)
         graph.tasks[graph.name, number] = task_for(samples), held, *keys
     return [
         graph.array(

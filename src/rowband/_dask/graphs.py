@@ -31,6 +31,33 @@ def model_key(weights: Any) -> str:
     return _model_keys.setdefault(weights, unique_name("model"))
 
 
+def is_expression(array: Any) -> bool:
+    """Whether a Dask array is of the kind that `array.query-planning` makes."""
+    return not isinstance(array, dask_module("array.core").Array)
+
+
+def chunk_name(array: Any) -> str:
+    """The name in its chunks' keys. An expression's own name changes as Dask lowers it."""
+    name: str = array.expr.lower_completely().name if is_expression(array) else array.name
+    return name
+
+
+def from_numpy(values: Any, beside: Sequence[Any]) -> Any:
+    """A Dask array of the same kind as those among `beside`."""
+    planned = any(map(is_expression, filter(is_dask, beside)))
+    module = dask_module("array" if planned else "array.core")
+    return module.from_array(values, name=unique_name("input"))
+
+
+def _expression_array(graph: Any, name: str, chunks: Chunks, meta: Any) -> Any:
+    """Dask has no public way from a graph to an expression. Without a token it would hash the
+    whole graph, weights and pixels included."""
+    keys = [(name, *at) for at in np.ndindex(*map(len, chunks))]
+    from_graph = dask_module("array._array_expr._io").FromGraph
+    expression = from_graph(dict(graph), meta, chunks, keys, "rowband", _determ_token=name)
+    return dask_module("array").Array(expression)
+
+
 def check_lazy(array: Any, name: str) -> None:
     """What can be known of a Dask array without computing it. Other arrays pass."""
     if not is_dask(array):
@@ -88,4 +115,6 @@ class TaskGraph:
             }
             graph = graphs({**graph.layers, name: layer}, {**graph.dependencies, name: {self.name}})
         meta = np.empty((0,) * len(chunks), dtype)
-        return dask_module("array").Array(graph, name, chunks, meta=meta)
+        if any(map(is_expression, self._sources)):
+            return _expression_array(graph, name, chunks, meta)
+        return dask_module("array.core").Array(graph, name, chunks, meta=meta)

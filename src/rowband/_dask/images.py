@@ -13,9 +13,8 @@ from rowband._dask.graphs import (
     TaskGraph,
     check_lazy,
     check_no_progress,
-    dask_module,
+    from_numpy,
     model_key,
-    unique_name,
 )
 from rowband._dask.sources import chunk_shape, source_of
 from rowband._dask.tasks import Limits, Piece
@@ -31,14 +30,14 @@ from rowband.planner.sharding.pieces import Splitting, in_array_order, splitting
 _TASK_BYTES = 256 << 20
 
 
-def _prepared(value: Any, name: str) -> Any:
+def _prepared(value: Any, name: str, given: Sequence[Any]) -> Any:
     if is_dask(value):
         check_lazy(value, name)
         return value
     array = as_input(value, name)
     if not isinstance(array, np.ndarray):
         return array
-    return dask_module("array").from_array(np.asarray(array), name=unique_name("input"))
+    return from_numpy(np.asarray(array), given)
 
 
 def _divisions(
@@ -69,7 +68,7 @@ class _Job:
     ) -> None:
         network = operator._network
         self.names = network.graph.input_names
-        inputs = list(map(_prepared, given, self.names))
+        inputs = [_prepared(*each, given) for each in zip(given, self.names, strict=True)]
         threads, limit = thread_ceiling(options.threads), limit_bytes(options.memory_limit)
         channels_last = options.channels_last
         if (plan := options.plan) is not None:

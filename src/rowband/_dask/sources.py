@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rowband._dask import is_dask
-from rowband._dask.graphs import TaskGraph, dask_module, unique_name
+from rowband._dask.graphs import TaskGraph, chunk_name, dask_module, unique_name
 from rowband._dask.mosaic import slices_within
 from rowband.planner.sharding.mesh import Box, box_elements, box_shape, overlap
 
@@ -99,7 +99,7 @@ class _Stored:
 def chunk_shape(array: Any, channels_last: bool) -> tuple[int, ...] | None:
     """Of an input whose chunks the pieces had better follow."""
     if is_dask(array):
-        return tuple(array.chunksize)
+        return tuple(map(max, array.chunks))
     chunk = getattr(array, "chunks", None)
     if not isinstance(chunk, tuple) or not all(isinstance(size, int) for size in chunk):
         return None
@@ -111,6 +111,6 @@ def source_of(array: Any, channels_last: bool, cut: bool, graph: TaskGraph) -> _
     """An image that is not `cut` into pieces has no halos, and may be too large to read at once."""
     if is_dask(array):
         edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
-        return _Chunked(array.name, edges, graph)
+        return _Chunked(chunk_name(array), edges, graph)
     chunk = chunk_shape(array, channels_last)
     return _StoredChunks(array, chunk, graph) if chunk and cut else _Stored(array, graph)

@@ -13,6 +13,7 @@ from rowband._onnx.nodes import Array
 from rowband._onnx.values import Value
 from rowband._tensors import Input, Tensor
 from rowband._tracing import distinct
+from rowband.engine.streaming import computed
 from rowband.planner import ops
 
 _Shared = TypeVar("_Shared")
@@ -127,7 +128,7 @@ class SlicedView:
 
     def __getitem__(self, key: tuple[slice, ...]) -> Any:
         sizes = [key[axis].stop - key[axis].start for axis in self._order]
-        values = np.asanyarray(self._array[self._own(key)[0]])
+        values = np.asanyarray(computed(self._array[self._own(key)[0]]))
         return values.reshape(sizes).transpose(np.argsort(self._order))
 
     def __setitem__(self, key: tuple[slice, ...], values: Array) -> None:

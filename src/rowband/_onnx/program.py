@@ -18,6 +18,7 @@ from rowband._onnx.plan import PartsPlan
 from rowband._onnx.values import Value
 from rowband._onnx.wholes import WholePlan, function_of
 from rowband.engine._executor import run_whole
+from rowband.engine.streaming import computed
 from rowband.machine.errors import GeometryError, RowbandError
 from rowband.planner.plan import Plan
 from rowband.planner.report import printable
@@ -176,4 +177,4 @@ def _all_of(array: Any) -> tuple[slice, ...]:
 
 def held(array: Any) -> Any:
     """An array-like, read whole."""
-    return np.asarray(array if isinstance(array, np.ndarray) else array[_all_of(array)])
+    return np.asarray(array if isinstance(array, np.ndarray) else computed(array[_all_of(array)]))
