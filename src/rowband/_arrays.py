@@ -14,10 +14,30 @@ from rowband.machine.errors import GeometryError
 # Deciding overlap exactly is hard in general; past this much work, the arrays are taken to overlap.
 _OVERLAP_WORK = 1_000_000
 
+# A float32 copy of this many fits in the slack of the memory promise.
+_MOST_WIDENED_ELEMENTS = 1 << 18
+
+
+def _is_added_type(dtype: Any) -> bool:
+    """Whether it is a narrow real type from another library, such as ml_dtypes' bfloat16."""
+    return np.dtype(dtype).isbuiltin == 2 and np.can_cast(dtype, np.float32)
+
 
 def _check_real(dtype: Any, name: str) -> None:
     if np.dtype(dtype).kind not in "fiub":
         raise TypeError(f"{name} has dtype {dtype}; it must hold real numbers")
+
+
+class _Widened:
+    """An array of an added type, read by slices as float32, so that it is never copied whole."""
+
+    dtype = np.dtype(np.float32)
+
+    def __init__(self, array: Any) -> None:
+        self.array, self.shape = array, tuple(array.shape)
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.asanyarray(self.array[key]).astype(self.dtype)
 
 
 def _holds_masks(value: Any, depth: int = 3) -> bool:
@@ -46,6 +66,8 @@ def as_array(value: Any, name: str) -> NDArray[Any]:
         array = value if isinstance(value, np.memmap) else np.asarray(value)
     except ValueError as error:
         raise GeometryError(f"{name} is not a rectangular array: {error}") from None
+    if _is_added_type(array.dtype):
+        array = array.astype(np.float32)
     _check_real(array.dtype, name)
     return array
 
@@ -78,7 +100,10 @@ def _is_sliced(value: Any, method: str) -> bool:
 
 def as_input(value: Any, name: str) -> Any:
     if not _is_sliced(value, "__getitem__"):
-        return as_array(value, name)
+        large = type(value) in (np.ndarray, np.memmap) and value.size > _MOST_WIDENED_ELEMENTS
+        return _Widened(value) if large and _is_added_type(value.dtype) else as_array(value, name)
+    if _is_added_type(value.dtype):
+        return value.astype(np.float32) if hasattr(value, "__dask_graph__") else _Widened(value)
     _check_real(value.dtype, name)
     return value
 
@@ -95,6 +120,9 @@ def _overlaps_itself(array: NDArray[Any]) -> bool:
 
 
 def as_output(value: Any, name: str, shape: tuple[int, ...]) -> Any:
+    dtype = getattr(value, "dtype", None)
+    if (isinstance(dtype, np.dtype) and _is_added_type(dtype)) or str(dtype) == "torch.bfloat16":
+        raise TypeError(f"{name} has dtype {dtype}, which can be read but not written; use float32")
     if _is_sliced(value, "__setitem__"):
         _check_real(value.dtype, name)
         read_only = getattr(value, "read_only", False) is True
@@ -169,7 +197,7 @@ def _overlap(first: Any, second: Any) -> bool:
 
 def check_apart(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
     for index, output in enumerate(outputs):
-        if any(_overlap(output, other) for other in inputs):
+        if any(_overlap(output, x.array if isinstance(x, _Widened) else x) for x in inputs):
             raise GeometryError(
                 "out overlaps the input, whose rows are still needed after the first are written; "
                 "pass a separate array"

@@ -90,7 +90,7 @@ def test_one_error_lists_all_that_is_unsupported(draft):
         helper.make_node("If", [draft.y], ["h"], then_branch=branch, else_branch=branch),
     ]
     with pytest.raises(rb.UnsupportedError) as refusal:
-        draft.load("h")
+        draft.load("h", "f")
     assert str(refusal.value).split("\n  ")[1:] == [
         "Conv in 3-D: volume",
         "LSTM with activations=('Relu', 'Relu', 'Relu'): cell",

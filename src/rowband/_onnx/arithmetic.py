@@ -20,6 +20,10 @@ BINARY = {
     "maximum": np.maximum,
     "minimum": np.minimum,
 }
+_COMBINE: dict[str, np.ufunc] = {
+    "sum": np.add, "mean": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum,
+}  # fmt: skip
+_BLOCK_ELEMENTS = 1 << 15
 
 
 def _erf(x: Array) -> Array:
@@ -64,7 +68,7 @@ _FORMULAS: dict[str, Callable[[Array, Activation], Any]] = {
 
 
 def formula(activation: Activation, x: Array) -> Array:
-    x = np.asarray(x)
+    x = np.asarray(x, order="C")  # NumPy's functions round otherwise on other strides
     return np.asarray(_FORMULAS[activation.kind](x, activation), x.dtype)
 
 
@@ -117,6 +121,51 @@ def cast(x: Value, dtype: Any) -> Value:
     return Value("cast", (x,), x.shape, np.dtype(dtype), lambda x: x.astype(dtype))
 
 
+def saturated(result: Any, dtype: np.dtype[Any]) -> Any:
+    """Rounded in place and held to an integer type's range, as the engine stores values."""
+    result = np.asarray(result)
+    if result.dtype.kind != "f" or dtype.kind == "f":
+        return result
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if int(top := result.dtype.type(high)) > high:
+        top = np.nextafter(top, -top)
+    np.rint(result, result).clip(low, top, result)
+    return np.nan_to_num(result, copy=False)
+
+
+def rounded(x: Value, dtype: np.dtype[Any]) -> Value:
+    """A cast that takes the nearest number of the type."""
+
+    def function(x: Array) -> Any:
+        return saturated(np.array(x), dtype).astype(dtype)
+
+    return mapped("round", function, x, dtype=dtype)
+
+
+def _reduce_into(y: Array, x: Array, mode: str, kept: int) -> None:
+    """Over all axes after the first `kept`, whose sizes are 1 in `y`.
+
+    NumPy takes terms in their order in memory. So it is given contiguous blocks, which the shape
+    alone chooses. Sums are in float64, since an axis may be long.
+    """
+    if x.size > _BLOCK_ELEMENTS and y.size > 1:
+        axis = next(axis for axis in range(kept) if x.shape[axis] > 1)
+        for halves in zip(np.array_split(y, 2, axis), np.array_split(x, 2, axis), strict=True):
+            _reduce_into(*halves, mode, kept)
+        return
+    wide = mode == "mean" or (mode == "sum" and x.dtype.kind == "f")
+    combine, dtype = _COMBINE[mode], np.dtype(float) if wide else x.dtype
+
+    def total(part: Array) -> Any:
+        if part.size <= _BLOCK_ELEMENTS:
+            return combine.reduce(np.asarray(part, dtype, "C").reshape(y.size, -1), 1, dtype)
+        axis = next(axis for axis, size in enumerate(part.shape) if size > 1)
+        return combine(*map(total, np.array_split(part, 2, axis)))
+
+    totals = total(x).reshape(y.shape)
+    y[...] = totals / (x.size // y.size) if mode == "mean" else totals
+
+
 def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
     """The axes are kept, with size 1. `mode` is NumPy's sum, mean, max, min or prod."""
     axes = tuple(sorted({x.axis(axis) for axis in axes if x.shape[x.axis(axis)] != 1}))
@@ -129,13 +178,15 @@ def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
             limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             empty = limits[empty > 0]
         return constant(np.broadcast_to(np.array(empty, dtype), shape))
-    # Along an outer axis NumPy adds one term after another, which float32 cannot afford.
-    wide = {"dtype": np.float64} if mode in ("sum", "mean") and dtype.kind == "f" else {}
+    order = *(axis for axis in range(x.rank) if axis not in axes), *axes
 
-    def function(x: Array) -> Any:
-        return getattr(x, mode)(axes, keepdims=True, **wide).astype(dtype, copy=False)
+    def function(x: Array) -> Array:
+        y = np.empty(shape, dtype)
+        _reduce_into(y.transpose(order), x.transpose(order), mode, x.ndim - len(axes))
+        return y
 
-    return Value("reduce", (x,), shape, dtype, function, (mode, axes), 8 * math.prod(shape))
+    scratch_bytes = 16 * min(x.size, _BLOCK_ELEMENTS)
+    return Value("reduce", (x,), shape, dtype, function, (mode, axes), scratch_bytes)
 
 
 def across(x: Value, mode: str, axis: int, epsilon: float = 0.0) -> Value:
@@ -143,12 +194,16 @@ def across(x: Value, mode: str, axis: int, epsilon: float = 0.0) -> Value:
     axis = x.axis(axis)
 
     def function(x: Array) -> Any:
+        y = np.array(x, order="C")
         if mode == "standardise":
-            x = x - x.mean(axis, keepdims=True)
-            return x / np.sqrt(np.square(x).mean(axis, keepdims=True) + epsilon)
-        x = x - x.max(axis, keepdims=True)
-        total = np.exp(x).sum(axis, keepdims=True)
-        return np.exp(x) / total if mode == "softmax" else x - np.log(total)
+            y -= y.mean(axis, float, keepdims=True).astype(y.dtype)
+            variance = np.square(y).mean(axis, float, keepdims=True)
+            y /= np.sqrt(variance + epsilon).astype(y.dtype)
+            return y
+        y -= y.max(axis, keepdims=True)
+        powers = np.exp(y, y if mode == "softmax" else None)
+        total = powers.sum(axis, float, keepdims=True).astype(y.dtype)
+        return np.divide(y, total, y) if mode == "softmax" else np.subtract(y, np.log(total), y)
 
     return Value(
         "across", (x,), x.shape, x.dtype, function, (mode, axis, epsilon), 3 * x.size_bytes

@@ -68,7 +68,8 @@ def _spanning(value: Value, axes: Axes) -> Axes | None:
 
 
 def _wishes(order: Sequence[Value], outputs: Sequence[Value]) -> dict[Value, Axes]:
-    wishes = {value: trimmed(NCHW, value.shape) for value in outputs if value.rank == 4}
+    ends = (value.inputs[0] if value.op == "layout" else value for value in outputs)
+    wishes = {value: trimmed(NCHW, value.shape) for value in ends if value.rank == 4}
     for value in reversed(order):
         if not value.inputs or value.dtype != FLOAT32:
             continue
@@ -139,6 +140,9 @@ class Banding:
             return placed.image
         # The engine reads any real type.
         door = Door(value.inputs[0] if value.op == "cast" else value, axes)
+        if door.value.op == "layout":
+            order = door.value.details
+            door = Door(door.value.inputs[0], tuple(axes[i] for i in np.argsort(order)))
         if door not in self._entries:
             shape, level = image_shape(axes, value.shape), self.level(value)
             op = ops.Source(shape[C])
@@ -182,8 +186,10 @@ class Banding:
             return None if bound is None else images.activated(name, image, "clip", **{side: bound})
         if mode == "divide" and x is b:
             image = images.activated(name, image, "reciprocal")
-        elif mode == "divide" and not np.isfinite(numbers := 1 / numbers).all():
-            return None
+        elif mode == "divide":
+            numbers = 1 / numbers
+            if not (np.isfinite(numbers) & (abs(numbers) >= np.finfo(FLOAT32).tiny)).all():
+                return None
         scale, shift = {
             "add": (1.0, numbers),
             "subtract": (1.0, -numbers) if x is a else (-1.0, numbers),
@@ -251,6 +257,9 @@ class Banding:
         x = value.inputs[0]
         if value.op == "layer":
             return Placed(self._image(x, NCHW).then(value.name, *value.details), NCHW)
+        if value.op == "layout":
+            own = self.placed.get(x)
+            return own and Placed(own.image, tuple(own.axes[i] for i in value.details))
         if (place := _channel_axis(value)) is not None:
             return self._across(value, place)
         held = [each for each in value.inputs if each in self.placed]

@@ -35,7 +35,17 @@ _RULES = {
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "where", "activate"), "elementwise"),
 }
 # These cannot keep the batch's size on an axis that they work along.
-_KEEP_THE_REST = ("transpose", "reduce", "concat", "pad", "cast", "copy", "expand", "item")
+_KEEP_THE_REST = (
+    "transpose",
+    "layout",
+    "reduce",
+    "concat",
+    "pad",
+    "cast",
+    "copy",
+    "expand",
+    "item",
+)
 
 
 def _pointwise_steps(pipeline: Pipeline) -> list[Any] | None:

@@ -3,35 +3,41 @@
 from collections.abc import Iterable
 from typing import Any
 
+from rowband._onnx.flattening import DOMAINS, FlatGraph, FlatNode, flattened, opset_of
 from rowband._onnx.nodes import ELEMENTS, Array, Body, Declared, Node, Source
 from rowband._onnx.operators import OPERATORS
-from rowband._onnx.reading import File, element_name, onnx_package
-from rowband.machine.errors import CapacityError, FormatError, UnsupportedError, import_extra
+from rowband._onnx.reading import File, as_text, element_name, onnx_package
+from rowband.machine.errors import FormatError, UnsupportedError
 from rowband.planner.report import printable
 
 OLDEST_OPSET = 11
-MOST_NODES = 100_000
-MOST_DEPTH = 16
 
-_DOMAINS = ("", "ai.onnx")
 _QUANTISED = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
 
+# The least that these attributes may hold, in every operator that has them.
+_LEAST = {
+    **dict.fromkeys(("kernel_shape", "strides", "dilations", "group", "num_groups"), 1),
+    **dict.fromkeys(("blocksize", "size", "num_outputs"), 1),
+    **dict.fromkeys(("pads", "output_padding", "batch_dims"), 0),
+}
 
-def _text(value: str | bytes) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+def _check_ranges(node: Node) -> None:
+    for key, value in node.attributes.items():
+        numbers = value if isinstance(value, tuple) else (value,)
+        if key in _LEAST and min(numbers, default=1) < _LEAST[key]:
+            raise FormatError(f"node {node}: {key}={value} must be at least {_LEAST[key]}")
+        if key == "perm" and len({axis % len(value) for axis in value}) < len(value):
+            raise FormatError(f"node {node}: perm={value} is not an order of axes")
 
 
-def _check_size(graph: Any) -> None:
-    nodes, pending = 0, [(graph, 0)]
-    while pending:
-        graph, depth = pending.pop()
-        nodes += len(graph.node)
-        if nodes > MOST_NODES:
-            raise CapacityError(f"the model has more nodes than the limit, {MOST_NODES:,}")
-        if depth > MOST_DEPTH:
-            raise CapacityError(f"the model's subgraphs pass the limit on depth, {MOST_DEPTH}")
-        attributes = (attribute for node in graph.node for attribute in node.attribute)
-        pending += [(each.g, depth + 1) for each in attributes if each.HasField("g")]
+def _needed(graph: FlatGraph) -> set[str]:
+    """The tensors that its outputs depend on."""
+    needed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.outputs):
+            needed |= node.reads
+    return needed
 
 
 class _Conversion:
@@ -42,46 +48,48 @@ class _Conversion:
     def _refuse(self, problem: str, place: str) -> None:
         self.problems.setdefault(printable(problem), []).append(printable(place))
 
-    def _attribute(self, attribute: Any, scope: set[str]) -> Any:
+    def _attribute(self, attribute: Any) -> Any:
         value = self.onnx.helper.get_attribute_value(attribute)
-        if attribute.type == attribute.GRAPH:
-            return self.body(value, scope)
         if attribute.type == attribute.TENSOR:
             return self.file.array(value)
         if isinstance(value, list):
-            return tuple(map(_text, value))
-        return _text(value)
+            return tuple(map(as_text, value))
+        return as_text(value)
 
-    def _schema(self, proto: Any, name: str) -> Any:
-        op = _text(proto.op_type)
-        if proto.domain not in _DOMAINS or op not in OPERATORS:
+    def _schema(self, flat: FlatNode) -> Any:
+        name, op, opset = flat.name, flat.op, flat.opset
+        if flat.domain not in DOMAINS or op not in OPERATORS:
             quantised = any(word in op.lower() for word in _QUANTISED)
             kind = "quantised operator" if quantised else "operator"
-            self._refuse(f"{kind} {_text(proto.domain)}{'.' * bool(proto.domain)}{op}", name)
+            self._refuse(f"{kind} {flat.domain}{'.' * bool(flat.domain)}{op}", name)
             return None
         defs = self.onnx.defs
         try:
-            schema = defs.get_schema(op, self.opset)
+            schema = defs.get_schema(op, opset)
         except defs.SchemaError:
-            self._refuse(f"operator {op} in opset {self.opset}", name)
+            self._refuse(f"operator {op} in opset {opset}", name)
             return None
-        if schema.since_version != defs.get_schema(op, max(self.opset, OLDEST_OPSET)).since_version:
-            self._refuse(f"opset {self.opset}, which is older than {OLDEST_OPSET}", name)
+        if schema.since_version != defs.get_schema(op, max(opset, OLDEST_OPSET)).since_version:
+            self._refuse(f"opset {opset}, which is older than {OLDEST_OPSET}", name)
             return None
         return schema
 
-    def _attributes(self, proto: Any, name: str, schema: Any, scope: set[str]) -> dict[str, Any]:
-        op, given = schema.name, {_text(each.name): each for each in proto.attribute}
-        operator, attributes = OPERATORS[op], {}
+    def _attributes(self, flat: FlatNode, schema: Any, scope: set[str]) -> dict[str, Any]:
+        name, op, given = flat.name, flat.op, flat.attributes
+        operator, attributes = OPERATORS[op], dict[str, Any]()
+        if "opset" in operator.attributes and flat.opset != self.opset:
+            attributes["opset"] = flat.opset
         for key in given.keys() - (operator.attributes & schema.attributes.keys()):
             self._refuse(f"{op} with the attribute {key}", name)
         for key, described in schema.attributes.items():
             attribute = given.get(key, described.default_value)
             if (key in given or described.required) and attribute.type != int(described.type):
                 raise FormatError(f"node {name!r} ({op}) lacks a valid attribute {key}")
-            if attribute.type and key in operator.attributes:
+            if key in flat.graphs:
+                attributes[key] = self.body(flat.graphs[key], scope)
+            elif attribute.type and key in operator.attributes:
                 try:
-                    attributes[key] = self._attribute(attribute, scope)
+                    attributes[key] = self._attribute(attribute)
                 except UnsupportedError as error:
                     self._refuse(str(error), name)
         for key, choices in operator.choices.items():
@@ -90,12 +98,13 @@ class _Conversion:
                 self._refuse(f"{op} with {key}={shown}", name)
         return attributes
 
-    def _node(self, proto: Any, scope: set[str], constants: dict[str, Array]) -> Node | None:
-        inputs, outputs = tuple(map(_text, proto.input)), tuple(map(_text, proto.output))
-        name = _text(proto.name) or next(filter(None, outputs), _text(proto.op_type))
+    def _node(
+        self, flat: FlatNode, scope: set[str], constants: dict[str, Array], needed: set[str]
+    ) -> Node | None:
+        name, inputs, outputs = flat.name, flat.inputs, flat.outputs
         if missing := [each for each in inputs if each and each not in scope]:
-            raise FormatError(f"node {name!r} reads {missing[0]!r}, which no earlier node makes")
-        if (schema := self._schema(proto, name)) is None:
+            raise FormatError(f"node {name!r} reads {missing[0]!r}, which no earlier node can make")
+        if (schema := self._schema(flat)) is None:
             return None
         op = schema.name
         if (
@@ -104,50 +113,57 @@ class _Conversion:
             or not all(inputs[: schema.min_input])
         ):
             raise FormatError(f"node {name!r} ({op}) has the wrong number of inputs or outputs")
-        attributes = self._attributes(proto, name, schema, scope)
+        attributes = self._attributes(flat, schema, scope)
         if op in ("Conv", "ConvTranspose"):
             weight = constants.get(inputs[1])
             axes = max(len(attributes.get(key, ())) for key in ("kernel_shape", "strides"))
             axes = max(axes, 0 if weight is None else weight.ndim - 2)
             if axes > 2:
                 self._refuse(f"{op} in {axes}-D", name)
-        if op == "MaxPool" and any(outputs[1:]):
+        if op == "BatchNormalization" and flat.opset < 14 and any(outputs[1:]):
+            attributes["training_mode"] = 1  # which these outputs stood for, before the attribute
+            if needed.intersection(outputs[3:]):
+                self._refuse("BatchNormalization with saved_mean or saved_var", name)
+        if op == "MaxPool" and needed.intersection(outputs[1:]):
             self._refuse("MaxPool with the output Indices", name)
-        return Node(name, op, inputs, outputs, attributes)
+        if op == "If" and {len(each.outputs) for each in flat.graphs.values()} != {len(outputs)}:
+            raise FormatError(f"node {name!r} (If) and its branches differ in number of outputs")
+        kept = tuple(each if each in needed else "" for each in outputs)
+        node = Node(name, op, inputs, kept, attributes)
+        _check_ranges(node)
+        return node
 
-    def body(self, graph: Any, outer: Iterable[str]) -> Body:
-        constants, nodes, scope = {}, [], set(outer)
-        for tensor in graph.initializer:
-            scope.add(name := _text(tensor.name))
+    def body(self, graph: FlatGraph, outer: Iterable[str]) -> Body:
+        constants, nodes, scope, needed = {}, [], {*outer, *graph.tensors}, _needed(graph)
+        for name, tensor in graph.tensors.items():
             try:
+                if isinstance(tensor, self.onnx.SparseTensorProto):
+                    raise UnsupportedError("sparse tensors")
                 constants[name] = self.file.array(tensor)
             except UnsupportedError as error:
-                self._refuse(str(error), name)
-        for sparse in graph.sparse_initializer:
-            scope.add(name := _text(sparse.values.name))
-            self._refuse("sparse tensors", name)
-        for proto in graph.node:
-            node = self._node(proto, scope, constants)
-            scope.update(map(_text, proto.output))
+                if name in needed:
+                    self._refuse(str(error), name)
+        for flat in graph.nodes:
+            node = self._node(flat, scope, constants, needed)
+            scope.update(flat.outputs)
             if node is not None:
                 nodes.append(node)
-        outputs = tuple(_text(output.name) for output in graph.output)
-        if missing := [each for each in outputs if not each or each not in scope]:
+        if missing := [each for each in graph.outputs if not each or each not in scope]:
             raise FormatError(f"no node makes the output {missing[0]!r}")
-        return Body(tuple(nodes), constants, outputs)
+        return Body(tuple(nodes), constants, graph.outputs)
 
     def declared(self, port: Any) -> Declared:
         kind, tensor = port.type.WhichOneof("value"), port.type.tensor_type
         element = tensor.elem_type or 1
         if kind not in (None, "tensor_type"):
-            self._refuse(f"inputs and outputs of {kind.replace('_', ' ')}", _text(port.name))
+            self._refuse(f"inputs and outputs of {kind.replace('_', ' ')}", as_text(port.name))
         elif element not in ELEMENTS:
-            self._refuse(f"tensors of type {element_name(element)}", _text(port.name))
+            self._refuse(f"tensors of type {element_name(element)}", as_text(port.name))
         sizes = (
-            dim.dim_value if dim.dim_value > 0 else _text(dim.dim_param) or None
+            dim.dim_value if dim.dim_value > 0 else as_text(dim.dim_param) or None
             for dim in tensor.shape.dim
         )
-        return Declared(_text(port.name), tuple(sizes), element)
+        return Declared(as_text(port.name), tuple(sizes), element)
 
     def refusal(self) -> UnsupportedError:
         lines = [f"{what}: {', '.join(places)}" for what, places in sorted(self.problems.items())]
@@ -160,41 +176,16 @@ class _Conversion:
         )
 
 
-def _opset(model: Any) -> int:
-    versions = [each.version for each in model.opset_import if each.domain in _DOMAINS]
-    newest = onnx_package().defs.onnx_opset_version()
-    if not all(0 < version <= newest for version in versions):
-        raise UnsupportedError(
-            f"the model has opset {versions[0]}, but the installed onnx package knows opsets up "
-            f"to {newest}; upgrade it"
-        )
-    return int(max(versions, default=newest))
-
-
-def _inlined(model: Any) -> Any:
-    """Without local functions. A call can expand to many, so the nodes are counted first."""
-    bodies = {(each.domain, each.name): each.node for each in model.functions}
-    count, pending = 0, [model.graph.node]
-    while pending:
-        for node in pending.pop():
-            if (count := count + 1) > MOST_NODES:
-                raise CapacityError(f"the model has more nodes than the limit, {MOST_NODES:,}")
-            pending += [bodies.get((node.domain, node.op_type), ())]
-            pending += [each.g.node for each in node.attribute if each.HasField("g")]
-    inliner = import_extra("onnx.inliner", "onnx", "Reading ONNX models")
-    return inliner.inline_local_functions(model)
-
-
 def convert(file: File) -> Source:
-    model = _inlined(file.model) if file.model.functions else file.model
-    graph = model.graph
-    _check_size(graph)
-    conversion = _Conversion(file, _opset(model))
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = tuple(conversion.declared(port) for port in graph.input if port.name not in weights)
+    graph, proto = flattened(file.model), file.model.graph
+    conversion = _Conversion(file, opset_of(file.model))
+    required = (port for port in proto.input if port.name not in graph.tensors)
+    inputs = tuple(map(conversion.declared, required))
+    if len({port.name for port in inputs}) < len(inputs):
+        raise FormatError("two inputs have the same name")
     body = conversion.body(graph, (port.name for port in inputs))
-    outputs = tuple({port.name: conversion.declared(port) for port in graph.output}.values())
+    outputs = tuple(map(conversion.declared, proto.output))
+    optional = tuple(conversion.declared(p) for p in proto.input if p.name in body.constants)
     if conversion.problems:
         raise conversion.refusal()
-    body = body._replace(outputs=tuple(port.name for port in outputs))
-    return Source(body, inputs, outputs, conversion.opset)
+    return Source(body, inputs, outputs, conversion.opset, optional)

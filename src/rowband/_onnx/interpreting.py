@@ -62,7 +62,7 @@ class Interpreter:
         inputs = [scope[name] if name else None for name in node.inputs]
         try:
             with np.errstate(all="ignore"):
-                result = operator.function(*inputs, **node.attributes, **keywords)
+                result = operator.function(*inputs, **keywords | node.attributes)
                 if isinstance(result, Body):
                     return result
                 values = [result] if isinstance(result, Value) else result[: len(node.outputs)]
@@ -79,7 +79,7 @@ class Interpreter:
     def apply(self, node: Node, scope: Scope, path: str = "") -> None:
         values = self._call(node, scope)
         if isinstance(values, Body):
-            values = self.run(values, scope, f"{path}{node.outputs[0]}\0")
+            values = self.run(values, scope, f"{path}{max(node.outputs)}\0")
         if any(node.outputs[len(values) :]):
             raise GeometryError(f"{node}: it cannot make {len(node.outputs)} outputs")
         for name, value in zip(node.outputs, values, strict=False):
@@ -133,4 +133,6 @@ def _folded(body: Body, outer: Scope, interpreter: Interpreter) -> Body:
 
 def simplified(source: Source) -> Source:
     """Without dead nodes, and with what depends on no input folded."""
-    return source._replace(body=_folded(source.body, {}, Interpreter(source.opset, {})))
+    defaults = {port.name: source.body.constants[port.name] for port in source.optional}
+    body = _folded(source.feeding(defaults).body, {}, Interpreter(source.opset, {}))
+    return source._replace(body=body._replace(constants=body.constants | defaults))

@@ -1,7 +1,7 @@
 """A loaded model: specialised to its inputs' shapes on first use, and then called directly."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,8 @@ class LoadedModel(Model):
 
     def __init__(self, source: Source) -> None:
         self._source, self._store = source, Store()
-        self._names = [port.name for port in source.inputs], [port.name for port in source.outputs]
+        self._names = [port.name for port in source.inputs], source.output_names
+        self._fed: dict[Hashable, LoadedModel] = {}
         self._specialised: dict[Hashable, Parts | Fork] = {}
 
     def _build(self) -> Network:
@@ -59,6 +60,15 @@ class LoadedModel(Model):
 
     def get_outputs(self) -> list[Port]:
         return list(map(_port, self._source.outputs))
+
+    def _feeding(self, given: Any) -> "LoadedModel":
+        """The model whose inputs include the initializers that are given values."""
+        optional = self._source.optional if isinstance(given, Mapping) else ()
+        if not (names := frozenset(port.name for port in optional if port.name in given)):
+            return self
+        if (model := self._fed.get(names)) is None:
+            remember(self._fed, names, model := LoadedModel(self._source.feeding(names)))
+        return model
 
     def _specialise(self, signature: Signature) -> Parts | Fork:
         found = self._specialised.get(signature)
@@ -116,6 +126,8 @@ class LoadedModel(Model):
         names = self._names[0]
         if type(x) is dict and len(x) == len(names) and all(map(x.__contains__, names)):
             given = [x[name] for name in names]
+        elif self._source.optional and (fed := self._feeding(x)) is not self:
+            return fed._results(x, options)
         else:
             given = by_name(x, names, "the input")
         plain = all([type(array) is np.ndarray for array in given])
@@ -128,8 +140,11 @@ class LoadedModel(Model):
         signature = shapes, tuple([array.dtype for array in arrays]), bool(channels_last)
         parts = self._specialised.get(signature)
         if parts is None:
-            dtypes = tuple(np.dtype(array.dtype) for array in map(as_input, arrays, names))
-            parts = self._specialise(Signature(shapes, dtypes, bool(channels_last)))
+            # This also widens a type such as bfloat16, which no kept signature has.
+            arrays = list(map(as_input, arrays, names))
+            plain = plain and all(type(array) is np.ndarray for array in arrays)
+            dtypes = tuple(np.dtype(array.dtype) for array in arrays)
+            parts = self._specialise(signature := Signature(shapes, dtypes, bool(channels_last)))
         while isinstance(parts, Fork):
             # What is to be computed depends on values, so a task could not be described.
             parts, lazy = self._follow(parts, arrays, options), False
@@ -177,7 +192,7 @@ class LoadedModel(Model):
             self._source.inputs, by_name(shape, self._names[0], "shape"), strict=True
         ):
             is_array = isinstance(each, np.ndarray | np.generic | int) and port.dtype.kind != "f"
-            is_array = is_array or (isinstance(each, np.ndarray) and each.dtype.kind == "f")
+            is_array = is_array or (isinstance(each, np.ndarray) and each.dtype.kind in "fV")
             if not is_array and (isinstance(each, str | bytes) or not hasattr(each, "__len__")):
                 raise TypeError(f"{port.name}: a shape must be a sequence of sizes, not {each!r}")
             arrays.append(as_array(each, port.name) if is_array else None)
@@ -224,6 +239,9 @@ class LoadedModel(Model):
         **more: Any,
     ) -> Plan:
         """As for any model. Where the values of an input matter, give its array for its shape."""
+        if (fed := self._feeding(shape)) is not self:
+            settings = threads, memory_limit, machine, costs, channels_last
+            return fed.plan(shape, *settings, streamed=streamed, **more)
         parts, signature = self._dry_run(shape, channels_last)
         given = {name for name, value in more.items() if value is not None}
         if parts.pipeline is None and given <= {"mesh"}:

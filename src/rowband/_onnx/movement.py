@@ -13,7 +13,7 @@ from rowband._onnx.values import Sizes, Value, constant
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair
 
-VIEWS = ("reshape", "transpose", "slice", "expand", "item")
+VIEWS = ("reshape", "transpose", "layout", "slice", "expand", "item")
 
 
 def reshape(x: Value, sizes: Iterable[int]) -> Value:
@@ -53,6 +53,15 @@ def transpose(x: Value, axes: Iterable[int]) -> Value:
     )
 
 
+def layout(x: Value, order: Sizes) -> Value:
+    """The transpose between the caller's channels_last and the model's own order.
+
+    It merges with no other, and has no say in what runs on bands, so it changes no bit.
+    """
+    shape = tuple(x.shape[axis] for axis in order)
+    return Value("layout", (x,), shape, x.dtype, operator.methodcaller("transpose", order), order)
+
+
 def sliced(x: Value, kept: Mapping[int, range]) -> Value:
     ranges = tuple(kept.get(axis, range(size)) for axis, size in enumerate(x.shape))
     if ranges == tuple(map(range, x.shape)):
@@ -81,10 +90,13 @@ def expand(x: Value, sizes: Sizes) -> Value:
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     axis, dtype = parts[0].axis(axis), parts[0].dtype
+    if len({part.rank for part in parts}) == 1:
+        # As in ONNX Runtime, the other sizes of a part that adds nothing do not matter.
+        parts = [part for part in parts if part.shape[axis]] or parts[:1]
     if len({part.resized({axis: 0}) for part in parts}) > 1:
         shapes = " and ".join(str(part.shape) for part in parts)
         raise GeometryError(f"the shapes {shapes} must be equal except on axis {axis}")
-    parts = [cast(part, dtype) for part in parts if part.shape[axis]] or parts[:1]
+    parts = [cast(part, dtype) for part in parts]
     if len(parts) == 1:
         return parts[0]
     shape = parts[0].resized({axis: sum(part.shape[axis] for part in parts)})

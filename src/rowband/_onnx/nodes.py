@@ -1,5 +1,7 @@
 """A model as it is held and pickled: plain tuples and arrays, with nothing of the onnx package."""
 
+import itertools
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -57,6 +59,25 @@ class Source(NamedTuple):
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
     opset: int
+    optional: tuple[Declared, ...] = ()  # inputs that have a default among the body's constants
+
+    @property
+    def output_names(self) -> list[str]:
+        """A tensor that is listed again gets another name."""
+        names: dict[str, None] = {}
+        declared = {port.name for port in self.outputs}
+        for place, (name, *_) in enumerate(self.outputs):
+            if name in names:
+                others = (f"{name}_{number}" for number in itertools.count(place))
+                name = next(each for each in others if each not in declared and each not in names)
+            names[name] = None
+        return list(names)
+
+    def feeding(self, names: Collection[str]) -> "Source":
+        """With those of its optional inputs made required."""
+        constants = {k: data for k, data in self.body.constants.items() if k not in names}
+        inputs = *self.inputs, *(port for port in self.optional if port.name in names)
+        return Source(self.body._replace(constants=constants), inputs, self.outputs, self.opset)
 
 
 def _body_record(body: Body) -> dict[str, Any]:
@@ -83,10 +104,10 @@ def _body_from(record: dict[str, Any]) -> Body:
 def to_record(source: Source) -> tuple[Any, ...]:
     """In Python's own types and arrays, which outlast these classes."""
     sides = ([tuple(port) for port in side] for side in (source.inputs, source.outputs))
-    return _body_record(source.body), *sides, source.opset
+    return _body_record(source.body), *sides, source.opset, *map(tuple, source.optional)
 
 
 def from_record(record: tuple[Any, ...]) -> Source:
-    body, *sides, opset = record
-    inputs, outputs = (tuple(map(Declared._make, side)) for side in sides)
-    return Source(_body_from(body), inputs, outputs, opset)
+    body, inputs, outputs, opset, *optional = record
+    sides = [tuple(map(Declared._make, side)) for side in (inputs, outputs, optional)]
+    return Source(_body_from(body), sides[0], sides[1], opset, sides[2])

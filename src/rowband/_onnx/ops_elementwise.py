@@ -21,12 +21,14 @@ _ARITHMETIC = {
 _ACTIVATIONS = (
     "Sigmoid", "Tanh", "Mish", "Exp", "Abs", "Reciprocal", "Sqrt", "Log", "Erf", "Softplus",
 )  # fmt: skip
-_FUNCTIONS = {
-    "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign, "Sin": np.sin,
-    "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan,
-    "Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh,
-    "Atanh": np.arctanh, "Expm1": np.expm1, "Log1p": np.log1p, "Not": np.logical_not,
+_EXACT_FUNCTIONS = {
+    "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign, "Not": np.logical_not,
     "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
+}  # fmt: skip
+_INEXACT_FUNCTIONS = {
+    "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos,
+    "Atan": np.arctan, "Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh,
+    "Atanh": np.arctanh, "Expm1": np.expm1, "Log1p": np.log1p,
 }  # fmt: skip
 _TESTS = {
     "Equal": np.equal, "Less": np.less, "LessOrEqual": np.less_equal, "Greater": np.greater,
@@ -47,12 +49,23 @@ def _mapping(function: Any, dtype: Any = None) -> Callable[..., Value]:
     return lambda *inputs: mapped(function.__name__, function, *inputs, dtype=dtype)
 
 
+def _approximating(function: np.ufunc) -> Callable[[Value], Value]:
+    """On a contiguous copy, since NumPy's functions round otherwise on other strides."""
+
+    def in_place(x: Array) -> Any:
+        return function(y := np.array(x, order="C"), y)
+
+    return lambda x: Value(function.__name__, (x,), x.shape, x.dtype, in_place)
+
+
 for _name, _mode in _ARITHMETIC.items():
     operator(_name)(_folding(_mode))
 for _name in _ACTIVATIONS:
     operator(_name)(_activating(_name.lower()))
-for _name, _function in _FUNCTIONS.items():
+for _name, _function in _EXACT_FUNCTIONS.items():
     operator(_name)(_mapping(_function))
+for _name, _function in _INEXACT_FUNCTIONS.items():
+    operator(_name)(_approximating(_function))
 for _name, _test in _TESTS.items():
     operator(_name)(_mapping(_test, bool))
 
@@ -67,12 +80,24 @@ def _negate(x: Value) -> Value:
     return multiply(x, -1)
 
 
+def _raised(x: Array, y: Array) -> Any:
+    x, y = np.asarray(x, order="C"), np.asarray(y, order="C")
+    if "f" in (x.dtype.kind, y.dtype.kind):
+        return np.power(x, y).astype(x.dtype, copy=False)
+    # To a negative power, only 1 and -1 leave a whole part.
+    powers = np.power(x.astype(np.int64), np.where(y < 0, y % 2, y).astype(np.int64))
+    return np.where((y < 0) & (abs(x) != 1), 0, powers).astype(x.dtype)
+
+
 @operator("Pow")
 def _power(x: Value, y: Value) -> Value:
     exponent, dtype = scalar(y), x.dtype
     if exponent is not None and dtype.kind == "f":
         return expand(activate(x, _POWERS.get(exponent, "power"), slope=exponent), y.shape)
-    return mapped("power", lambda x, y: np.power(x, y).astype(dtype), x, y, dtype=dtype)
+    power = mapped("power", _raised, x, y, dtype=dtype)
+    if dtype.kind != "f":
+        power.scratch_bytes = 32 * power.size
+    return power
 
 
 @operator("Mod")
@@ -146,6 +171,11 @@ def _selu(x: Value, *, alpha: float, gamma: float) -> Value:
 
 @operator("Celu")
 def _celu(x: Value, *, alpha: float) -> Value:
+    def function(x: Array) -> Array:
+        return np.where(x < 0, alpha * np.expm1(np.divide(x, alpha, order="C")), x)
+
+    if alpha <= 0:  # then x / alpha has the other sign
+        return mapped("celu", function, x)
     return multiply(_elu(divide(x, alpha), alpha=1.0), alpha)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rowband._onnx.movement import reshape, take
+from rowband._onnx.movement import expand, reshape, take
 from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
 from rowband._onnx.values import INT64, Value, constant, integers, known, whole
@@ -42,6 +42,10 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
         return x[(*batches, *np.moveaxis(indices, -1, 0))]
 
+    if not indices.shape[-1]:  # then each takes all
+        ones = (1,) * (indices.rank - 1 - batch_dims)
+        x = reshape(x, (*x.shape[:batch_dims], *ones, *x.shape[batch_dims:]))
+        return expand(x, (*indices.shape[:-1], *x.shape[indices.rank - 1 :]))
     shape = *indices.shape[:-1], *x.shape[batch_dims + indices.shape[-1] :]
     return whole("gather", function, (x, indices), shape, x.dtype)
 
@@ -92,9 +96,12 @@ def _top(x: Value, k: Value, *, axis: int, largest: int, sorted: int) -> tuple[V
     if not 0 <= count <= x.shape[axis]:
         raise GeometryError(f"{count} values cannot be taken from axis {axis} of {x.shape}")
 
-    def function(x: Array) -> Array:
-        keys = x if not largest else -x if x.dtype.kind == "f" else ~x
-        return np.argsort(keys, axis, kind="stable").take(np.arange(count), axis)
+    def function(x: Array) -> Any:
+        # NumPy sorts NaN as the largest. Of equal values, the first comes first either way.
+        if not largest:
+            return np.argsort(x, axis, kind="stable").take(np.arange(count), axis)
+        order = np.argsort(np.flip(x, axis), axis, kind="stable")
+        return x.shape[axis] - 1 - order.take(-1 - np.arange(count), axis)
 
     places = whole("sort", function, [x], x.resized({axis: count}), INT64)
     places.scratch_bytes += 8 * x.size
@@ -122,4 +129,5 @@ def _running_sum(x: Value, axis: Value, *, exclusive: int, reverse: int) -> Valu
 @operator("Trilu")
 def _triangle(x: Value, k: Value | None = None, *, upper: int) -> Value:
     (diagonal,), function = integers(k) or (0,), np.triu if upper else np.tril
+    diagonal = min(max(diagonal, -x.shape[-2]), x.shape[-1])
     return whole("triangle", lambda x: function(x, diagonal), [x], x.shape, x.dtype)

@@ -47,13 +47,22 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     return add(_sum_of("exp", "log")(subtract(x, top), axes), top)
 
 
+def _in_floats(reduction: _Reduction) -> _Reduction:
+    """For integers, only the result is cut to a whole number."""
+    return lambda x, axes: cast(reduction(_floating(x), axes), x.dtype)
+
+
+def _floating(x: Value) -> Value:
+    return x if x.dtype.kind == "f" else cast(x, float)
+
+
 _REDUCTIONS = {
     **{mode.title(): _plain(mode) for mode in ("sum", "mean", "max", "min", "prod")},
     "L1": _sum_of("abs"),
-    "L2": _sum_of("square", "sqrt"),
+    "L2": _in_floats(_sum_of("square", "sqrt")),
     "SumSquare": _sum_of("square"),
-    "LogSum": _sum_of("", "log"),
-    "LogSumExp": _log_sum_exp,
+    "LogSum": _in_floats(_sum_of("", "log")),
+    "LogSumExp": _in_floats(_log_sum_exp),
 }
 
 
@@ -152,26 +161,32 @@ def _layer_norm(
 ) -> tuple[Value, ...]:
     y, mean, deviation = standardise(x, range(x.axis(axis), x.rank), epsilon)
     y = multiply(y, scale)
-    return y if bias is None else add(y, bias), mean, activate(deviation, "reciprocal")
+    statistics = (cast(each, FLOAT32) for each in (mean, activate(deviation, "reciprocal")))
+    return y if bias is None else add(y, bias), *statistics
 
 
 @operator("LpNormalization", p=(1, 2))
 def _unit_norm(x: Value, *, axis: int, p: int) -> Value:
     norm = _REDUCTIONS[f"L{p}"](x, [axis])
-    return divide(x, activate(norm, "clip", low=float(np.finfo(FLOAT32).tiny)))
+    # Under this the terms of the norm vanish, and the result must not grow past 1.
+    least = float(np.finfo(x.dtype).tiny) ** (1 / p)
+    return divide(x, activate(norm, "clip", low=least))
 
 
 @operator("LRN")
 def _local_norm(x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Value:
     channels, amounts = x.shape[1], [(0, 0)] * x.rank
-    if not 0 < size <= 2 * channels + 64:
-        raise GeometryError(f"size={size} does not suit {channels} channels")
-    amounts[1] = (size - 1) // 2, size // 2
+    amounts[1] = min((size - 1) // 2, channels), min(size // 2, channels)
     squares = pad(activate(x, "square"), amounts, "constant")
     total = sliced(squares, {1: range(channels)})
-    for first in range(1, size):
+    for first in range(1, sum(amounts[1]) + 1):
         total = add(total, sliced(squares, {1: range(first, first + channels)}))
     return multiply(x, activate(add(multiply(total, alpha / size), bias), "power", slope=-beta))
+
+
+def _contiguous(arrays: Sequence[Any]) -> list[Any]:
+    """The order of NumPy's sums follows the layout."""
+    return [np.asarray(array, order="C") for array in arrays]
 
 
 @operator("MatMul")
@@ -184,7 +199,8 @@ def _product(a: Value, b: Value) -> Value:
         return squeeze(_product(unsqueeze(a, [0]), b), [-2])
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
     if a.dtype != FLOAT32 or not a.size or not (a.data is None or b.data is None):
-        return whole("matmul", np.matmul, (a, cast(b, a.dtype)), shape, a.dtype)
+        pair = a, cast(b, a.dtype)
+        return whole("matmul", lambda *pair: np.matmul(*_contiguous(pair)), pair, shape, a.dtype)
     scratch_bytes = a.size_bytes + 2 * b.size_bytes
     return Value("product", (a, cast(b, FLOAT32)), shape, FLOAT32, scratch_bytes=scratch_bytes)
 
@@ -205,8 +221,11 @@ def _gemm(
     transB: int,
 ) -> Value:
     y = _product(_flipped(a) if transA else a, _flipped(b) if transB else b)
+    if a.dtype.kind != "f" and not all(each % 1 == 0 <= each < 2**31 for each in (alpha, beta)):
+        y = _floating(y)
     y = y if alpha == 1 else multiply(y, alpha)
-    return y if c is None or not beta else add(y, multiply(c, beta))
+    y = y if c is None or not beta else add(y, multiply(cast(c, y.dtype), beta))
+    return cast(y, a.dtype)
 
 
 @operator("Einsum")
@@ -225,8 +244,8 @@ def _einsum(*inputs: Value, equation: str) -> Value:
     shape = (size for letter in result for size in sizes.get(letter, ()))
 
     def function(*arrays: Any) -> Any:
-        return np.array(np.einsum(equation, *arrays, optimize=True), order="C")
+        return np.array(np.einsum(equation, *_contiguous(arrays), optimize=True), order="C")
 
     y = whole("einsum", function, inputs, shape, inputs[0].dtype)
-    y.scratch_bytes += sum(x.size_bytes for x in inputs)
+    y.scratch_bytes += 2 * sum(x.size_bytes for x in inputs)
     return y

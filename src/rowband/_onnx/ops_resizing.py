@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._allocation import FLOAT32
-from rowband._onnx.arithmetic import cast, mapped
+from rowband._onnx.arithmetic import cast, mapped, rounded
 from rowband._onnx.nodes import Array
 from rowband._onnx.registry import operator
 from rowband._onnx.values import Sizes, Value, constant, integers, known
 from rowband.machine.errors import CapacityError, GeometryError
 
 _MOST_TABLE_ENTRIES = 1 << 25
+
+# A centre this near to the middle of two pixels lies on it, but for rounding.
+_TIE_TOLERANCE = 1e-6
 
 _PLACINGS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
@@ -40,23 +43,45 @@ class Table(NamedTuple):
         return all(map(np.array_equal, self, other))
 
 
-def _centres(placing: str, given: int, made: int, scale: float, roi: Any) -> Any:
-    """Where each output lies in the input."""
-    index, exact = np.arange(made, dtype=np.float64), scale * given
+def _centres(placing: str, given: int, made: int, scale: Any, roi: Any) -> Any:
+    """Where each output lies in the input, in the precision of the scale."""
+    index, exact = np.arange(made, dtype=type(scale)), scale * given
     if placing == "asymmetric":
         return index / scale
     if placing == "tf_half_pixel_for_nn":
         return (index + 0.5) / scale
     if placing == "align_corners":
-        return index * (given - 1) / (made - 1) if made > 1 else index
+        return np.arange(made) * (given - 1) / (made - 1) if made > 1 else index
     if placing == "tf_crop_and_resize":
         start, end = roi
-        shares = index / (made - 1) if made > 1 else index + 0.5
-        return (start + shares * (end - start)) * (given - 1)
+        shares = np.arange(made) / (made - 1) if made > 1 else np.array([0.5])
+        # A region's edges are float32, in which 0.2 of 20 is 4.
+        return ((start + shares * (end - start)) * (given - 1)).astype(FLOAT32).astype(float)
     if placing == "pytorch_half_pixel" and made == 1:
         return index
-    offset = given / 2 * (1 - made / exact) if placing == "half_pixel_symmetric" else 0
-    return offset + (index + 0.5) / scale - 0.5
+    if placing == "half_pixel_symmetric":
+        offset = given / 2 * (1 - made / exact)
+        return (offset + (np.arange(made) + 0.5) / scale - 0.5).astype(index.dtype)
+    return (index + 0.5) / scale - 0.5
+
+
+def _nearest(
+    placing: str, rounding: str, given: int, made: int, scale: float, roi: Any, by_sizes: bool
+) -> Table:
+    """A scale is stored in float32, and means what it gives there: 1 / 0.2 is 5, not just under.
+    Sizes give an exact ratio."""
+    single = np.float32(scale)
+    centres = _centres(placing, given, made, scale if by_sizes else single, roi).astype(float)
+    if by_sizes and placing == "asymmetric" and rounding == "floor":
+        # This is torch's own mode. It multiplies in float32, and ONNX Runtime divides. Where both
+        # round to the same pixel, that is the one that the model was trained and tested with.
+        index = np.arange(made, dtype=FLOAT32)
+        centres = np.median([centres, index / single, index * np.float32(1 / scale)], 0)
+    elif rounding.startswith("round"):
+        halves = np.floor(centres) + 0.5
+        centres = np.where(abs(centres - halves) <= _TIE_TOLERANCE, halves, centres)
+    places = _ROUNDINGS[rounding](centres.round(8)).clip(0, given - 1)
+    return Table(places.astype(np.int64)[:, None], np.ones((made, 1), FLOAT32))
 
 
 def cubic_factors(gap: Array, a: float) -> Any:
@@ -75,10 +100,13 @@ def _blending(
         factors *= (places >= 0) & (places < given)
     totals = factors.sum(1, keepdims=True)
     factors /= np.where(totals, totals, 1)
-    return Table(places.clip(0, given - 1).astype(np.int64), factors.astype(FLOAT32))
+    return Table(places.clip(0, given - 1).astype(np.int64), factors)
 
 
 def _resample(x: Value, tables: dict[int, Table]) -> Value:
+    precision = x.dtype if x.dtype.kind == "f" else FLOAT32
+    tables = {i: Table(t.places, t.factors.astype(precision)) for i, t in tables.items()}
+
     def function(x: Array) -> Array:
         for axis, (places, factors) in tables.items():
             shape = -1, *(1,) * (x.ndim - axis - 1)
@@ -101,6 +129,8 @@ def _targets(
         if scales is None:
             raise GeometryError("it needs scales or sizes")
         factors = known(scales).tolist()
+        if not all(0 < factor < math.inf for factor in factors):
+            raise GeometryError(f"the scales {factors} must be positive and finite")
         # In float32, as the exporter's own shapes were: 10 * 0.7 is 7.
         made = [
             int(np.float32(f) * np.float32(n)) if f % 1 else int(f) * n
@@ -142,7 +172,9 @@ def _resize(
     made, factors = _targets([x.shape[i] for i in places], scales, sizes, keep_aspect_ratio_policy)
     crops = placing == "tf_crop_and_resize"
     edges = known(roi).reshape(2, -1).T.tolist() if roi and crops else [[0, 1]] * len(places)
-    tables, outside = {}, []
+    if min(made, default=1) == 0:
+        return constant(np.empty(x.resized(dict(zip(places, made, strict=True))), x.dtype))
+    tables, outside, by_sizes = {}, [], bool(sizes and sizes.size)
     for axis, size, scale, edge in zip(places, made, factors, edges, strict=True):
         given = x.shape[axis]
         if size == given and scale == 1 and edge == [0, 1]:
@@ -153,9 +185,7 @@ def _resize(
             raise CapacityError(f"axis {axis} of {x.shape} is too long to resize to {size:,}")
         centres = _centres(placing, given, size, scale, edge)
         if mode == "nearest":
-            # A centre that is whole or half, but for rounding, counts as exactly that.
-            nearest = _ROUNDINGS[nearest_mode](centres.round(7)).clip(0, given - 1)
-            tables[axis] = Table(nearest.astype(np.int64)[:, None], np.ones((size, 1), FLOAT32))
+            tables[axis] = _nearest(placing, nearest_mode, given, size, scale, edge, by_sizes)
         else:
             stretch = max(1 / scale, 1) if antialias else 1
             cubic = cubic_coeff_a if mode == "cubic" else None
@@ -163,10 +193,10 @@ def _resize(
         if crops:
             mask = (centres < 0) | (centres > given - 1)
             outside.append(constant(mask.reshape(-1, *(1,) * (x.rank - axis - 1))))
-    if mode == "nearest" or x.dtype.kind == "f":
+    if mode == "nearest" or x.dtype.kind == "f" or not tables:
         y = _resample(x, tables)
     else:
-        y = cast(_resample(cast(x, FLOAT32), tables), x.dtype)
+        y = rounded(_resample(cast(x, FLOAT32 if x.dtype.itemsize < 2 else float), tables), x.dtype)
     for beyond in outside:
-        y = mapped("where", np.where, beyond, constant(extrapolation_value, x.dtype), y)
+        y = mapped("where", np.where, beyond, rounded(constant(extrapolation_value), x.dtype), y)
     return y

@@ -65,7 +65,7 @@ def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     first, last, step = (known(each).item() for each in (start, limit, delta))
     count, dtype = max(int(-((first - last) // step)), 0), start.dtype
     if dtype.kind == "f":
-        count = max(math.ceil(dtype.type(last - first) / dtype.type(step)), 0)
+        count = max(math.ceil(float(dtype.type(last - first)) / step), 0)
     return whole(
         "range", lambda: (first + np.arange(count) * step).astype(dtype), (), [count], dtype
     )
@@ -163,6 +163,8 @@ def _pad(
     x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str
 ) -> Value:
     sizes, places = integers(pads), [x.axis(axis) for axis in integers(axes) or range(x.rank)]
+    if not sizes and axes is not None and not axes.size:
+        return x
     pairs = zip(sizes[: len(places)], sizes[len(places) :], strict=True)
     given = dict(zip(places, pairs, strict=True))
     amounts = [given.get(axis, (0, 0)) for axis in range(x.rank)]

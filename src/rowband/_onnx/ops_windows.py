@@ -14,7 +14,7 @@ from rowband._onnx.values import Sizes, Value, known
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.planner import ops
-from rowband.planner.geometry import AXES, Window
+from rowband.planner.geometry import AXES, Window, ceil_div
 
 _AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -150,17 +150,39 @@ def _conv_transpose(
     return _apply(op, x, _parameters(weight, bias, outputs, group))
 
 
-def _pool(mode: str, x: Value, windows: Sequence[Window], auto_pad: str, ceil_mode: int) -> Value:
+def _fitted(window: Window, size: int, counts_overhang: bool) -> Window:
+    """As in ONNX Runtime, a window that overhangs by less than its stride still has one output."""
+    excess = window.span - (window.before + size + window.after)
+    if not 0 < excess < window.stride:
+        return window
+    if counts_overhang:
+        return window._replace(after=window.after + excess)
+    taps = window.size - ceil_div(excess, window.dilation)
+    return window._replace(size=taps, stride=max(window.stride, window.dilation))
+
+
+def _pool(
+    mode: str,
+    x: Value,
+    windows: Sequence[Window],
+    auto_pad: str,
+    ceil_mode: int,
+    counts_overhang: bool = False,
+) -> Value:
     if len(windows) > 2:
         # A maximum or mean over a box is one over its last two axes, and then over the others.
         images, *outer, height, width = x.shape
         planes = reshape(x, (images, math.prod(outer), height, width))
-        planes = _pool(mode, planes, windows[-2:], auto_pad, ceil_mode)
+        planes = _pool(mode, planes, windows[-2:], auto_pad, ceil_mode, counts_overhang)
         x = reshape(planes, (images, *outer, math.prod(planes.shape[2:])))
-        x = _pool(mode, x, [*windows[:-2], Window()], auto_pad, ceil_mode)
+        x = _pool(mode, x, [*windows[:-2], Window()], auto_pad, ceil_mode, counts_overhang)
         return reshape(x, (*x.shape[:-1], *planes.shape[2:]))
     ceil = bool(ceil_mode) and auto_pad in _AUTO_PADS[:2]
-    return _apply(ops.Pool(mode, _padded(windows, x, auto_pad), False, ceil), x, Parameters())
+    rows, columns = (
+        window if ceil else _fitted(window, size, counts_overhang)
+        for window, size in zip(_padded(windows, x, auto_pad), _planes(x).shape[2:], strict=True)
+    )
+    return _apply(ops.Pool(mode, (rows, columns), False, ceil), x, Parameters())
 
 
 @operator("MaxPool", auto_pad=_AUTO_PADS)
@@ -185,6 +207,7 @@ def _average_pool(
     *,
     auto_pad: str,
     kernel_shape: Sizes,
+    opset: int,
     ceil_mode: int = 0,
     count_include_pad: int = 0,
     dilations: Sizes = (),
@@ -193,4 +216,5 @@ def _average_pool(
 ) -> Value:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
     mode = "mean_with_padding" if count_include_pad else "mean_of_pixels"
-    return _pool(mode, x, windows, auto_pad, ceil_mode)
+    counts_overhang = bool(count_include_pad) and opset < 19  # as ONNX Runtime does
+    return _pool(mode, x, windows, auto_pad, ceil_mode, counts_overhang)

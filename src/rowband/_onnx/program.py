@@ -10,6 +10,7 @@ import numpy as np
 
 from rowband._allocation import new_result
 from rowband._network import Options
+from rowband._onnx.arithmetic import saturated
 from rowband._onnx.images import Door
 from rowband._onnx.movement import VIEWS
 from rowband._onnx.parting import reads_of, writes_of
@@ -155,20 +156,8 @@ class Program:
             finished += share
         for value, out in zip(parts.outputs.values(), outs, strict=False):
             if value not in direct and value.size:
-                out[_all_of(out)] = _saturated(slots[self._slot[value]], np.dtype(out.dtype))
+                out[_all_of(out)] = saturated(slots[self._slot[value]], np.dtype(out.dtype))
         return list(outs) or [np.asarray(slots[slot], order="C") for slot in self._results]
-
-
-def _saturated(result: Any, dtype: np.dtype[Any]) -> Any:
-    """Rounded in place and held to an integer type's range, as the engine stores values."""
-    result = np.asarray(result)
-    if result.dtype.kind != "f" or dtype.kind == "f":
-        return result
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if int(top := result.dtype.type(high)) > high:
-        top = np.nextafter(top, -top)
-    np.rint(result, result).clip(low, top, result)
-    return np.nan_to_num(result, copy=False)
 
 
 def _all_of(array: Any) -> tuple[slice, ...]:

@@ -28,12 +28,17 @@ def onnx_package() -> Any:
     return import_extra("onnx", "onnx", "Reading ONNX models")
 
 
+def as_text(value: Any) -> Any:
+    """Protocol buffers give bytes for an attribute's string, and for a name that is not UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
 class File:
     def __init__(self, source: Any) -> None:
-        self.folder: Path | None = None
+        self.path: Path | None = None
         if isinstance(source, str | os.PathLike):
             path = Path(os.fsdecode(source))
-            data, self.label, self.folder = path.read_bytes(), repr(str(path)), path.parent
+            data, self.label, self.path = path.read_bytes(), repr(str(path)), path
         elif isinstance(source, bytes | bytearray | memoryview):
             data, self.label = bytes(source), "the data"
         else:
@@ -71,14 +76,19 @@ class File:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = str(entries.get("location", ""))
         what = f"external data {location!r} of tensor {tensor.name!r}"
-        if self.folder is None:
+        if self.path is None:
             raise FormatError(f"{what} cannot be found from bytes; pass the model's path")
-        # Links are followed first, so that none leads out of the folder.
-        path = (self.folder / location).resolve()
-        if Path(location).is_absolute() or not path.is_relative_to(self.folder.resolve()):
+        # Links are followed first, so that none leads out of the folder. If the model is itself a
+        # link, as in the Hugging Face cache, its data may be one into the same folder.
+        folder = self.path.parent.resolve()
+        path, leaves = Path(os.path.realpath(folder / location)), ".." in Path(location).parts
+        inside = path.is_relative_to(folder) or (
+            not leaves and path.parent == self.path.resolve().parent
+        )
+        if Path(location).is_absolute() or not inside:
             raise FormatError(f"{what} is outside the model's folder, and is refused")
-        if not path.is_file():
-            raise FormatError(f"{what} is missing; it must be in the same folder as {self.label}")
+        if not os.path.isfile(path):
+            raise FormatError(f"{what} is missing; it must be in the same folder as the model")
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size_bytes))
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

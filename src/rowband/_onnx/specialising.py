@@ -11,7 +11,7 @@ import numpy as np
 
 from rowband._onnx.arithmetic import cast
 from rowband._onnx.interpreting import Interpreter
-from rowband._onnx.movement import squeeze, transpose, unsqueeze
+from rowband._onnx.movement import layout, squeeze, unsqueeze
 from rowband._onnx.nodes import ELEMENTS, Array, Declared, Source
 from rowband._onnx.parting import Parts
 from rowband._onnx.pipelines import Store
@@ -80,17 +80,21 @@ class Specialiser:
         for port, x in zip(source.inputs, inputs.values(), strict=True):
             if x.key in pinned or not x.size:
                 x = constant(pinned[x.key] if x.size else np.empty(x.shape, x.dtype))
+            bare = unbatched and x.rank == 3 and len(port.shape) == 4
+            if last and x.rank + bare == 4:
+                x = layout(x, (2, 0, 1) if bare else (0, 3, 1, 2))
             x = _as_declared(x, port)
-            x = unsqueeze(x, [0]) if unbatched and x.rank == 3 and len(port.shape) == 4 else x
-            x = transpose(x, (0, 3, 1, 2)) if last and x.rank == 4 else x
+            x = unsqueeze(x, [0]) if bare else x
             interpreter.settle([x], port.name)
             interpreter.bind(scope, port.name, x)
         outputs = {}
-        for port, y in zip(source.outputs, interpreter.run(source.body, scope), strict=True):
-            y = transpose(y, (0, 2, 3, 1)) if last and y.rank == 4 else y
+        for name, y in zip(source.output_names, interpreter.run(source.body, scope), strict=True):
+            is_image = y.rank == 4
             y = squeeze(y, [0]) if unbatched and y.shape[:1] == (1,) else y
-            interpreter.settle([y], port.name)
-            outputs[port.name] = y
+            if last and is_image:
+                y = layout(y, (1, 2, 0) if y.rank == 3 else (0, 2, 3, 1))
+            interpreter.settle([y], name)
+            outputs[name] = y
         return outputs
 
     def _interpret(
