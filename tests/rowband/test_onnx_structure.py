@@ -139,6 +139,11 @@ def test_an_old_batch_norm_with_five_outputs_is_in_training():
         ([unary("y = Elu <alpha: float = @a> (x)")], rb.FormatError, "outside a function"),
         ([unary("y = Neg (z) z = Neg (y)")], rb.FormatError, "no earlier node"),
         ([unary("y = Neg (x) y = Abs (x)")], rb.FormatError, "defined twice"),
+        (
+            [unary("on = Constant <value = bool {1}> () y = Dropout (x, , on)")],
+            rb.UnsupportedError,
+            "training mode",
+        ),
         ([unary("z = Neg (x)")], rb.FormatError, "no node makes"),
         ([unary("y = Conv <strides = [0]> (x, x)")], rb.FormatError, "at least 1"),
         ([unary("y = DepthToSpace <blocksize = 0> (x)")], rb.FormatError, "at least 1"),

@@ -119,6 +119,19 @@ def test_disputed_windows_are_as_the_manual_says():
     assert y.ravel().tolist() == [1, 0, 0, 2, 0, 0]
 
 
+def test_a_grid_point_halfway_goes_to_the_even_pixel():
+    across = np.float32([-0.8, -0.4, -0.2, 0.2, 0.4, 0.6])
+    grid = np.stack([across, 0 * across], -1)[None, None]
+    y = result("GridSample", row(range(10)), grid, mode="nearest")
+    assert y.ravel().tolist() == [0, 2, 4, 6, 6, 8]
+
+
+def test_a_sequence_of_no_steps_ends_with_zeros():
+    weights, first = (noise(1, 12, 2), noise(1, 12, 3)), noise(1, 2, 3)
+    y, h = result("LSTM", noise(0, 2, 2), *weights, "", "", first, outputs=2, hidden_size=3)
+    assert (y.shape, h.shape, h.any()) == ((0, 1, 2, 3), (1, 2, 3), False)
+
+
 def test_a_resize_to_nothing_is_empty():
     assert result("Resize", noise(1, 1, 2, 4), "", [1, 1, 0.2, 2]).shape == (1, 1, 0, 8)
 

@@ -131,8 +131,18 @@ def _folded(body: Body, outer: Scope, interpreter: Interpreter) -> Body:
     return Body(tuple(kept), constants, body.outputs)
 
 
+def _check_dropout(node: Node, constants: Mapping[str, Array]) -> None:
+    """Whether it is random does not depend on its data, so that is found out before any call."""
+    settings = [name for name in node.inputs[1:] if name]
+    if node.op == "Dropout" and all(name in constants for name in settings):
+        scope = {name: constant(constants[name]) for name in settings}
+        Interpreter(0, {}).apply(node, {node.inputs[0]: constant(0.0), **scope})
+
+
 def simplified(source: Source) -> Source:
     """Without dead nodes, and with what depends on no input folded."""
     defaults = {port.name: source.body.constants[port.name] for port in source.optional}
     body = _folded(source.feeding(defaults).body, {}, Interpreter(source.opset, {}))
+    for node in body.nodes:
+        _check_dropout(node, body.constants)
     return source._replace(body=body._replace(constants=body.constants | defaults))

@@ -87,8 +87,10 @@ def _recur(
     shapes = [(steps, samples, ways * hidden), *[state] * len(firsts)]
     results = Value("recurrent", inputs, (sum(map(math.prod, shapes)),), FLOAT32, details=cell)
     y, *lasts = (Value("item", (results,), s, FLOAT32, itemgetter(i)) for i, s in enumerate(shapes))
-    if lengths:
-        # As in ONNX Runtime, an empty sequence ends with a state of zeros.
+    # As in ONNX Runtime, an empty sequence ends with a state of zeros.
+    if not steps:
+        lasts = [zeros] * len(lasts)
+    elif lengths:
         counts = reshape(lengths, (samples, 1))
         lasts = [
             mapped("where", lambda n, h: np.where(n, h, np.float32(0)), counts, h) for h in lasts

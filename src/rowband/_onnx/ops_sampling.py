@@ -29,13 +29,16 @@ def _grid_taps(
     grid: Array, size: int, taps: int, padding: str, align_corners: int
 ) -> list[tuple[Array, Array]]:
     """Along one axis: for each tap, its positions and its factors."""
-    share = (grid.astype(np.float64) + 1) / 2
+    # The grid's own precision says whether a point lies halfway between two pixels.
+    share = (grid.astype(grid.dtype if taps == 1 else np.float64) + 1) / 2
     centres = share * (size - 1) if align_corners else share * size - 0.5
+    if taps == 1:
+        centres = np.rint(centres)
     if padding == "reflection":
         centres = _mirrored(centres, size, align_corners)
     if padding != "zeros" and taps < 4:
         centres = centres.clip(0, size - 1)
-    first, found = np.rint(centres) if taps == 1 else np.floor(centres) + 1 - taps // 2, []
+    first, found = centres if taps == 1 else np.floor(centres) + 1 - taps // 2, []
     for tap in range(taps):
         places = first + tap
         gap = abs(places - centres) * (taps > 1)
