@@ -20,10 +20,9 @@ BINARY = {
     "maximum": np.maximum,
     "minimum": np.minimum,
 }
-_COMBINE: dict[str, np.ufunc] = {
-    "sum": np.add, "mean": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum,
-}  # fmt: skip
-_BLOCK_ELEMENTS = 1 << 15
+
+# So many doubles fit in the slack of the memory promise.
+_BLOCK_ELEMENTS = 1 << 16
 
 
 def _erf(x: Array) -> Array:
@@ -142,28 +141,29 @@ def rounded(x: Value, dtype: np.dtype[Any]) -> Value:
     return mapped("round", function, x, dtype=dtype)
 
 
-def _reduce_into(y: Array, x: Array, mode: str, kept: int) -> None:
-    """Over all axes after the first `kept`, whose sizes are 1 in `y`.
+def _reduce_into(y: Array, x: Array, mode: str, axes: Sizes) -> None:
+    """A sum, mean or product of floats, in float64 since an axis may be long.
 
     NumPy takes terms in their order in memory. So it is given contiguous blocks, which the shape
-    alone chooses. Sums are in float64, since an axis may be long.
+    alone chooses.
     """
     if x.size > _BLOCK_ELEMENTS and y.size > 1:
-        axis = next(axis for axis in range(kept) if x.shape[axis] > 1)
+        axis = _first_long_axis(y)
         for halves in zip(np.array_split(y, 2, axis), np.array_split(x, 2, axis), strict=True):
-            _reduce_into(*halves, mode, kept)
+            _reduce_into(*halves, mode, axes)
         return
-    wide = mode == "mean" or (mode == "sum" and x.dtype.kind == "f")
-    combine, dtype = _COMBINE[mode], np.dtype(float) if wide else x.dtype
+    combine = np.multiply if mode == "prod" else np.add
 
     def total(part: Array) -> Any:
         if part.size <= _BLOCK_ELEMENTS:
-            return combine.reduce(np.asarray(part, dtype, "C").reshape(y.size, -1), 1, dtype)
-        axis = next(axis for axis, size in enumerate(part.shape) if size > 1)
-        return combine(*map(total, np.array_split(part, 2, axis)))
+            return combine.reduce(np.asarray(part, float, "C"), axes, keepdims=True)
+        return combine(*map(total, np.array_split(part, 2, _first_long_axis(part))))
 
-    totals = total(x).reshape(y.shape)
-    y[...] = totals / (x.size // y.size) if mode == "mean" else totals
+    y[...] = total(x) / (x.size // y.size) if mode == "mean" else total(x)
+
+
+def _first_long_axis(x: Array) -> int:
+    return next(axis for axis, size in enumerate(x.shape) if size > 1)
 
 
 def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
@@ -178,14 +178,17 @@ def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
             limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             empty = limits[empty > 0]
         return constant(np.broadcast_to(np.array(empty, dtype), shape))
-    order = *(axis for axis in range(x.rank) if axis not in axes), *axes
+    in_blocks = dtype.kind == "f" and mode not in ("max", "min")
 
-    def function(x: Array) -> Array:
-        y = np.empty(shape, dtype)
-        _reduce_into(y.transpose(order), x.transpose(order), mode, x.ndim - len(axes))
-        return y
+    def function(x: Array) -> Any:
+        if in_blocks:
+            _reduce_into(y := np.empty(shape, dtype), x, mode, axes)
+            return y
+        y = getattr(x, mode)(axes, keepdims=True).astype(dtype, copy=False)
+        # Which of 0 and -0 is the greater depends on the order too. Adding 0 makes both 0.
+        return np.add(y, 0, y) if dtype.kind == "f" else y
 
-    scratch_bytes = 16 * min(x.size, _BLOCK_ELEMENTS)
+    scratch_bytes = 8 * math.prod(shape)
     return Value("reduce", (x,), shape, dtype, function, (mode, axes), scratch_bytes)
 
 
