@@ -36,11 +36,12 @@ def succeeds(line, warning=None):
     return out
 
 
-def fails(line, *words, status=1):
+def fails(line, *words, status=1, without=None):
     outcome = command(line)
     assert (outcome.status, outcome.out) == (status, ""), outcome
     assert outcome.err.startswith("rowband: error: ") and outcome.err.count("\n") == 1, outcome.err
     assert all(word in outcome.err for word in words), outcome.err
+    assert without is None or without not in outcome.err, outcome.err
 
 
 def save_model(path, nodes, inputs, outputs=("y",), **weights):

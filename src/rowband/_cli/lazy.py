@@ -3,10 +3,12 @@
 Every function here takes a NumPy array, a zarr array or a `Lazy` alike.
 """
 
+import asyncio
 import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeAlias
 
 import numpy as np
@@ -126,6 +128,37 @@ class _Stored:
 def in_file(file: IO[bytes], offset: int, shape: Sequence[int], dtype: DTypeLike) -> Lazy:
     stored = _Stored(file, offset, shape, dtype)
     return Lazy(shape, dtype, stored.read, stored.write)
+
+
+def _await(coroutine: Any) -> Any:
+    """On a loop of its own, which has ended when this returns.
+
+    On zarr's shared loop the other chunks go on after one has failed: they print their errors,
+    and write into a folder that has been removed.
+    """
+
+    def run() -> Any:
+        with asyncio.Runner() as runner:
+            runner.get_loop().set_exception_handler(lambda *_: None)
+            return runner.run(coroutine)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def in_zarr(array: Any, path: str) -> Lazy:
+    def read(window: Window) -> Array:
+        try:
+            return np.asarray(_await(array.async_array.getitem(window)))
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            raise FormatError(f"{path} is damaged or truncated: {error}") from error
+
+    def write(window: Window, values: Array) -> None:
+        _await(array.async_array.setitem(window, values))
+
+    return Lazy(array.shape, array.dtype, read, write, array.chunks)
 
 
 def _arrange(values: Array, have: str, want: str) -> Array:

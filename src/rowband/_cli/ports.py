@@ -20,11 +20,18 @@ def dtype_of(port: Port) -> np.dtype[Any]:
     return np.dtype(_TYPE_NAMES.get(name, name))
 
 
+def _is_fixed(size: object) -> bool:
+    return isinstance(size, int) and size > 0
+
+
 def axes_of(port: Port) -> str:
     """Of an image input. Models from TensorFlow declare their channels last."""
-    shape = port.shape or []
-    last = len(shape) == 4 and shape[3] in _PICTURE_CHANNELS
-    return "NHWC" if last and shape[1] not in _PICTURE_CHANNELS else "NCHW"
+    shape: list[Any] = port.shape or []
+    if len(shape) != 4 or shape[1] in _PICTURE_CHANNELS or not _is_fixed(shape[3]):
+        return "NCHW"
+    sides_first = not _is_fixed(shape[1]) and not _is_fixed(shape[2])
+    square_first = shape[1] == shape[2] and _is_fixed(shape[1]) and shape[3] < shape[1] / 2
+    return "NHWC" if shape[3] in _PICTURE_CHANNELS or sides_first or square_first else "NCHW"
 
 
 def channels_of(port: Port) -> int | None:

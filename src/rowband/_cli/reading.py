@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from rowband._cli import pillow_files, tiff_files
-from rowband._cli.lazy import arranged, in_file, tiled
+from rowband._cli.lazy import arranged, in_file, in_zarr, tiled
 from rowband._cli.picture import Picture
 from rowband.machine.errors import FormatError, GeometryError, RowbandError, import_extra
 
@@ -52,7 +52,7 @@ def _open_zarr(path: str) -> Any:
         raise FormatError(
             f"{path} is a zarr group with {sorted(opened.keys())}; name one array, as {path}/NAME"
         )
-    return opened
+    return in_zarr(opened, path)
 
 
 def _open_npy(path: str, file: IO[bytes]) -> Any:

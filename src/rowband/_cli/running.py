@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -21,6 +22,7 @@ from rowband._cli.progress import Progress, progress_bar
 from rowband._cli.reading import open_input
 from rowband._cli.staging import Staged
 from rowband._cli.storing import Output, Rendering, kind_of
+from rowband.machine.errors import RowbandError
 from rowband.planner.report import format_seconds
 
 # Fills a target from a source in other processes: (model, source, target, progress).
@@ -124,10 +126,13 @@ def _float_bytes(*shapes: Sequence[int]) -> int:
     return 4 * sum(map(math.prod, shapes))
 
 
-def _for_planning(feed: Feed) -> Any:
+def _for_planning(feed: Feed, dtype: np.dtype[Any]) -> Any:
     """A shape, or the values of a small array, since they may decide other shapes."""
     is_small = feed.model_axes is None and _float_bytes(feed.values.shape) <= _HELD_BYTES
-    return np.asarray(feed.values[...]) if is_small else feed.values.shape
+    if not is_small:
+        return feed.values.shape
+    # plan() takes integers for a shape, unless the input is one of integers.
+    return np.asarray(feed.values[...], dtype if dtype.kind == "f" else None)
 
 
 class _Job:
@@ -138,10 +143,24 @@ class _Job:
         self.limits = {"threads": options.threads, "memory_limit": options.memory_limit}
         self.dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
         # Streaming needs the more memory, so a limit that an error suggests serves both ways.
-        described = {name: _for_planning(feed) for name, feed in feeds.items()}
+        self._described = described = {
+            port.name: _for_planning(feeds[port.name], dtype_of(port))
+            for port in model.get_inputs()
+        }
         self.shapes = model.plan(described, **self.limits, streamed=True).output_shapes
         shapes = *(feed.values.shape for feed in feeds.values()), *self.shapes.values()
         self.streamed = _float_bytes(*shapes) > min(_HELD_BYTES, options.memory_limit or math.inf)
+
+    def probe(self, output: str, rows: int, columns: int) -> tuple[int, ...] | None:
+        described = dict(self._described)
+        for name, feed in self.feeds.items():
+            if feed.model_axes:
+                more = [{"H": rows, "W": columns}.get(axis, 0) for axis in feed.model_axes]
+                described[name] = tuple(map(sum, zip(feed.values.shape, more, strict=True)))
+        try:
+            return tuple(self.model.plan(described, streamed=True).output_shapes[output])
+        except RowbandError:
+            return None
 
     def results(self, shown: bool) -> dict[str, Array]:
         inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
@@ -187,7 +206,15 @@ def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
         feeds = _open_feeds(sources, model, conversion, options.page, files)
         job, first = _Job(model, feeds, options), next(iter(feeds.values()))
         outputs = {
-            name: Output(path, job.shapes[name], job.dtypes[name], first, conversion, rendering)
+            name: Output(
+                path,
+                job.shapes[name],
+                job.dtypes[name],
+                first,
+                conversion,
+                rendering,
+                functools.partial(job.probe, name),
+            )
             for name, path in targets.items()
         }
         with contextlib.ExitStack() as unfinished:

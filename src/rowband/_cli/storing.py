@@ -22,6 +22,7 @@ from rowband._cli.lazy import (
     channels_as_images,
     row_blocks,
 )
+from rowband._cli.outline import Probe, result_axes
 from rowband._cli.picture import Picture
 from rowband.machine.errors import GeometryError
 
@@ -105,6 +106,7 @@ class Output:
         feed: Feed,
         conversion: Conversion,
         rendering: Rendering,
+        probe: Probe,
     ) -> None:
         self.path, self.dtype, self.feed = path, dtype, feed
         self.conversion, self.rendering = conversion, rendering
@@ -112,11 +114,9 @@ class Output:
         self.notes: list[str] = []
         self._lowest, self._highest, self._not_numbers = math.inf, -math.inf, 0
         self.stored: Any = None  # an array file's own array, once it is open
-        self.axes = (feed.model_axes or "NCHW") if len(shape) == 4 else None
-        if self.kind not in ARRAY_KINDS and feed.model_axes and len(shape) in (2, 3):
-            # A mask may come without its channel axis.
-            planes = (*[1] * (3 - len(shape)), *shape) == (feed.shape[0], *feed.shape[2:])
-            self.axes = "NHW"[-len(shape) :] if planes else None
+        self.axes = "NCHW" if len(shape) == 4 else None
+        if feed.model_axes and (len(shape) == 4 or self.kind not in ARRAY_KINDS):
+            self.axes = result_axes(shape, feed.shape, feed.model_axes, probe)
         self.shape = arranged_shape(shape, self.axes, "NCHW") if self.axes else shape
         self._joined = feed.split > 1 and self.axes and self.shape[:2] == (feed.shape[0], 1)
         if self._joined:
@@ -219,8 +219,12 @@ class Output:
         axes, shape = None, self.shape
         if self.axes:
             axes = self.feed.file_axes
+            if self.axes != (self.feed.model_axes or "NCHW") and not self.conversion.channels_last:
+                # A model that changes the order of the axes is meant to.
+                axes = "".join(axis for axis in self.axes if axis in axes)
             if "C" not in axes and shape[1] > 1:
-                axes = "HWC" if self.conversion.channels_last else "CHW"
+                last = self.conversion.channels_last or self.axes == "NHWC" != self.feed.model_axes
+                axes = "HWC" if last else "CHW"
             if "N" not in axes and shape[0] != 1:
                 axes = f"N{axes}"
             shape = arranged_shape(shape, "NCHW", axes)

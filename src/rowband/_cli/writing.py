@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from rowband._cli.lazy import Array, arranged, in_file, row_blocks
+from rowband._cli.lazy import Array, arranged, in_file, in_zarr, row_blocks
 from rowband._cli.picture import Picture, check_fits
 from rowband._cli.tiff_files import ICC_TAG
 from rowband.machine.errors import GeometryError, import_extra
@@ -54,7 +54,7 @@ def zarr_folder(
     chunks = axes and tuple(
         max(min(n, sides.get(a, n)), 1) for a, n in zip(axes, shape, strict=True)
     )
-    yield zarr.open_array(path, mode="w-", shape=shape, dtype=dtype, chunks=chunks)
+    yield in_zarr(zarr.open_array(path, mode="w-", shape=shape, dtype=dtype, chunks=chunks), path)
 
 
 @contextlib.contextmanager

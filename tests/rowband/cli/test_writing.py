@@ -208,3 +208,24 @@ def test_large_files_are_never_held_whole(suffix):
     """
     assert int(run_python(code)) < 16 << 20 < image.nbytes / 4
     assert_array_equal(load(f"out.{suffix}"), rb.load("blur.onnx")(image, channels_last=True))
+
+
+def test_a_failed_zarr_leaves_no_folder_and_no_noise(folder):
+    """In a process of its own, since stragglers would show only as it ends."""
+    zarr.create_array("torn.zarr", data=noise(3, 200, 200), chunks=(3, 8, 200))
+    for chunk in Path("torn.zarr/c/0").glob("1*/0"):
+        chunk.write_bytes(chunk.read_bytes()[:99])
+    np.save("in.npy", noise(1, 600, 2100))
+    before = contents(folder)
+    run_python("""
+        import contextlib, gc, io, resource, time
+        from commands import fails
+        with contextlib.redirect_stderr(io.StringIO()) as late:
+            fails("run same3.onnx torn.zarr -o out.zarr", "torn.zarr is damaged")
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2000, -1))
+            fails("run same1.onnx in.npy -o out.zarr", "out.zarr")
+            time.sleep(0.2)
+            gc.collect()
+        assert not late.getvalue()
+    """)
+    assert contents(folder) == before

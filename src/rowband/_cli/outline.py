@@ -1,0 +1,50 @@
+"""How a result lies over the image that it was made from: its axes, and the part that it covers.
+
+A model does not say either, so they are read from its shapes.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeAlias
+
+Shape: TypeAlias = tuple[int, ...]
+
+# The result's shape for an image that is larger by so many rows and columns, if the model takes it.
+Probe: TypeAlias = Callable[[int, int], Shape | None]
+
+_ORDERS = {2: ("HW",), 3: ("NHW", "CHW", "HWC"), 4: ("NCHW", "NHWC")}
+
+# A multiple of the usual strides, so that a model which takes one size takes the other too.
+_GROWTH = 192
+
+
+def _size(shape: Shape, axes: str) -> tuple[int, int]:
+    return shape[axes.index("H")], shape[axes.index("W")]
+
+
+def result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> str | None:
+    """`image` is the input's NCHW shape. None if the result is not an image."""
+    images, _, height, width = image
+
+    def distortion(axes: str) -> float:
+        rows, columns = _size(shape, axes)
+        return abs(math.log(max(rows, 1) * width / (max(columns, 1) * height)))
+
+    orders = [
+        axes
+        for axes in sorted(_ORDERS.get(len(shape), ()), key=lambda axes: axes != model_axes)
+        if len(axes) == 4 or images == (shape[0] if "N" in axes else 1)
+    ]
+    # Fewer than four axes could as well be a table of scores or boxes.
+    similar = [a for a in orders if not distortion(a) and (len(a) == 4 or min(_size(shape, a)) > 1)]
+    if len(similar) == 1 or not orders:
+        return similar[0] if similar else None
+    if larger := probe(_GROWTH, _GROWTH):
+        growing = [before != after for before, after in zip(shape, larger, strict=False)]
+        for axes in orders:
+            if growing == [axis in "HW" for axis in axes]:
+                return axes
+    if similar or len(shape) < 4:
+        return similar[0] if similar else None
+    # The channels are far fewer than the pixels of a side, so the wrong order is far out of shape.
+    return min(orders, key=lambda axes: distortion(axes) + (axes != model_axes))
