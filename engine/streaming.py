@@ -1,21 +1,27 @@
 """Running a program on arrays that are read and written by slices, such as zarr's and h5py's."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rowband.engine._executor import Run
 from rowband.engine._program import Program
 from rowband.machine.errors import GeometryError
-from rowband.planner.geometry import Pair
-from rowband.planner.plan import Plan, Request
-from rowband.planner.regions import Region, candidate_regions
+from rowband.planner.geometry import Pair, round_up
+from rowband.planner.plan import Plan
+from rowband.planner.regions import Region, Store, Sweep, candidate_regions, choose_sweep
 from rowband.planner.schedule import Stage
-from rowband.planner.sharding.mesh import cells, hull
+from rowband.planner.sharding.mesh import box_shape, cells, hull
 
 # For a plan that was not made for streaming, regions must fit in the slack of its memory promise.
 _UNPLANNED_REGION_BYTES = 2 << 20
+
+Box: TypeAlias = tuple[Pair, ...]
 
 
 def _region(stage: Stage, input_count: int) -> Region:
@@ -25,83 +31,220 @@ def _region(stage: Stage, input_count: int) -> Region:
     return [regions[0], *(r for r in regions if r.size_bytes <= _UNPLANNED_REGION_BYTES)][-1]
 
 
-def _window(
-    request: Request, image: int, channels: int, rows: Pair, columns: Pair
-) -> tuple[tuple[slice, ...], tuple[int, ...]]:
-    """The slices of a window of one image, and its shape."""
-    spans = (
-        [rows, columns, (0, channels)] if request.channels_last else [(0, channels), rows, columns]
-    )
-    if request.batched:
-        spans.insert(0, (image, image + 1))
-    return tuple(slice(*span) for span in spans), tuple(end - start for start, end in spans)
-
-
 def computed(values: Any) -> Any:
     """A lazy array's values. NumPy cannot convert those of Dask's query planning by itself."""
     return values.compute() if hasattr(values, "__dask_graph__") else values
 
 
-class _Streaming:
-    def __init__(self, plan: Plan, run: Run, arrays: Sequence[Any]) -> None:
-        self.request, self.run, self.arrays = plan._request, run, arrays
-        self.input_count = len(self.request.shapes)
-        for slot, array in enumerate(arrays):
-            if isinstance(array, np.ndarray):
-                run.bind(slot, array, slot >= self.input_count)
+def chunks_of(array: Any, writes: bool) -> tuple[int, ...] | None:
+    """The shape that a store decodes or encodes whole. zarr writes by shards, if it has them."""
+    chunks = (writes and getattr(array, "shards", None)) or getattr(array, "chunks", None)
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
+        return None
+    regular = all(isinstance(side, int | np.integer) and side > 0 for side in chunks)
+    return tuple(map(int, chunks)) if regular else None
 
-    def _read(self, slot: int, key: tuple[slice, ...], shape: tuple[int, ...]) -> Any:
-        values = computed(self.arrays[slot][key])
-        if np.ma.is_masked(values):
-            raise TypeError("an input gave masked values; fill them first")
-        values = np.asarray(values)
-        if values.shape != shape or values.dtype.kind not in "fiub":
-            raise GeometryError(
-                f"an input gave {values.dtype} of shape {values.shape} for a slice of shape {shape}"
-            )
-        return values
 
-    def _rectangle(self, number: int, stage: Stage, image: int, rows: Pair, columns: Pair) -> None:
-        down, across = stage.model.rows.spans(*rows)[1], stage.model.columns.spans(*columns)[1]
-        written = []
-        slots = self._sliced(stage)
-        for slot, steps in slots.items():
-            window = hull(down[i] for i in steps), hull(across[i] for i in steps)
-            key, shape = _window(self.request, image, stage.steps[steps[0]].step.shape[0], *window)
-            if 0 in shape:
+def _slices(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(*span) for span in box)
+
+
+def _read(array: Any, box: Box) -> Any:
+    values = computed(array[_slices(box)])
+    if np.ma.is_masked(values):
+        raise TypeError("an input gave masked values; fill them first")
+    values, shape = np.asarray(values), box_shape(box)
+    if values.shape != shape or values.dtype.kind not in "fiub":
+        raise GeometryError(
+            f"an input gave {values.dtype} of shape {values.shape} for a slice of shape {shape}"
+        )
+    return values
+
+
+class _Lane:
+    """Windows of an array that advance along one axis, moved in whole chunks of that axis."""
+
+    def __init__(self, array: Any, axis: int, chunk: int) -> None:
+        self.array, self.axis, self.chunk = array, axis, chunk
+        self.held: list[tuple[int, Any]] = []  # stretches of the lane in order, each with its start
+
+    def _part(self, values: Any, start: int, stop: int | None = None) -> Any:
+        return values[(slice(None),) * self.axis + (slice(start, stop),)]
+
+    def _box(self, box: Box, start: int, stop: int) -> Box:
+        return *box[: self.axis], (start, stop), *box[self.axis + 1 :]
+
+    def _chunk_end(self, position: int) -> int:
+        return int(min(round_up(position, self.chunk), self.array.shape[self.axis]))
+
+    def read(self, box: Box) -> Any:
+        if self.chunk == 1:
+            return _read(self.array, box)
+        (start, stop), ahead = box[self.axis], []
+        window, done = np.empty(box_shape(box), self.array.dtype), start
+        while done < stop or self.held:
+            if not self.held:
+                self.held = [(done, _read(self.array, self._box(box, done, self._chunk_end(stop))))]
+            first, values = self.held.pop(0)
+            end = first + values.shape[self.axis]
+            if first <= done < min(end, stop):
+                taken = self._part(values, done - first, stop - first)
+                self._part(window, done - start, min(end, stop) - start)[...] = taken
+                done = min(end, stop)
+                del taken
+            if first <= done == stop < end:
+                ahead = [(stop, self._part(values, stop - first))]
+            del values  # before the next stretch is read
+        self.held = [(start, window), *ahead]
+        return window
+
+    def write(self, box: Box, window: Any, is_last: bool) -> None:
+        start, stop = box[self.axis]
+        done = start
+        while done < stop:
+            whole = stop if is_last else stop - stop % self.chunk
+            if not self.held and done < whole:
+                part = self._part(window, done - start, whole - start)
+                self.array[_slices(self._box(box, done, whole))], done = part, whole
                 continue
-            writes = slot >= self.input_count
-            values = (
-                np.empty(shape, self.arrays[slot].dtype) if writes else self._read(slot, key, shape)
-            )
-            self.run.bind(slot, values, writes, image, window[0][0], window[1][0])
-            if writes:
-                written.append((self.arrays[slot], key, values))
-        self.run.compute(number, image, 1, *rows, *columns)
-        for slot in slots:
-            self.run.unbind(slot)
-        for array, key, values in written:
-            array[key] = values
+            end = self._chunk_end(done + 1)
+            if not self.held:
+                self.held = [(done, np.empty(box_shape(self._box(box, done, end)), window.dtype))]
+            first, reached = self.held[0][0], min(end, stop)
+            part = self._part(window, done - start, reached - start)
+            self._part(self.held[0][1], done - first, reached - first)[...], done = part, reached
+            if done == end or is_last:
+                key = _slices(self._box(box, first, done))
+                self.array[key] = self._part(self.held.pop()[1], 0, done - first)
 
-    def _sliced(self, stage: Stage) -> dict[int, list[int]]:
-        """The stage's steps that move each sliced array."""
-        slots: dict[int, list[int]] = {}
-        for index, scheduled in enumerate(stage.steps):
+
+class _Mover:
+    """Runs reads and writes in order: on a thread beside the computing, or when waited for."""
+
+    def __init__(self, stack: contextlib.ExitStack, overlaps: bool) -> None:
+        self._thread = ThreadPoolExecutor(1, "rowband-regions") if overlaps else None
+        if self._thread:
+            stack.callback(self._thread.shutdown, cancel_futures=True)
+
+    def start(self, move: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        if self._thread:
+            return self._thread.submit(move, *arguments).result
+        return functools.partial(move, *arguments)
+
+
+class _StageStream:
+    """One stage's regions, and the windows that they have in the arrays that are sliced."""
+
+    def __init__(self, plan: Plan, run: Run, number: int, arrays: Sequence[Any]) -> None:
+        self.run, self.number, self.arrays = run, number, arrays
+        self.stage, request = plan._schedule.stages[number], plan._request
+        self.input_count = len(request.shapes)
+        self.axes = ("NHWC" if request.channels_last else "NCHW")[not request.batched :]
+        self.steps: dict[int, list[int]] = {}  # that move each sliced array
+        for index, scheduled in enumerate(self.stage.steps):
             slot = scheduled.array
-            if 0 <= slot < len(self.arrays) and not isinstance(self.arrays[slot], np.ndarray):
-                slots.setdefault(slot, []).append(index)
-        return slots
+            if 0 <= slot < len(arrays) and not isinstance(arrays[slot], np.ndarray):
+                self.steps.setdefault(slot, []).append(index)
+        found = {slot: chunks_of(arrays[slot], slot >= self.input_count) for slot in self.steps}
+        self.chunks = {
+            slot: dict(zip(self.axes, each, strict=True)) for slot, each in found.items() if each
+        }
 
-    def stage(self, number: int, stage: Stage, images: range, down: Pair, across: Pair) -> None:
-        self.run.begin_stage(number, images.start)
-        if not self._sliced(stage):
-            self.run.compute(number, images.start, len(images), *down, *across)
-            return
-        region = _region(stage, self.input_count)
-        for image in images:
-            for rows in cells(*down, region.rows):
-                for columns in cells(*across, region.columns):
-                    self._rectangle(number, stage, image, rows, columns)
+    def _channels(self, slot: int) -> int:
+        return self.stage.steps[self.steps[slot][0]].step.shape[0]
+
+    def sweep(self, images: int, spare_bytes: int) -> Sweep | None:
+        """None if the plan's regions are to be kept."""
+        if not self.chunks:
+            return None
+        stores = []
+        for slot, steps in self.steps.items():
+            pixel_bytes = self._channels(slot) * np.dtype(self.arrays[slot].dtype).itemsize
+            chunk = self.chunks.get(slot, {"H": 1, "W": 1})
+            stores.append(Store(steps, pixel_bytes, chunk.get("N", 1), (chunk["H"], chunk["W"])))
+        stage, planned = self.stage, _region(self.stage, self.input_count).size_bytes
+        seconds = stage.arithmetic_seconds / stage.model.setting.images
+        return choose_sweep(stage.model, stores, images, seconds, planned, planned + spare_bytes)
+
+    def _lane(self, slot: int, along: int | None) -> _Lane:
+        axis = "W" if along else "H"
+        chunk = self.chunks[slot][axis] if along is not None and slot in self.chunks else 1
+        return _Lane(self.arrays[slot], self.axes.index(axis), chunk)
+
+    def _boxes(self, images: Pair, rows: Pair, columns: Pair) -> dict[int, Box]:
+        model, boxes = self.stage.model, {}
+        down, across = model.rows.spans(*rows)[1], model.columns.spans(*columns)[1]
+        for slot, steps in self.steps.items():
+            window = hull(down[i] for i in steps), hull(across[i] for i in steps)
+            spans = dict(zip("NCHW", (images, (0, self._channels(slot)), *window), strict=True))
+            if 0 not in box_shape(window):
+                boxes[slot] = tuple(spans[axis] for axis in self.axes)
+        return boxes
+
+    def _regions(self, sweep: Sweep, whole: Box) -> Iterator[tuple[Box, dict[int, Any]]]:
+        """Each region, and for each array its lane, its window and whether that is the last."""
+        images, *cuts = (
+            list(cells(*span, size))
+            for span, size in zip(whole, (sweep.images, *sweep.size), strict=True)
+        )
+        order = -1 if sweep.along == 0 else 1
+        sides, places = cuts[::order]
+        for group, side in itertools.product(images, sides):
+            lanes = {slot: self._lane(slot, sweep.along) for slot in self.steps}
+            regions = [(group, *(side, place)[::order]) for place in places]
+            boxes = [self._boxes(*region) for region in regions]
+            last = {slot: index for index, each in enumerate(boxes) for slot in each}
+            for index, (region, each) in enumerate(zip(regions, boxes, strict=True)):
+                yield region, {s: (lanes[s], box, index == last[s]) for s, box in each.items()}
+
+    def _load(self, moves: dict[int, Any]) -> dict[int, Any]:
+        windows = {}
+        for slot, (lane, box, is_last) in moves.items():
+            if slot < self.input_count:
+                windows[slot] = lane.read(box)
+                if is_last:
+                    lane.held.clear()
+        return windows
+
+    def _compute(self, region: Box, moves: dict[int, Any], windows: dict[int, Any]) -> None:
+        """Takes the inputs' windows out of `windows`, and puts in those of the outputs."""
+        (image, end), rows, columns = region
+        for slot, (_, box, _) in moves.items():
+            writes = slot >= self.input_count
+            if writes:
+                windows[slot] = np.empty(box_shape(box), self.arrays[slot].dtype)
+            top, left = (box[self.axes.index(axis)][0] for axis in "HW")
+            self.run.bind(
+                slot, windows[slot] if writes else windows.pop(slot), writes, image, top, left
+            )
+        self.run.compute(self.number, image, end - image, *rows, *columns)
+        for slot in moves:
+            self.run.unbind(slot)
+
+    @staticmethod
+    def _store(moves: dict[int, Any], windows: dict[int, Any]) -> None:
+        for slot in list(windows):
+            lane, box, is_last = moves[slot]
+            lane.write(box, windows.pop(slot), is_last)
+
+    def compute(self, sweep: Sweep | None, whole: Box) -> None:
+        # An array-like that says nothing of chunks may be tied to the caller's thread.
+        overlaps = sweep is not None and len(self.chunks) == len(self.steps)
+        sweep = sweep or Sweep(1, _region(self.stage, self.input_count)[:2], None)
+        with contextlib.ExitStack() as stack:
+            mover, regions = _Mover(stack, overlaps), self._regions(sweep, whole)
+            loads = ((*each, mover.start(self._load, each[1])) for each in regions)
+            following, storing = next(loads, None), None
+            while following:
+                region, moves, loading = following
+                windows = loading()
+                following = next(loads, None)
+                self._compute(region, moves, windows)
+                if storing:
+                    storing()
+                storing = mover.start(self._store, moves, windows)
+                if not overlaps or not following:
+                    storing = storing()
 
 
 def run_streamed(
@@ -110,15 +253,27 @@ def run_streamed(
     arrays: Sequence[Any],
     on_pause: Callable[[int], None] | None,
     rectangles: Sequence[tuple[Pair, Pair]] | None = None,
+    memory_limit: int | None = None,
 ) -> None:
     """`arrays` are the inputs and then the outputs. NumPy arrays among them are used in place.
 
-    `rectangles` has the rows and columns to compute of each stage, if not all.
+    `rectangles` has the rows and columns to compute of each stage, if not all. `memory_limit` is
+    the call's, which may be below that of the plan.
     """
-    streaming = _Streaming(plan, Run(program, on_pause), arrays)
-    for images in cells(0, plan._request.images, plan._schedule.pass_images):
-        for number, stage in enumerate(plan._schedule.stages):
+    run, schedule, images = Run(program, on_pause), plan._schedule, plan._request.images
+    for slot, array in enumerate(arrays):
+        if isinstance(array, np.ndarray):
+            run.bind(slot, array, slot >= len(plan._request.shapes))
+    limit = min(plan.memory_limit, memory_limit or plan.memory_limit)
+    streams = [_StageStream(plan, run, number, arrays) for number in range(len(schedule.stages))]
+    together, spare_bytes = min(schedule.pass_images, images), max(limit - plan.workspace_bytes, 0)
+    sweeps = [stream.sweep(max(together, 1), spare_bytes) for stream in streams]
+    for first, end in cells(0, images, schedule.pass_images):
+        for number, (stage, stream) in enumerate(zip(schedule.stages, streams, strict=True)):
             whole = (0, stage.extent[0]), (0, stage.extent[1])
-            streaming.stage(
-                number, stage, range(*images), *(rectangles[number] if rectangles else whole)
-            )
+            rows, columns = rectangles[number] if rectangles else whole
+            run.begin_stage(number, first)
+            if stream.steps:
+                stream.compute(sweeps[number], ((first, end), rows, columns))
+            else:
+                run.compute(number, first, end - first, *rows, *columns)

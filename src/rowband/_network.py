@@ -127,7 +127,8 @@ class Network:
         if not outputs:
             results = outputs = [new_result(shape, 4 * math.prod(shape)) for shape in shapes]
         if streamed:
-            run_streamed(plan, program, (*inputs, *outputs), watcher.on_pause)
+            limit = limit_bytes(options.memory_limit)
+            run_streamed(plan, program, (*inputs, *outputs), watcher.on_pause, None, limit)
         else:
             run_whole(program, inputs, outputs, watcher.on_pause)
         watcher.finish()

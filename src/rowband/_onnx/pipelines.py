@@ -13,7 +13,7 @@ from rowband._onnx.nodes import Array
 from rowband._onnx.values import Value
 from rowband._tensors import Input, Tensor
 from rowband._tracing import distinct
-from rowband.engine.streaming import computed
+from rowband.engine.streaming import chunks_of, computed
 from rowband.planner import ops
 
 _Shared = TypeVar("_Shared")
@@ -121,6 +121,10 @@ class SlicedView:
         self.shape, self.dtype = image_shape(door.axes, door.value.shape), array.dtype
         missing = (axis for axis in NCHW if axis not in door.axes)
         self._order = [*(axis for axis in door.axes if axis is not None), *missing]
+        self.chunks, self.shards = (
+            (own := chunks_of(array, writes)) and image_shape(door.axes, own)
+            for writes in (False, True)
+        )
 
     def _own(self, key: tuple[slice, ...]) -> tuple[tuple[slice, ...], list[int]]:
         slices = tuple(slice(0, 1) if axis is None else key[axis] for axis in self._axes)
