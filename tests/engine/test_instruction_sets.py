@@ -12,6 +12,7 @@ from rowband.machine.isa import supported_isas
 from rowband.planner.planning import MOST_THREADS
 
 KERNEL_TESTS = "@tests/support/kernel_tests.txt"
+GRAPHS = "tests/engine/test_random_graphs.py"
 
 
 def test_the_planner_knows_the_engine():
@@ -27,11 +28,15 @@ def test_only_the_chosen_kernels_are_imported(isa):
 
 
 @pytest.mark.parametrize("isa", [isa for isa in supported_isas() if isa != rb.Machine.detect().isa])
-def test_the_kernel_tests_pass_on_the_other_sets(isa):
+@pytest.mark.parametrize(
+    ("tests", "examples"), [([KERNEL_TESTS, "--deselect", GRAPHS], "20"), ([GRAPHS], "4")]
+)
+def test_the_kernel_tests_pass_on_the_other_sets(isa, tests, examples):
+    """Random graphs are slow to plan, so `make test-cpus` has the longer run of those."""
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", KERNEL_TESTS],
+        [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *tests],
         cwd=ROOT,
-        env={"ROWBAND_TEST_EXAMPLES": "20", **os.environ, "ROWBAND_ISA": isa},
+        env={"ROWBAND_TEST_EXAMPLES": examples, **os.environ, "ROWBAND_ISA": isa},
         capture_output=True,
         text=True,
     )

@@ -1,5 +1,6 @@
 """Random graphs against the layer-by-layer float64 reference, in many schedules."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -43,7 +44,12 @@ def test_random_graphs(operators, seed):
 
     for plan in other_plans(net, x.shape, 4, seed):
         assert_all_same(net(x, plan=plan), results)
-    assert_all_same(pickle.loads(pickle.dumps(net))(x[-1]), [y[-1] for y in results])
+    # Planning is most of this test's time, and takes a third as long for one thread.
+    threads = grower.pick(None, 1, 1, 1)
+    assert_all_same(
+        pickle.loads(pickle.dumps(net))(x[-1], threads=threads), [y[-1] for y in results]
+    )
+    net = functools.partial(net, threads=threads)
     last = net(x.transpose(0, 2, 3, 1).copy(), channels_last=True)
     assert_all_same([y.transpose(0, 3, 1, 2) for y in last], results)
 

@@ -1,7 +1,7 @@
-"""Every operator in float64 on whole NCHW images, written from its definition with SciPy."""
+"""Every operator in float64 on whole NCHW images, written from its definition."""
 
 import numpy as np
-from scipy import signal, special
+from scipy import special
 
 PAD_MODES = {"zeros": "constant", "constant": "constant", "reflect": "reflect", "replicate": "edge"}
 
@@ -39,39 +39,45 @@ def pad(x, padding, mode="constant", value=0.0):
     return np.pad(x, ((0, 0), (0, 0), *map(two, two(padding))), PAD_MODES[mode], **extra)
 
 
-def spaced(array, steps):
-    """With zeros between the elements of the last two axes."""
-    shape = [(size - 1) * step + 1 for size, step in zip(array.shape[2:], steps, strict=True)]
-    wide = np.zeros((*array.shape[:2], *shape))
-    wide[:, :, :: steps[0], :: steps[1]] = array
-    return wide
+def reached(first, count, stride):
+    return slice(first, first + (count - 1) * stride + 1, stride)
+
+
+def mixed(matrices, x):
+    """Each pixel's channels times (groups, outputs, inputs) matrices, one for each group."""
+    images, _, height, width = x.shape
+    groups, outputs, inputs = matrices.shape
+    products = np.ascontiguousarray(matrices) @ x.reshape(images, groups, inputs, height * width)
+    return products.reshape(images, groups * outputs, height, width)
 
 
 def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
-    """By FFT, so it is for finite values only."""
-    x, weight = np.asarray(x, float), spaced(np.asarray(weight, float), two(dilation))
-    stride, inputs = two(stride), weight.shape[1]
-    x = pad(x, amounts(padding, x.shape[2:], weight.shape[2:], stride), padding_mode)
-    planes = []
-    for channel, kernel in enumerate(weight[:, :, ::-1, ::-1]):
-        first = channel // (len(weight) // groups) * inputs
-        products = signal.fftconvolve(
-            x[:, first : first + inputs], kernel[None], "valid", axes=(2, 3)
-        )
-        planes.append(products.sum(axis=1)[:, :: stride[0], :: stride[1]])
-    y = np.stack(planes, axis=1)
+    """A sum over the taps."""
+    x, weight = np.asarray(x, float), np.asarray(weight, float)
+    stride, dilation, size = two(stride), np.array(two(dilation)), weight.shape[2:]
+    spans = ((np.array(size) - 1) * dilation + 1).tolist()
+    x = pad(x, amounts(padding, x.shape[2:], spans, stride), padding_mode)
+    extents = (np.array(x.shape[2:]) - spans) // stride + 1
+    weight = weight.reshape(groups, -1, *weight.shape[1:])
+    y = sum(
+        mixed(weight[..., *tap], x[..., *map(reached, tap * dilation, extents, stride)])
+        for tap in np.ndindex(size)
+    )
     return y if bias is None else y + np.asarray(bias, float)[:, None, None]
 
 
 def conv_transpose2d(
     x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1
 ):
-    x, weight = spaced(np.asarray(x, float), two(stride)), spaced(weight, two(dilation))
-    planes = []
-    for inputs, kernels in zip(np.split(x, groups, 1), np.split(weight, groups), strict=True):
-        for kernel in kernels.swapaxes(0, 1):
-            planes.append(signal.fftconvolve(inputs, kernel[None], axes=(2, 3)).sum(axis=1))
-    y = crop(pad(np.stack(planes, axis=1), [(0, extra) for extra in two(output_padding)]), padding)
+    """Each tap adds its products to the pixels that it reaches."""
+    x, weight = np.asarray(x, float), np.asarray(weight, float)
+    stride, dilation, size = two(stride), np.array(two(dilation)), weight.shape[2:]
+    extents = (np.array(x.shape[2:]) - 1) * stride + (np.array(size) - 1) * dilation + 1
+    y = np.zeros((len(x), groups * weight.shape[1], *(extents + two(output_padding))))
+    weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    for tap in np.ndindex(size):
+        y[..., *map(reached, tap * dilation, x.shape[2:], stride)] += mixed(weight[..., *tap], x)
+    y = crop(y, padding)
     return y if bias is None else y + np.asarray(bias, float)[:, None, None]
 
 
