@@ -1,6 +1,6 @@
 """Plans and replays of decoded problems."""
 
-import contextlib
+import re
 import tracemalloc
 
 import numpy as np
@@ -11,7 +11,7 @@ from miopen_logs import CONV, MODES, Net, only, split
 from scaffold import noise, run_python
 
 import rowband as rb
-from rowband.miopen import plan, replay
+from rowband.miopen import LogError, plan, replay
 
 
 def problem(command):
@@ -107,15 +107,26 @@ def test_a_replay_holds_no_more_than_its_capacity_check_counts(command):
 
 
 SIZES = st.sampled_from([1, 2, 3, 17, 10**5, 2**31 - 1])
+REFUSALS = {
+    LogError: r"leaves no output from an input|\(--seq_len\) is .* not a whole number",
+    rb.CapacityError: r"machine has .*available|this machine indexes|has a side over",
+    rb.GeometryError: r"stride .* must multiply to at most",
+    rb.UnsupportedError: r"a transposed filter .* taps a side",
+}
 
 
 @given(st.sampled_from(["conv", "conv -m trans", "rnn -m lstm", "rnn -c 1 -F 1"]), st.data())
-def test_any_sizes_are_planned_or_refused_with_our_own_error(operation, data):
+def test_any_sizes_are_planned_or_refused_for_a_known_reason(operation, data):
     letters = "nckHWyxpquvlj" if "conv" in operation else "nkHWl"
     flags = data.draw(st.dictionaries(st.sampled_from(letters), SIZES))
-    problems, _ = split(
+    problems, errors = split(
         f"MIOpenDriver {operation} " + " ".join(f"-{k} {v}" for k, v in flags.items())
     )
     for each in problems:
-        with contextlib.suppress(rb.RowbandError):
+        try:
             assert plan(each).total_bytes > 0
+        except rb.RowbandError as error:
+            errors.append(error)
+    assert problems or errors
+    for error in errors:
+        assert re.search(REFUSALS[type(error)], str(error)), error

@@ -1,9 +1,17 @@
 """Random graphs, with the float64 value of each tensor."""
 
+import re
+
 import numpy as np
 import reference
 
 import rowband as rb
+
+# Why a random operator may not fit its input. Any other refusal is a fault.
+MISFITS = re.compile(
+    r"needs a multiple of 4 channels|more than the padded|reflect padding .* must be less than"
+    r"|padding removes \d+ from an output|cropping \d+ leaves nothing"
+)
 
 
 class Grower:
@@ -134,7 +142,9 @@ class Grower:
             operator = self.pick(*operators, self.residual, self.excite, self.skip)
             try:
                 tensor, value = operator(*self.pick(*self.made[-1:] * 4, self.pick(*self.made)))
-            except rb.GeometryError:
+            except rb.GeometryError as error:
+                if not MISFITS.search(str(error)):
+                    raise
                 continue
             if value.size < 300_000 and np.abs(value).max() < 100:
                 self.made.append((tensor, value))
