@@ -1,17 +1,26 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(abspath $(BIN)):$(PATH)
-PIP := $(BIN)/python -m pip install --quiet
+# Where ccache is installed, the compilers are reached through it. The package tests then reuse the
+# objects of the first build, though they build in other folders.
+CCACHE := $(firstword $(wildcard /usr/lib/ccache /usr/lib64/ccache /opt/homebrew/opt/ccache/libexec))
+export PATH := $(abspath $(BIN)):$(addsuffix :,$(CCACHE))$(PATH)
+export CCACHE_NOHASHDIR := 1
+# The tests start hundreds of interpreters. Each module is compiled once, when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*/*.pxd)
 
 # Installs the packages of one extra of pyproject.toml, without building rowband again.
 EXTRA = $(BIN)/python -c "import tomllib; \
 	print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['$*'], sep='\n')"
 
-VARIANTS := test-sanitizers test-clang test-cpus test-cross
+# The longest first, which is the order in which they start.
+QUICK := test test-peers test-package lint demo
+SLOW := test-sanitizers test-cross test-cpus test-clang test-soak test-huge
+SUMMARY := build/summary.txt
 
-.PHONY: build demo test test-peers test-package test-soak test-huge $(VARIANTS) lint bench clean
+.PHONY: build $(QUICK) $(SLOW) test-quick test-due test-all slow-checks bench clean
 .PRECIOUS: .venv/extra-%
 
 build: .venv/built
@@ -22,21 +31,40 @@ demo: build .venv/extra-demo
 	$(BIN)/python examples/demo.py
 
 test: build .venv/extra-test
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=auto
 
 test-peers: build .venv/extra-test .venv/extra-peers
 	$(BIN)/pytest -q -m peers
 
-test-package test-soak test-huge: test-%: build .venv/extra-test
-	$(BIN)/pytest -q -rP -m $*
+test-package: build .venv/extra-test
+	$(BIN)/pytest -q -m package tests/test_package.py
 
-$(VARIANTS): test-%: build .venv/extra-test
-	$(BIN)/python tests/hardening/variants.py $*
+$(SLOW) test-due: test-%: build .venv/extra-test
+	$(BIN)/python tests/hardening/slow_checks.py $*
+
+# Two installations into one .venv may not overlap, so they come first. Every target then runs, so
+# that one failure hides no other.
+test-quick:
+	$(MAKE) -j1 build $(addprefix .venv/extra-,test peers lint demo)
+	@mkdir -p build && rm -f $(SUMMARY)
+	@$(MAKE) -j2 --keep-going --output-sync=recurse --no-print-directory \
+		$(addprefix timed-,$(QUICK)); status=$$?; echo; cat $(SUMMARY); exit $$status
+
+timed-%:
+	@started=$$(date +%s); $(MAKE) $* && result=passed || result=FAILED; \
+		echo "$*: $$result in $$(($$(date +%s) - started)) s" >> $(SUMMARY); test $$result = passed
+
+test-all:
+	@$(MAKE) -j1 --keep-going test-quick slow-checks
+
+slow-checks: build .venv/extra-test
+	$(BIN)/python tests/hardening/slow_checks.py all
 
 lint: build .venv/extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(COMPILED))
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
 # OpenVINO goes without its dependencies, which keeps its telemetry package out.

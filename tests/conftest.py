@@ -1,12 +1,17 @@
 import os
 import signal
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 from rowband.engine.kernel_set import kernels
+from rowband.machine.system import usable_cores
 
 for variable in ("ROWBAND_COSTS", "ROWBAND_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.pop(variable, None)
+
+# BLAS's idle threads spin, in every process that the tests start, on cores that other tests need.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # A shell's background job ignores Ctrl-C, and so would every process that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -27,3 +32,9 @@ def pytest_sessionstart():
     """A run that is meant for one build or instruction set must not pass on another."""
     assert kernels.__file__.startswith(os.environ.get("ROWBAND_TEST_BUILD", ""))
     assert kernels.__name__.endswith(os.environ.get("ROWBAND_TEST_ISA", ""))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """xdist heeds no CPU quota. Past eight workers, starting them takes what they save."""
+    return min(usable_cores(), 8)

@@ -1,5 +1,7 @@
 """The sanitized run notices the faults that it is there to find."""
 
+import mmap
+
 import numpy as np
 import pytest
 from scaffold import run_python
@@ -7,6 +9,11 @@ from scaffold import run_python
 from rowband.engine import _memory
 
 pytestmark = pytest.mark.sanitized
+
+
+def test_the_tests_own_arrays_end_at_a_page_and_start_full_of_nan():
+    values = np.empty(99, np.float32)
+    assert (values.ctypes.data + values.nbytes) % mmap.PAGESIZE == 0 and np.isnan(values).all()
 
 
 @pytest.mark.parametrize("size", [100, 1 << 20])

@@ -1,4 +1,7 @@
-"""Run tests on another build of the package, or on another CPU. See docs/testing.md."""
+"""The slow checks: tests on other builds and CPUs, under stress and at huge sizes.
+
+See docs/testing.md.
+"""
 
 import argparse
 import os
@@ -6,11 +9,14 @@ import platform
 import subprocess
 import sys
 import sysconfig
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import records
 
 from rowband.machine.isa import supported_isas
 from rowband.machine.system import usable_cores
@@ -40,6 +46,12 @@ SUBSETS = {
     "SandyBridge": "exact_on_small_integers or test_forward",
 }
 
+# With one of these set, a check may test less than it should, so its pass is not recorded.
+OVERRIDES = ("ROWBAND_TEST_EXAMPLES", "ROWBAND_SOAK_SECONDS", "ROWBAND_ISA", "PYTEST_ADDOPTS")
+
+# The builds share the C that Cython writes, and each uses every core.
+BUILDING = threading.Lock()
+
 
 class Session(NamedTuple):
     """One run of pytest."""
@@ -47,7 +59,7 @@ class Session(NamedTuple):
     title: str
     arguments: list[str]
     environment: dict[str, str]
-    examples: int  # for each property test, unless ROWBAND_TEST_EXAMPLES is set
+    examples: int = 40  # for each property test, unless ROWBAND_TEST_EXAMPLES is set
     python: tuple[str, ...] = (sys.executable,)
 
     def passes(self):
@@ -71,7 +83,8 @@ def output(*command, **environment):
 
 def build(name, *options, **environment):
     """Returns the environment in which tests use this build, and refuse any other."""
-    output(sys.executable, HERE / "build_variant.py", name, *options, **environment)
+    with BUILDING:
+        output(sys.executable, HERE / "build_variant.py", name, *options, **environment)
     folder = str(BUILD / name / "lib")
     return {"PYTHONPATH": folder, "ROWBAND_TEST_BUILD": folder}
 
@@ -84,8 +97,6 @@ def on_each_isa(title, isas, arguments, environment, examples):
 
 
 def emulated(architecture, python, environment, *qemu_options):
-    # If set, it makes NumPy's BLAS use instructions that the emulated CPU may lack.
-    os.environ.pop("OPENBLAS_CORETYPE", None)
     return [
         Session(
             f"{architecture} {cpu}",
@@ -116,6 +127,8 @@ def sanitizers():
     everything = ["tests/engine", "tests/rowband", "tests/hardening/test_sanitizers.py"]
     everything += [f"--ignore-glob=*tests/{path}" for path in NOT_SANITIZED]
     everything += ["-m", "not (peers or resident or forks)"]
+    # Much the longest session, so it is spread over the cores.
+    everything += ["--numprocesses=auto"]
     return [
         *on_each_isa("sanitizers", [best], [*guarded, *everything], environment, 20),
         *on_each_isa("sanitizers", others, [*guarded, KERNEL_TESTS], environment, 10),
@@ -129,7 +142,11 @@ def clang():
 
 
 def cpus():
-    return emulated(platform.machine(), sys.executable, {})
+    graphs = ["tests/engine/test_random_graphs.py"]
+    return [
+        *emulated(platform.machine(), sys.executable, {}),
+        *on_each_isa("random graphs", supported_isas()[1:], graphs, {}, 20),
+    ]
 
 
 def cross():
@@ -151,14 +168,55 @@ def cross():
     return emulated(architecture, str(python), environment, "-L", str(system))
 
 
+def soak():
+    return [Session("soak", ["-rP", "-m", "soak", "tests/hardening"], {})]
+
+
+def huge():
+    return [Session("huge", ["-m", "huge", "tests/hardening"], {})]
+
+
+def run(checks, root=ROOT):
+    """Run the checks, given by name as functions that prepare their sessions, and record each one
+    as it ends. Returns the names of those that failed."""
+    fingerprint, started = records.fingerprint(root), time.monotonic()
+    whole = not any(map(os.environ.get, OVERRIDES))
+
+    def conclude(name):
+        try:
+            passed = all(list(sessions.map(Session.passes, checks[name]())))
+        except (OSError, subprocess.CalledProcessError) as error:
+            print(f"== {name} could not be prepared: {error}", flush=True)
+            passed = False
+        if whole or not passed:
+            records.record(name, fingerprint if passed else None, root)
+        outcome = ("passed" if whole else "passed, not recorded") if passed else "FAILED"
+        return passed, f"test-{name}: {outcome} after {time.monotonic() - started:.0f} s"
+
+    # One queue for the sessions of all the checks, so that no core waits for a check to end.
+    with ThreadPoolExecutor(usable_cores()) as sessions, ThreadPoolExecutor() as preparations:
+        try:
+            outcomes = dict(zip(checks, preparations.map(conclude, checks), strict=True))
+        finally:
+            sessions.shutdown(wait=False, cancel_futures=True)  # after Ctrl-C, start no more
+    for _, line in outcomes.values():
+        print(line)
+    return [name for name, (passed, _) in outcomes.items() if not passed]
+
+
 def main():
-    variants = {variant.__name__: variant for variant in (sanitizers, clang, cpus, cross)}
+    known = {check.__name__: check for check in (sanitizers, cross, cpus, clang, soak, huge)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("variant", choices=variants)
-    sessions = variants[parser.parse_args().variant]()
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        passed = list(pool.map(Session.passes, sessions))
-    sys.exit(0 if all(passed) else "some tests failed")
+    parser.add_argument("check", choices=[*records.CHECKS, "due", "all"])
+    chosen = parser.parse_args().check
+    names = {"all": records.CHECKS, "due": records.due()}.get(chosen, [chosen])
+    if chosen == "due":
+        for name in (name for name in records.CHECKS if name not in names):
+            print(f"test-{name}: not run; it has passed on this engine and build")
+    # If set, it makes NumPy's BLAS use instructions that an emulated CPU may lack.
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    failed = run({name: known[name] for name in names})
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
