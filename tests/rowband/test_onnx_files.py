@@ -1,5 +1,7 @@
 """Files that are damaged, too large or unsupported, external data and 16-bit weights."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -59,7 +61,16 @@ def test_a_file_cut_anywhere(draft):
             rb.load(data[:length])
 
 
-def test_a_damaged_byte_gives_our_own_error_or_a_model():
+DAMAGE = {
+    rb.FormatError: r"truncated, corrupt|is corrupt|is defined twice|lacks a valid attribute"
+    r"|no node makes the output|which no earlier node can make",
+    rb.UnsupportedError: r"operator \S+:|with the attribute|tensors of type undefined",
+    rb.GeometryError: r"more than the padded|cannot be reshaped|do not suit it"
+    r"|depends on the values of",
+}
+
+
+def test_a_damaged_byte_gives_a_known_refusal_or_a_model():
     draft = Draft()
     y = draft("Conv", draft.input(noise(1, 1, 6, 6)), noise(2, 1, 1, 1), pads=[1] * 4)
     y = draft("Softmax", draft("Reshape", draft("MaxPool", y, kernel_shape=[2, 2]), [1, -1]))
@@ -69,7 +80,8 @@ def test_a_damaged_byte_gives_our_own_error_or_a_model():
             try:
                 model = rb.load(data[:place] + bytes([data[place] ^ flip]) + data[place + 1 :])
                 model.plan({port.name: (1, 1, 6, 6) for port in model.get_inputs()})
-            except rb.RowbandError:
+            except rb.RowbandError as error:
+                assert re.search(DAMAGE[type(error)], str(error)), (place, flip)
                 refused += 1
     assert refused > len(data)
 

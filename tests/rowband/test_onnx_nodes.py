@@ -61,7 +61,7 @@ def test_official_cases(operator):
             check(case)
             passed += 1
         except rb.UnsupportedError as error:
-            assert EXCEPTIONS.search(str(error)) or "sequence" in case.name or "_opt" in case.name
+            assert EXCEPTIONS.search(str(error)), case.name
     assert passed
 
 
