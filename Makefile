@@ -74,6 +74,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
 	$(BIN)/python benches/large_images.py
+	$(BIN)/python benches/no_data.py
 	$(BIN)/python benches/cluster.py
 	$(BIN)/python benches/predictions.py
 	$(BIN)/python benches/imports.py

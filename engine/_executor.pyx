@@ -1,7 +1,8 @@
 """Runs a program: rectangles of a stage, in pieces, band by band, step by step.
 
-Only the calling thread ever takes the GIL: between steps, for signals, progress and NumPy
-activations. A stage with a NumPy activation has one lane, which that thread drives.
+Only the calling thread ever takes the GIL: between steps and between the turns of a long one, for
+signals, progress and NumPy activations. A stage with a NumPy activation has one lane, which that
+thread drives.
 """
 cimport cython
 from cpython.buffer cimport PyBuffer_Release
@@ -29,6 +30,7 @@ from rowband.engine._memory import workspaces
 cdef enum:
     PAUSE_NANOSECONDS = 40_000_000  # between pauses: taking the GIL can cost milliseconds
     NUMPY_ELEMENTS = 32768  # handed to a NumPy activation at once, so its temporaries stay small
+    TURN_TERMS = 1 << 30  # summed by a thread before it looks up: a fraction of a second
     BY_PYTHON = 1  # reasons to stop
     BY_BOUNDS = 2
 
@@ -53,6 +55,7 @@ cdef struct Lane:
     char* memory
     View* views
     bint on_caller
+    i64 turns  # in which each thread takes its part of the job
     Job job
 
 
@@ -67,20 +70,46 @@ cdef void pause(void* context) noexcept nogil:
     work.next_pause = nanoseconds() + PAUSE_NANOSECONDS
 
 
-cdef void compute_part(void* context, i64 part, bint _on_caller) noexcept nogil:
+cdef void compute_part(void* context, i64 part, bint on_caller) noexcept nogil:
     cdef const Lane* lane = <const Lane*>context
     cdef const Stage* stage = lane.work.stage
     cdef Job job = lane.job
-    cdef i64 rows = job.bottom - job.top
-    job.part = part
+    cdef i64 rows = job.bottom - job.top, turn
     job.scratch = lane.memory + stage.scratch_offset + part * stage.scratch_bytes
     if not job.step.is_store and not job.out.in_place:
         bands.zero_margins(
             job.step, job.out,
             job.top + rows * part // job.parts, job.top + rows * (part + 1) // job.parts,
         )
-    if job.left < job.right:
+    if job.left >= job.right:
+        return
+    job.parts *= lane.turns
+    for turn in range(lane.turns):
+        if turn:
+            if on_caller and lane.on_caller:
+                pause(lane.work)
+            if atomic_get(&lane.work.stopped):
+                return
+        job.part = part * lane.turns + turn
         job.step.kernel(&job)
+
+
+cdef void pause_lane(void* context) noexcept nogil:
+    cdef const Lane* lane = <const Lane*>context
+    if lane.on_caller:
+        pause(lane.work)
+
+
+cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
+    """With large windows or deep sums, one band of one step can take many seconds."""
+    cdef const Step* step = job.step
+    cdef double terms = <double>step.window[Y].size * step.window[X].size
+    terms *= (job.bottom - job.top) * (job.right - job.left) * (step.channels + lanes)
+    if step.tile or step.block_terms:
+        terms *= <double>step.input_channels / step.groups
+    if terms < TURN_TERMS or step.is_store:
+        return 1
+    return 1 + <i64>(terms / TURN_TERMS / job.parts)
 
 
 cdef inline const Array* home_of(const Work* work, const Step* step) noexcept nogil:
@@ -106,7 +135,10 @@ cdef void advance(Lane* lane, i64 index) noexcept nogil:
     view.done = view.goal
     if job.out.in_place and (step.is_store or step.is_load):
         return
-    run_parts(compute_part, NULL, lane, job.parts)
+    lane.turns = count_turns(job, work.lanes)
+    run_parts(compute_part, pause_lane, lane, job.parts)
+    if atomic_get(&work.stopped):
+        return
     if step.activation.kind == NUMPY_FUNCTION and job.left < job.right:
         set_mode(work.caller_mode)
         with gil:

@@ -15,5 +15,7 @@ cdef class Shelf:
     cdef bint snug
 
     cpdef Block take(self, Py_ssize_t size)
+    cdef Py_ssize_t capacity_for(self, Py_ssize_t size) noexcept
+    cdef Py_ssize_t find(self, Py_ssize_t capacity) noexcept
     cdef void put(self, char* data, Py_ssize_t capacity) noexcept
     cdef char* remove(self, Py_ssize_t index) noexcept

@@ -87,21 +87,30 @@ cdef class Shelf:
         self.most_bytes = most_bytes
         self.snug = snug
 
-    cpdef Block take(self, Py_ssize_t size):
-        cdef Block block = Block.__new__(Block)
-        cdef Py_ssize_t index, unit = 64
+    cdef Py_ssize_t capacity_for(self, Py_ssize_t size) noexcept:
+        cdef Py_ssize_t unit = 64
         if size >= MAPPED_BYTES:
             unit = 64 << 10 if self.snug else HUGE_PAGE
-        block.shelf = self
-        block.size = size
-        block.capacity = size if SANITIZED else (max(size, 1) + unit - 1) // unit * unit
+        return size if SANITIZED else (max(size, 1) + unit - 1) // unit * unit
+
+    cdef Py_ssize_t find(self, Py_ssize_t capacity) noexcept:
+        """The newest spare that will do, or -1."""
+        cdef Py_ssize_t index
         for index in range(self.count - 1, -1, -1):
-            if self.capacities[index] < block.capacity:
+            if self.capacities[index] < capacity:
                 continue
-            if not self.snug or self.capacities[index] <= block.capacity + block.capacity // 8:
-                block.capacity = self.capacities[index]
-                block.data = self.remove(index)
-                return block
+            if not self.snug or self.capacities[index] <= capacity + capacity // 8:
+                return index
+        return -1
+
+    cpdef Block take(self, Py_ssize_t size):
+        cdef Block block = Block.__new__(Block)
+        block.shelf, block.size, block.capacity = self, size, self.capacity_for(size)
+        cdef Py_ssize_t index = self.find(block.capacity)
+        if index >= 0:
+            block.capacity = self.capacities[index]
+            block.data = self.remove(index)
+            return block
         if not self.snug:
             self.clear()
         block.data = allocate(block.capacity)
@@ -132,6 +141,25 @@ cdef class Shelf:
         for i in range(index, self.count):
             self.spares[i], self.capacities[i] = self.spares[i + 1], self.capacities[i + 1]
         return data
+
+    def trim(self, Py_ssize_t most_bytes, wanted):
+        """Drop spares until at most `most_bytes` would lie idle once blocks of the `wanted` sizes
+        are taken, and return how many would."""
+        cdef Py_ssize_t idle = 0, index, size, capacity
+        cdef list kept = []
+        for size in wanted:
+            index = self.find(self.capacity_for(size))
+            if index >= 0 and idle + self.capacities[index] - size <= most_bytes:
+                idle += self.capacities[index] - size
+                kept.append(self.take(size))
+        for index in range(self.count - 1, -1, -1):
+            capacity = self.capacities[index]
+            if idle + capacity <= most_bytes:
+                idle += capacity
+            else:
+                release(self.remove(index), capacity)
+        kept.clear()
+        return idle
 
     def clear(self):
         while self.count:

@@ -7,6 +7,7 @@ from cpython.buffer cimport (
     PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
 )
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
@@ -19,8 +20,9 @@ from rowband.engine.recurrent cimport layout
 from rowband.engine.recurrent.backward cimport run_backward
 from rowband.engine.recurrent.forward cimport run_forward
 from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
-from rowband.engine.recurrent.matrices cimport Whole, dense_part, stack_part
-from rowband.engine.recurrent.product cimport Packed, pack, panel_columns, product
+from rowband.engine.recurrent.matrices cimport Whole, dense_part, pause_whole, stack_part
+from rowband.engine.recurrent.product cimport Packed, panel_columns, product
+from rowband.engine.recurrent.watch cimport Watch, pack_watched
 from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
 from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, set_mode
 from rowband.engine.structs cimport Array, ceil_div, i64
@@ -45,6 +47,50 @@ if (memory.CHUNK_VECTORS, memory.GRADIENT_BLOCK) != (layout.CHUNK_VECTORS, layou
     raise ImportError("the planner and the recurrent kernels differ in their block sizes")
 
 
+cdef struct Caller:
+    # The calling thread, from `enter` to `leave`. Both need the GIL.
+    Watch watch  # first, so that its address is the caller's
+    uint64_t mode
+    i64 next_pause  # 0 until the first look at the clock
+    void* error  # a reference to what a signal's handler raised
+
+
+cdef void check_signals(Caller* caller) noexcept:
+    try:
+        PyErr_CheckSignals()
+    except BaseException as error:
+        Py_INCREF(error)
+        caller.error = <void*>error
+        atomic_swap(&caller.watch.stopped, 1)
+
+
+cdef void pause(Watch* watch) noexcept nogil:
+    cdef Caller* caller = <Caller*>watch
+    if nanoseconds() < caller.next_pause or atomic_get(&watch.stopped):
+        return
+    if caller.next_pause:
+        set_mode(caller.mode)
+        with gil:
+            check_signals(caller)
+        set_mode(KERNEL_MODE)
+    caller.next_pause = nanoseconds() + PAUSE_NANOSECONDS
+
+
+cdef Watch* enter(Caller* caller) noexcept:
+    caller.watch.stopped, caller.watch.pause, caller.next_pause = 0, pause, 0
+    caller.mode = get_mode()
+    set_mode(KERNEL_MODE)
+    return &caller.watch
+
+
+cdef void leave(Caller* caller) except *:
+    set_mode(caller.mode)
+    if caller.watch.stopped:
+        error = <object>caller.error
+        Py_DECREF(error)
+        raise error
+
+
 cdef Packed packed_shape(i64 depth, i64 columns) except *:
     cdef Packed shape
     shape.data, shape.first, shape.depth, shape.columns = NULL, 0, depth, columns
@@ -67,31 +113,33 @@ cdef class Matrix:
             4 * self.packed.pitch * ceil_div(self.packed.columns, panel_columns())
         )
         self.packed.data = <float*>self.block.data
+        cdef Caller caller
+        cdef Watch* watch = enter(&caller)
         with nogil:
-            pack(source, term_stride, column_stride, self.packed)
+            pack_watched(source, term_stride, column_stride, self.packed, watch, True)
+        leave(&caller)
 
     def multiply(self, left, bias, out, i64 rows, i64 threads):
         """out = left * self + bias."""
         cdef Whole whole
-        cdef uint64_t mode
+        cdef Caller caller
         whole.parts = threads
         whole.p = product(
             <const float*>address_of(left), self.packed.depth, rows, self.packed,
             <float*>address_of(out), self.packed.columns,
         )
         whole.p.start = <const float*>address_of(bias)
+        whole.watch = enter(&caller)
         with nogil:
-            mode = get_mode()
-            set_mode(KERNEL_MODE)
-            run_parts(dense_part, NULL, &whole, threads)
-            set_mode(mode)
+            run_parts(dense_part, pause_whole, &whole, threads)
+        leave(&caller)
 
 
 def multiply_stacks(lefts, left_offsets, rights, right_offsets, out, i64 threads):
     """The stacks may have any strides. Offsets are int64, and count floats to each matrix."""
     cdef Packed right = packed_shape(rights.shape[-2], rights.shape[-1])
     cdef Whole whole
-    cdef uint64_t mode
+    cdef Caller caller
     whole.parts, whole.count = threads, len(left_offsets)
     whole.scratch_floats = right.pitch * ceil_div(right.columns, panel_columns())
     cdef Block scratch = workspaces.take(4 * threads * whole.scratch_floats)
@@ -106,11 +154,10 @@ def multiply_stacks(lefts, left_offsets, rights, right_offsets, out, i64 threads
     whole.right_column_stride = rights.strides[-1] // 4
     whole.left_offsets = <const i64*>address_of(left_offsets)
     whole.right_offsets = <const i64*>address_of(right_offsets)
+    whole.watch = enter(&caller)
     with nogil:
-        mode = get_mode()
-        set_mode(KERNEL_MODE)
-        run_parts(stack_part, NULL, &whole, threads)
-        set_mode(mode)
+        run_parts(stack_part, pause_whole, &whole, threads)
+    leave(&caller)
 
 
 cdef void place(Packed* target, Matrix matrix) noexcept:
@@ -166,31 +213,6 @@ def are_plain(states, tuple h_shape, tuple c_shape):
     return c_shape is None or is_plain(states[1], c_shape)
 
 
-cdef struct Caller:
-    uint64_t mode
-    i64 next_pause
-    void* errors  # a list
-
-
-cdef void check_signals(Pass* work) noexcept:
-    try:
-        PyErr_CheckSignals()
-    except BaseException as error:
-        (<list>(<Caller*>work.caller).errors).append(error)
-        atomic_swap(&work.stopped, 1)
-
-
-cdef void pause(Pass* work) noexcept nogil:
-    cdef Caller* caller = <Caller*>work.caller
-    if nanoseconds() < caller.next_pause or atomic_get(&work.stopped):
-        return
-    set_mode(caller.mode)
-    with gil:
-        check_signals(work)
-    set_mode(KERNEL_MODE)
-    caller.next_pause = nanoseconds() + PAUSE_NANOSECONDS
-
-
 @cython.final
 cdef class _Call:
     """One pass's workspace, and the state of its calling thread."""
@@ -198,27 +220,15 @@ cdef class _Call:
     cdef Pass work
     cdef Caller caller
     cdef Block workspace
-    cdef list errors
 
     def __cinit__(self, Program program, lengths, order, Block reserve, Block gradients):
-        self.work, self.errors = program.work, []
+        self.work = program.work
         self.workspace = workspaces.take(4 * self.work.at.workspace_floats)
         self.work.workspace = <float*>self.workspace.data
         self.work.lengths = <const i64*>address_of(lengths)
         self.work.order = <const i64*>address_of(order)
         self.work.reserve = NULL if reserve is None else <float*>reserve.data
         self.work.gradients = NULL if gradients is None else <float*>gradients.data
-        self.work.pause, self.work.caller = pause, &self.caller
-        self.caller.errors = <void*>self.errors
-        self.caller.next_pause = nanoseconds() + PAUSE_NANOSECONDS
-
-    cdef void enter(self) noexcept nogil:
-        self.caller.mode = get_mode()
-        set_mode(KERNEL_MODE)
-
-    cdef void finish(self) except *:
-        if self.errors:
-            raise self.errors.pop()
 
 
 @cython.final
@@ -249,6 +259,7 @@ cdef class Program:
         cdef Sequence rows
         cdef Array* a = &rows.array
         a[0], rows.packed = acquire(array, &buffer, False, False), self.packed
+        rows.first_row = 0
         PyBuffer_Release(&buffer)
         if self.time_major:
             a.channel_stride, a.row_stride = a.row_stride, a.channel_stride
@@ -271,14 +282,13 @@ cdef class Program:
         work.first_state = <const float*>address_of(first[0])
         work.first_cells = <const float*>address_of(first[1])
         work.last_state, work.last_cells = <float*>address_of(last[0]), <float*>address_of(last[1])
+        work.watch = enter(&call.caller)
         with nogil:
-            call.enter()
             if work.gradients == NULL:
                 run_forward(work, given, made)
             else:
                 run_backward(work, given, made)
-            set_mode(call.caller.mode)
-        call.finish()
+        leave(&call.caller)
 
     def weight_gradients(self, Block reserve, Block gradients, list results):
         """`results` has a dict of arrays for each direction of each layer. There must be a row."""
@@ -293,8 +303,8 @@ cdef class Program:
             to.bias_ih = <float*>address_of(find("bias_ih"))
             to.bias_hh = <float*>address_of(find("bias_hh"))
             call.work.layer = index // directions
+            call.work.watch = enter(&call.caller)
             with nogil:
-                call.enter()
                 run_weight_gradients(&call.work, index % directions, &to)
-                set_mode(call.caller.mode)
-            call.finish()
+            leave(&call.caller)
+            PyErr_CheckSignals()

@@ -5,7 +5,8 @@
 #       for each panel of output channels: multiply every plane, and transform the products back
 #
 # Tiles lie on the step's grid in image coordinates, so a pixel gets the same bits whichever job
-# computes it. With dilation d, d tiles interleave in each period of the grid.
+# computes it. With dilation d, d tiles interleave in each period of the grid. Inputs that are NaN
+# or huge are kept out of the transforms: see repair.pxd.
 from libc.math cimport INFINITY
 
 from rowband.engine.kernels.activations cimport clip
@@ -13,24 +14,27 @@ from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finis
 from rowband.engine.kernels.lookahead cimport Lookahead, clear, expect
 from rowband.engine.kernels.plane_gemm cimport Planes, hides_fetching, multiply_planes
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
-from rowband.engine.kernels.repair cimport repair_pixel
+from rowband.engine.kernels.repair cimport (
+    Corner, Damage, Tile, find_damage, may_hold_outlier, needs_transform, repair_tile,
+    without_outliers,
+)
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.transforms cimport gather, spread
 from rowband.engine.simd cimport (
-    LANES, any_nan, bump, inlined, load, outlined, rolled, splat, store, vec,
+    LANES, any_nan, bump, fmadd, inlined, load, outlined, rolled, splat, store, vec,
 )
 from rowband.engine.structs cimport (
     CACHE_LINE, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up, tile_start,
 )
 
-
-cdef struct Corner:
-    i64 y, x
+cdef enum:
+    MOST_BLOCK_TILES = 64
 
 
 cdef struct Block:
     const Job* job
     Corner* corners  # of each tile's outputs
+    Damage* damage  # of each tile
     float* field  # room for the inputs of one pixel
     Planes planes
     i64 first_input, first_output, outputs
@@ -61,46 +65,86 @@ cdef inline i64 winograd_scratch_bytes(const Step* step) noexcept nogil:
     return 4 * (_plane_floats(step) + field) + 16 * step.block_sites
 
 
-cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
+cdef inline Tile _tile(const Block* b, i64 tile) noexcept nogil:
+    cdef Tile t
+    t.job, t.corner, t.first_input = b.job, b.corners[tile], b.first_input
+    t.first_output, t.outputs = b.first_output, b.outputs
+    return t
+
+
+cdef inline inlined _spread_tile(
+    int points, bint cleaning, const Block* b, i64 tile, vec* sum_of_squares
+) noexcept nogil:
     cdef const Step* step = b.job.step
     cdef const View* source = input_view(b.job, 0)
     cdef const float* rows[8]
     cdef vec line[8]
     cdef vec result[8]
     cdef vec half[8][8]
+    cdef vec squares = splat(0), row_squares
     cdef i64 pitch = source.pixel_stride * step.window[X].dilation, plane = b.planes.spread_pitch
-    cdef i64 tiles = b.planes.tiles, depth = b.planes.depth, tile, c
+    cdef i64 tiles = b.planes.tiles, depth = b.planes.depth, c = 0
     cdef const float* start
     cdef float* target
     cdef i64 i, j
-    for tile in range(tiles):
-        for i in range(points):
-            rows[i] = b.first_input + pixel(
-                source,
-                b.corners[tile].y - step.window[Y].before + i * step.window[Y].dilation,
-                b.corners[tile].x - step.window[X].before,
-            )
-        c = 0
-        while c < depth:
-            i = 0
-            while i < points:
-                start = rows[i] + c
-                for j in range(points):
-                    line[j] = load(start)
-                    start = bump(start, pitch)
-                spread(points, line, result)
-                for j in range(points):
-                    half[j][i] = result[j]
-                i = rolled(i + 1)
-            target = <float*>b.planes.spread + c * tiles + tile * LANES
-            i = 0
-            while i < points:
-                spread(points, half[i], result)
-                for j in range(points):
-                    store(target, result[j])
-                    target = bump(target, plane)
-                i = rolled(i + 1)
-            c += LANES
+    for i in range(points):
+        rows[i] = b.first_input + pixel(
+            source,
+            b.corners[tile].y - step.window[Y].before + i * step.window[Y].dilation,
+            b.corners[tile].x - step.window[X].before,
+        )
+    while c < depth:
+        i = 0
+        while i < points:
+            start = rows[i] + c
+            for j in range(points):
+                line[j] = without_outliers(load(start)) if cleaning else load(start)
+                start = bump(start, pitch)
+            row_squares = line[0] * line[0]
+            for j in range(1, points):
+                row_squares = fmadd(line[j], line[j], row_squares)
+            squares = squares + row_squares
+            spread(points, line, result)
+            for j in range(points):
+                half[j][i] = result[j]
+            i = rolled(i + 1)
+        target = <float*>b.planes.spread + c * tiles + tile * LANES
+        i = 0
+        while i < points:
+            spread(points, half[i], result)
+            for j in range(points):
+                store(target, result[j])
+                target = bump(target, plane)
+            i = rolled(i + 1)
+        c += LANES
+    sum_of_squares[0] = squares
+
+
+cdef inline outlined _clean_tile(const Block* b, i64 tile) noexcept nogil:
+    """Transform a tile again without its outliers, if it has any and an output needs that."""
+    cdef Tile t = _tile(b, tile)
+    cdef Damage* damage = &b.damage[tile]
+    cdef i64 points = _points(b.job.step)
+    cdef vec unused
+    find_damage(&t, damage)
+    if not (damage.lost or damage.skewed) or not needs_transform(b.job.step, damage):
+        return
+    if points == 4:
+        _spread_tile(4, True, b, tile, &unused)
+    elif points == 6:
+        _spread_tile(6, True, b, tile, &unused)
+    else:
+        _spread_tile(8, True, b, tile, &unused)
+
+
+cdef inline inlined _spread_tiles(int points, const Block* b) noexcept nogil:
+    cdef vec sum_of_squares
+    cdef i64 tile
+    for tile in range(b.planes.tiles):
+        _spread_tile(points, False, b, tile, &sum_of_squares)
+        b.damage[tile].lost = b.damage[tile].skewed = 0
+        if may_hold_outlier(sum_of_squares):
+            _clean_tile(b, tile)
 
 
 cdef inline outlined _spread_block(const Block* b) noexcept nogil:
@@ -197,17 +241,6 @@ cdef inline Box _tile_box(const Block* b, i64 tile) noexcept nogil:
     return box
 
 
-cdef inline outlined _repair_tile(const Block* b, i64 tile) noexcept nogil:
-    cdef Box box = _tile_box(b, tile)
-    cdef i64 y = box.top, x
-    while y < box.bottom:
-        x = box.left
-        while x < box.right:
-            repair_pixel(b.job, y, x, b.first_output, b.outputs, b.field)
-            x += b.job.step.window[X].dilation
-        y += b.job.step.window[Y].dilation
-
-
 cdef inline inlined _gather_tiles(int points, int size, const Block* b) noexcept nogil:
     cdef const Job* job = b.job
     cdef i64 row_step = job.step.window[Y].dilation, column_step = job.step.window[X].dilation
@@ -218,30 +251,34 @@ cdef inline inlined _gather_tiles(int points, int size, const Block* b) noexcept
     cdef Corner corner
     cdef Box box
     cdef vec total
-    cdef bint whole, spoilt
+    cdef Tile t
+    cdef bint whole, spoilt, overflowed
     cdef i64 tile
     for tile in range(b.planes.tiles):
         corner = b.corners[tile]
         whole = job.top <= corner.y < last_y and job.left <= corner.x < last_x
-        if whole and ramped:
+        spoilt = b.damage[tile].lost or b.damage[tile].skewed
+        if whole and ramped and not spoilt:
             bounds.low, bounds.high = job.step.activation.low, job.step.activation.high
             _gather_tile(points, size, True, True, b, tile, bounds, &total)
             if not any_nan(total - total):
                 continue
-        bounds = register_clip(job.step)
-        spoilt = False
-        while True:
+        bounds, overflowed = register_clip(job.step), False
+        while not spoilt or needs_transform(job.step, &b.damage[tile]):
+            if spoilt:
+                bounds.low, bounds.high = -INFINITY, INFINITY
             if whole:
                 _gather_tile(points, size, True, False, b, tile, bounds, &total)
             else:
                 _gather_tile(points, size, False, False, b, tile, bounds, &total)
-            if spoilt or not any_nan(total - total):
+            overflowed = any_nan(total - total)
+            if spoilt or not overflowed:
                 break
             # The clip may have hidden an infinity: write the tile again without it.
             spoilt = True
-            bounds.low, bounds.high = -INFINITY, INFINITY
         if spoilt:
-            _repair_tile(b, tile)
+            t = _tile(b, tile)
+            repair_tile(&t, &b.damage[tile], overflowed, b.field)
         if spoilt or needs_finish(job.step):
             box = _tile_box(b, tile)
             finish_lattice(job, &box, row_step, column_step)
@@ -323,16 +360,18 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
     cdef Range tiles = share(
         job, _tile_count(step, Y, top, job.bottom) * per_row, not step.by_channels
     )
-    cdef i64 blocks = ceil_div(tiles.last - tiles.first, step.block_sites), remaining
+    cdef i64 block_tiles = min(step.block_sites, MOST_BLOCK_TILES)
+    cdef i64 blocks = ceil_div(tiles.last - tiles.first, block_tiles), remaining
     cdef i64 row = tiles.first // per_row, column = tiles.first % per_row
     cdef i64 block, tile, panel, group, within, done
     cdef Block b
     cdef Lookahead ahead
+    cdef Damage damage[MOST_BLOCK_TILES]
     _lay_out_planes(job, &b)
-    b.planes.rows_ahead = &ahead
+    b.planes.rows_ahead, b.damage = &ahead, damage
     remaining = tiles.last - tiles.first
     for block in range(blocks):
-        b.planes.tiles = step.block_sites if block < blocks - 2 else remaining // (blocks - block)
+        b.planes.tiles = block_tiles if block < blocks - 2 else remaining // (blocks - block)
         remaining -= b.planes.tiles
         for tile in range(b.planes.tiles):
             b.corners[tile].y = top + _tile_offset(step, Y, row)
@@ -343,11 +382,11 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
         for panel in range(panels.first, panels.last):
             group = panel // group_panels
             within = panel % group_panels * step.panel_channels
+            b.first_output = group * outputs + within
+            b.outputs = min(step.panel_channels, outputs - within)
             if within == 0 or panel == panels.first:
                 b.first_input = group * b.planes.depth
                 _spread_block(&b)
-            b.first_output = group * outputs + within
-            b.outputs = min(step.panel_channels, outputs - within)
             b.planes.vectors = ceil_div(b.outputs, LANES)
             b.planes.weights = step.weights + b.first_output * b.planes.depth * b.planes.count
             clear(&ahead)
@@ -355,6 +394,6 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
                 done = tiles.last - remaining
                 if _one_panel(step):
                     _expect_rows(&ahead, job, False, done - b.planes.tiles, done)
-                _expect_rows(&ahead, job, True, done, min(done + step.block_sites, tiles.last))
+                _expect_rows(&ahead, job, True, done, min(done + block_tiles, tiles.last))
             multiply_planes(&b.planes)
             _gather_block(&b)

@@ -2,15 +2,15 @@
 # reserve, and from them the gradient of each layer's input as one product.
 from libc.string cimport memset
 
-from rowband.engine._pool cimport Waiting, run_parts
-from rowband.engine.atomics cimport atomic_get
+from rowband.engine._pool cimport run_parts
 from rowband.engine.recurrent cimport cells, layout
 from rowband.engine.recurrent.layout cimport (
     Cell, Cursor, Pass, Sequence, Slice, active_rows, advance, copy_sequence, first_step,
-    gradient_at, layer_inputs, load_states, own_sequence, record_at, row_at, sample_of,
-    state_vectors, store_states, take_slice, thread_count,
+    gradient_at, layer_inputs, load_states, own_sequence, pause_pass, record_at, row_at, sample_of,
+    span_all_steps, state_vectors, store_states, take_slice, thread_count,
 )
-from rowband.engine.recurrent.product cimport Packed, Product, multiply, product, some_vectors
+from rowband.engine.recurrent.product cimport Packed, Product, product, some_vectors
+from rowband.engine.recurrent.watch cimport effort_of, is_stopped, multiply_watched, stops_after
 from rowband.engine.simd cimport LANES, load, load_first, splat, store, store_first, vec
 from rowband.engine.structs cimport ceil_div, i64
 
@@ -23,6 +23,7 @@ cdef struct Backward:
     Cursor at, last  # this step, and the one just done
     i64 rows, last_rows
     bint second_phase
+    bint on_caller  # whether the slice's lane is
 
 
 cdef inline void _differentiate_gates(const Backward* b, i64 first, i64 last) noexcept nogil:
@@ -57,7 +58,9 @@ cdef inline void _differentiate_gates(const Backward* b, i64 first, i64 last) no
                 cells.plain_gradient(cell, saved, lanes, incoming, dx)
 
 
-cdef inline void _update_state(const Backward* b, i64 first, i64 last) noexcept nogil:
+cdef inline void _update_state(
+    const Backward* b, i64 first, i64 last, bint on_caller
+) noexcept nogil:
     """Some vectors of dh: what the last step's gates hand back, plus this step's dy."""
     cdef const Pass* work = b.s.work
     cdef float* dh = b.s.memory + work.at.state
@@ -72,7 +75,7 @@ cdef inline void _update_state(const Backward* b, i64 first, i64 last) noexcept 
     )
     if work.net.cell == layout.GRU:
         p.start, p.start_stride = p.out, p.out_stride
-    multiply(&p)
+    multiply_watched(&p, work.watch, on_caller)
     for row in range(b.rows):
         sample = sample_of(&b.s, row)
         dy = <float*>row_at(work, &work.source, &b.at, sample) + b.s.direction * work.net.state
@@ -86,7 +89,7 @@ cdef inline void _update_state(const Backward* b, i64 first, i64 last) noexcept 
         dh += work.pitch.state
 
 
-cdef inline void _step_back(void* context, i64 part, bint _on_caller) noexcept nogil:
+cdef inline void _step_back(void* context, i64 part, bint on_caller) noexcept nogil:
     cdef const Backward* b = <const Backward*>context
     cdef const Pass* work = b.s.work
     cdef i64 count = work.net.units if b.second_phase else state_vectors(work)
@@ -99,9 +102,9 @@ cdef inline void _step_back(void* context, i64 part, bint _on_caller) noexcept n
             some_vectors(b.s.weights.second, first, last),
             b.s.memory + work.at.between + first * LANES, work.pitch.state,
         )
-        multiply(&p)
+        multiply_watched(&p, work.watch, b.on_caller and on_caller)
     else:
-        _update_state(b, first, last)
+        _update_state(b, first, last, b.on_caller and on_caller)
     if b.second_phase or not work.net.projected:
         _differentiate_gates(b, first, last)
 
@@ -109,8 +112,8 @@ cdef inline void _step_back(void* context, i64 part, bint _on_caller) noexcept n
 cdef inline void _run_slice_back(Slice s, bint on_caller) noexcept nogil:
     cdef Pass* work = s.work
     cdef Backward b
-    cdef i64 taken
-    b.s, b.last_rows = s, 0
+    cdef i64 effort = effort_of(s.samples, &s.weights.recurrent), unwatched = 0, taken
+    b.s, b.last_rows, b.on_caller = s, 0, on_caller
     load_states(&s, work.first_state, s.memory + work.at.state, work.net.state)
     load_states(&s, work.first_cells, s.memory + work.at.cells, work.net.hidden)
     b.at = b.last = first_step(work, s.steps, s.descending)
@@ -123,9 +126,7 @@ cdef inline void _run_slice_back(Slice s, bint on_caller) noexcept nogil:
             run_parts(_step_back, NULL, &b, work.split.step_team)
         b.last, b.last_rows = b.at, b.rows
         advance(work, &b.at, s.descending)
-        if on_caller and taken % 8 == 7:
-            work.pause(work)
-        if atomic_get(&work.stopped):
+        if stops_after(effort, &unwatched, work.watch, on_caller):
             return
     store_states(&s, s.memory + work.at.state, work.last_state, work.net.state)
     if work.net.cell == layout.LSTM:
@@ -135,7 +136,7 @@ cdef inline void _run_slice_back(Slice s, bint on_caller) noexcept nogil:
 cdef inline void _drive_lane_back(void* context, i64 lane, bint on_caller) noexcept nogil:
     cdef Pass* work = <Pass*>context
     cdef i64 job = lane
-    while job < work.split.slices * work.net.directions:
+    while job < work.split.slices * work.net.directions and not is_stopped(work.watch, on_caller):
         _run_slice_back(take_slice(work, job, lane, True), on_caller)
         job += work.split.lanes
 
@@ -165,7 +166,7 @@ cdef inline void _differentiate_input(void* context, i64 part, bint on_caller) n
         top, bottom = work.rows * part // parts, work.rows * (part + 1) // parts
     else:
         first, last = last * part // parts, last * (part + 1) // parts
-    while top < bottom and not atomic_get(&work.stopped):
+    while top < bottom and not is_stopped(work.watch, on_caller):
         rows = ceil_div(bottom - top, ceil_div(bottom - top, BLOCK_ROWS))
         dx = <float*>work.target.array.data + top * pitch + first * LANES
         for direction in range(work.net.directions):
@@ -181,21 +182,20 @@ cdef inline void _differentiate_input(void* context, i64 part, bint on_caller) n
             )
             if direction:
                 p.start, p.start_stride = dx, pitch
-            multiply(&p)
+            multiply_watched(&p, work.watch, on_caller)
         top += rows
-        if on_caller:
-            work.pause(work)
 
 
 cdef inline void run_backward(Pass* work, Sequence dy, Sequence dx) noexcept nogil:
     cdef float* sequences = work.workspace + work.at.sequences
     cdef i64 layer
+    span_all_steps(work)
     work.source = own_sequence(work, sequences)
     work.target = own_sequence(work, sequences + work.at.sequence_floats)
     copy_sequence(work, &dy, &work.source, work.net.directions * work.net.state)
     for layer in range(work.net.layers - 1, -1, -1):
         work.layer = layer
-        run_parts(_drive_lane_back, <Waiting>work.pause, work, work.split.lanes)
-        run_parts(_differentiate_input, <Waiting>work.pause, work, thread_count(work))
+        run_parts(_drive_lane_back, pause_pass, work, work.split.lanes)
+        run_parts(_differentiate_input, pause_pass, work, thread_count(work))
         work.source, work.target = work.target, work.source
     copy_sequence(work, &work.source, &dx, work.net.inputs)

@@ -1,17 +1,24 @@
 # The forward pass: for each band of steps the input product, then step by step the recurrent
 # product and the gates, a chunk of units at a time while its sums are in the first-level cache.
+#
+# A one-way stack takes a span of steps through all its layers before the next span, so that only
+# a span lies between layers. A layer's state waits in `last_state` meanwhile.
 from libc.string cimport memcpy
 
-from rowband.engine._pool cimport Waiting, run_parts
+from rowband.engine._pool cimport run_parts
 from rowband.engine.atomics cimport atomic_get
 from rowband.engine.recurrent cimport cells, layout
 from rowband.engine.recurrent.layout cimport (
     CHUNK_VECTORS, Cell, Cursor, Pass, Sequence, Slice, active_rows, advance, copy_sequence,
-    first_step, layer_inputs, length_of, load_states, own_sequence, read_row, record_at, row_at,
-    sample_of, state_offset, state_vectors, store_states, take_slice,
+    first_step, layer_inputs, length_of, load_states, own_sequence, pause_pass, read_row,
+    record_at, row_at, sample_of, span_all_steps, state_offset, state_vectors, store_states,
+    take_slice,
 )
 from rowband.engine.recurrent.product cimport (
     Packed, Product, multiply, product, some_vectors, vector_at,
+)
+from rowband.engine.recurrent.watch cimport (
+    MOST_EFFORT, effort_of, is_stopped, multiply_watched, stops_after,
 )
 from rowband.engine.simd cimport (
     LANES, inlined, load, load_first, outlined, splat, store, store_first, vec,
@@ -23,14 +30,18 @@ cdef struct Forward:
     Slice s
     Cursor at
     i64 rows  # of the band, and then of the step
-    i64 taken  # steps so far
+    i64 taken  # steps so far, in this span
+    i64 steps  # of the slice, in this span
     bint second_phase
+    bint from_zeros  # the state before the first of those steps
+    bint on_caller  # whether the slice's lane is
+    bint long_steps  # a step is too long to wait for
     const float* sums  # of the inputs, from the step's first row
     float* state
     float* next_state
 
 
-cdef inline void _multiply_inputs(void* context, i64 part, bint _on_caller) noexcept nogil:
+cdef inline void _multiply_inputs(void* context, i64 part, bint on_caller) noexcept nogil:
     cdef const Forward* f = <const Forward*>context
     cdef const Pass* work = f.s.work
     cdef i64 gates = work.net.gates, row, vector, unit
@@ -46,7 +57,7 @@ cdef inline void _multiply_inputs(void* context, i64 part, bint _on_caller) noex
             sums + first * LANES, work.pitch.sums,
         )
         p.start = bias + first * LANES
-        multiply(&p)
+        multiply_watched(&p, work.watch, f.on_caller and on_caller)
         return
     for row in range(f.rows):
         for vector in range(first, last):
@@ -130,7 +141,9 @@ cdef inline outlined _gates(
         _gates_of(cell, f, chunk, first, last)
 
 
-cdef inline void _step_units(const Forward* f, i64 part, i64 first, i64 last) noexcept nogil:
+cdef inline void _step_units(
+    const Forward* f, i64 part, i64 first, i64 last, bint on_caller
+) noexcept nogil:
     cdef const Pass* work = f.s.work
     cdef float* chunk = f.s.memory + work.at.chunks + part * work.at.chunk_floats
     cdef Packed matrix = f.s.weights.second if f.second_phase else f.s.weights.recurrent
@@ -142,7 +155,7 @@ cdef inline void _step_units(const Forward* f, i64 part, i64 first, i64 last) no
     cdef i64 size = 4 if gates == 3 else 8 // gates, chunks = ceil_div(last - first, size)
     cdef i64 turn, start, end, heading = -1 if f.taken & 1 else 1
     cdef Product p
-    if f.taken == 0 and work.first_state == NULL:
+    if f.taken == 0 and f.from_zeros:
         matrix.depth = 0
     # Back and forth, so that a step starts on the weights that the last one left in the cache.
     for turn in range(chunks):
@@ -157,6 +170,8 @@ cdef inline void _step_units(const Forward* f, i64 part, i64 first, i64 last) no
             p.next_right = vector_at(&matrix, (start + heading * size) * gates)
         multiply(&p)
         _gates(f, chunk, start, end)
+        if f.long_steps and is_stopped(work.watch, on_caller):
+            return
 
 
 cdef inline void _publish(const Forward* f, i64 first, i64 last) noexcept nogil:
@@ -176,7 +191,7 @@ cdef inline void _publish(const Forward* f, i64 first, i64 last) noexcept nogil:
             )
 
 
-cdef inline void _step_part(void* context, i64 part, bint _on_caller) noexcept nogil:
+cdef inline void _step_part(void* context, i64 part, bint on_caller) noexcept nogil:
     cdef const Forward* f = <const Forward*>context
     cdef const Pass* work = f.s.work
     cdef bint projecting = f.second_phase and work.net.projected
@@ -190,9 +205,9 @@ cdef inline void _step_part(void* context, i64 part, bint _on_caller) noexcept n
             between, work.pitch.state, f.rows, some_vectors(f.s.weights.second, first, last),
             f.next_state + first * LANES, work.pitch.state,
         )
-        multiply(&p)
+        multiply_watched(&p, work.watch, f.on_caller and on_caller)
     else:
-        _step_units(f, part, first, last)
+        _step_units(f, part, first, last, f.on_caller and on_caller)
     if f.second_phase or f.s.weights.second.data == NULL:
         _publish(f, first, last)
     elif work.reserve != NULL:
@@ -210,7 +225,7 @@ cdef inline i64 _gather_band(Forward* f) noexcept nogil:
     cdef Cursor at = f.at
     cdef i64 steps = 0, rows, row
     f.rows = 0
-    while f.taken + steps < f.s.steps:
+    while f.taken + steps < f.steps:
         rows = active_rows(&f.s, &at)
         if f.rows + rows > work.split.band_rows:
             break
@@ -229,16 +244,26 @@ cdef inline i64 _gather_band(Forward* f) noexcept nogil:
 cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
     cdef Pass* work = s.work
     cdef Forward f
-    cdef i64 row, turns, _step
-    f.s, f.taken = s, 0
+    cdef i64 row, turns, _step, unwatched = 0
+    cdef i64 effort = effort_of(s.samples, &s.weights.recurrent)
+    cdef bint resumed = work.high.step < s.steps if s.descending else work.low.step > 0
+    cdef const float* first_state = work.first_state
+    cdef const float* first_cells = work.first_cells
+    if resumed:
+        first_state, first_cells = work.last_state, work.last_cells
+    f.s, f.taken, f.steps = s, 0, min(s.steps, work.high.step) - work.low.step
+    # A slice with no steps at all still has its state to pass on, in the span that starts at 0.
+    if f.steps <= 0 and work.low.step > 0:
+        return
+    f.from_zeros, f.on_caller, f.long_steps = first_state == NULL, on_caller, effort > MOST_EFFORT
     f.state, f.next_state = s.memory + work.at.state, s.memory + work.at.next_state
     # The two buffers swap at each step. A sample that joins late finds its state in either.
-    load_states(&s, work.first_state, f.state, work.net.state)
-    load_states(&s, work.first_state, f.next_state, work.net.state)
+    load_states(&s, first_state, f.state, work.net.state)
+    load_states(&s, first_state, f.next_state, work.net.state)
     if work.net.cell == layout.LSTM:
-        load_states(&s, work.first_cells, s.memory + work.at.cells, work.net.hidden)
+        load_states(&s, first_cells, s.memory + work.at.cells, work.net.hidden)
     f.at = first_step(work, s.steps, s.descending)
-    while f.taken < s.steps and not atomic_get(&work.stopped):
+    while f.taken < f.steps:
         turns = _gather_band(&f)
         run_parts(_multiply_inputs, NULL, &f, work.split.band_team)
         f.sums = s.memory + work.at.band_sums
@@ -252,10 +277,14 @@ cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
             f.state, f.next_state = f.next_state, f.state
             f.taken += 1
             advance(work, &f.at, s.descending)
-        if on_caller:
-            work.pause(work)
+            if stops_after(effort, &unwatched, work.watch, on_caller):
+                return
+        if is_stopped(work.watch, on_caller):
+            return
     for row in range(s.samples):
-        turns = s.steps if s.descending else length_of(work, sample_of(&s, row))
+        turns = f.steps
+        if not s.descending:
+            turns = min(turns, max(length_of(work, sample_of(&s, row)) - work.low.step, 0))
         memcpy(
             work.last_state + state_offset(&s, row, work.net.state),
             s.memory + row * work.pitch.state
@@ -269,25 +298,46 @@ cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
 cdef inline void _drive_lane(void* context, i64 lane, bint on_caller) noexcept nogil:
     cdef Pass* work = <Pass*>context
     cdef i64 job = lane
-    while job < work.split.slices * work.net.directions:
+    while job < work.split.slices * work.net.directions and not atomic_get(&work.watch.stopped):
         _run_slice(take_slice(work, job, lane, False), on_caller)
         job += work.split.lanes
 
 
-cdef inline void run_forward(Pass* work, Sequence x, Sequence y) noexcept nogil:
+cdef inline void _run_span(Pass* work, const Sequence* x, const Sequence* y) noexcept nogil:
     cdef i64 layer, floats = work.at.sequence_floats
-    work.target = x
-    if work.reserve != NULL:
-        work.target = own_sequence(work, work.reserve)
-        copy_sequence(work, &x, &work.target, work.net.inputs)
+    work.target = x[0]
     for layer in range(work.net.layers):
         work.layer, work.source = layer, work.target
         if layer == work.net.layers - 1:
-            work.target = y
+            work.target = y[0]
         elif work.reserve != NULL:
             work.target = own_sequence(work, work.reserve + (layer + 1) * floats)
         else:
             work.target = own_sequence(
                 work, work.workspace + work.at.sequences + layer % 2 * floats
             )
-        run_parts(_drive_lane, <Waiting>work.pause, work, work.split.lanes)
+            work.target.first_row = work.low.offset
+        run_parts(_drive_lane, pause_pass, work, work.split.lanes)
+
+
+cdef inline void run_forward(Pass* work, Sequence x, Sequence y) noexcept nogil:
+    cdef Sequence given = x
+    cdef i64 remaining = work.steps, steps, _step
+    cdef bint descending = work.net.reverse
+    cdef Cursor* behind = &work.high if descending else &work.low
+    cdef Cursor* ahead = &work.low if descending else &work.high
+    span_all_steps(work)
+    if work.reserve != NULL:
+        x = own_sequence(work, work.reserve)
+        copy_sequence(work, &given, &x, work.net.inputs)
+    if work.split.span_steps == 0:
+        _run_span(work, &x, &y)
+        return
+    while remaining and not atomic_get(&work.watch.stopped):
+        steps = min(remaining, work.split.span_steps)
+        ahead[0] = behind[0]
+        for _step in range(steps):
+            advance(work, ahead, descending)
+        _run_span(work, &x, &y)
+        behind[0] = ahead[0]
+        remaining -= steps

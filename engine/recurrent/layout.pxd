@@ -3,6 +3,7 @@ from libc.string cimport memcpy, memset
 
 from rowband.engine.kernels.elements cimport Run, convert
 from rowband.engine.recurrent.product cimport Packed
+from rowband.engine.recurrent.watch cimport READING_EFFORT, Watch, is_stopped, stops_after
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport Array, ceil_div, i64
 
@@ -28,7 +29,7 @@ cdef struct Sizes:
 
 
 cdef struct Split:
-    i64 slices, band_rows, lanes, band_team, step_team
+    i64 slices, band_rows, lanes, band_team, step_team, span_steps
 
 
 cdef struct Pitches:
@@ -57,6 +58,12 @@ cdef struct Sequence:
     # A row for each step of each sample. `array` gives steps as rows, and features as pixels.
     Array array
     bint packed  # rows follow one another, step after step, and only the sample stride counts
+    i64 first_row  # of those that are packed, the one at which the array starts
+
+
+cdef struct Cursor:
+    # A step, the samples that reach it, and the rows of all steps before it.
+    i64 step, active, offset
 
 
 cdef struct Pass:
@@ -76,16 +83,11 @@ cdef struct Pass:
     float* last_state
     float* last_cells
     # The layer in hand.
-    i64 layer, stopped
+    i64 layer
     const Weights* weights
     Sequence source, target
-    void (*pause)(Pass* work) noexcept nogil
-    void* caller
-
-
-cdef struct Cursor:
-    # A step, the samples that reach it, and the rows of all steps before it.
-    i64 step, active, offset
+    Cursor low, high  # the span in hand: steps [low.step, high.step)
+    Watch* watch
 
 
 cdef struct Slice:
@@ -95,6 +97,10 @@ cdef struct Slice:
     i64 direction, first, samples, steps
     bint descending
     float* memory
+
+
+cdef inline void pause_pass(void* context) noexcept nogil:
+    is_stopped((<const Pass*>context).watch, True)
 
 
 cdef inline i64 length_of(const Pass* work, i64 sample) noexcept nogil:
@@ -114,16 +120,17 @@ cdef inline void advance(const Pass* work, Cursor* at, bint descending) noexcept
             at.active -= 1
 
 
-cdef inline Cursor first_step(const Pass* work, i64 steps, bint descending) noexcept nogil:
-    """Of a walk over steps [0, steps)."""
-    cdef Cursor at
-    if descending:
-        at.step, at.active, at.offset = work.steps, 0, work.rows
-        while at.step >= steps:
-            advance(work, &at, True)
-    else:
-        at.step, at.active, at.offset = -1, work.samples, -work.samples
-        advance(work, &at, False)
+cdef inline void span_all_steps(Pass* work) noexcept nogil:
+    work.high.step, work.high.active, work.high.offset = work.steps, 0, work.rows
+    work.low.step, work.low.active, work.low.offset = -1, work.samples, -work.samples
+    advance(work, &work.low, False)
+
+
+cdef inline Cursor first_step(const Pass* work, i64 end, bint descending) noexcept nogil:
+    """Of a walk over the steps of the span that come before `end`."""
+    cdef Cursor at = work.high if descending else work.low
+    while descending and at.step >= min(end, work.high.step):
+        advance(work, &at, True)
     return at
 
 
@@ -165,7 +172,7 @@ cdef inline char* row_at(
     const Pass* work, const Sequence* rows, const Cursor* at, i64 sample
 ) noexcept nogil:
     if rows.packed:
-        return rows.array.data + (at.offset + sample) * rows.array.channel_stride
+        return rows.array.data + (at.offset + sample - rows.first_row) * rows.array.channel_stride
     if work.order != NULL:
         sample = work.order[sample]
     return rows.array.data + at.step * rows.array.row_stride + sample * rows.array.channel_stride
@@ -192,14 +199,17 @@ cdef inline Sequence own_sequence(const Pass* work, float* data) noexcept nogil:
 cdef inline void copy_sequence(
     const Pass* work, const Sequence* source, const Sequence* target, i64 count
 ) noexcept nogil:
-    cdef Cursor at = first_step(work, work.steps, False)
-    cdef i64 sample
+    """On the calling thread, with all steps in the span."""
+    cdef Cursor at = work.low
+    cdef i64 unwatched = 0, sample
     while at.active:
         for sample in range(at.active):
             read_row(
                 &source.array, row_at(work, source, &at, sample),
                 <float*>row_at(work, target, &at, sample), count,
             )
+            if stops_after(READING_EFFORT * count, &unwatched, work.watch, True):
+                return
         advance(work, &at, False)
 
 

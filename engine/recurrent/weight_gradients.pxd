@@ -2,13 +2,13 @@
 #
 # Threads share out the weight's rows, so each sum runs over the batch's rows in their one order.
 from rowband.engine._pool cimport run_parts
-from rowband.engine.atomics cimport atomic_get
 from rowband.engine.recurrent.layout cimport (
     GRADIENT_BLOCK, Pass, gradient_at, layer_inputs, record_at, thread_count,
 )
 from rowband.engine.recurrent.product cimport (
     Packed, Product, multiply, pack, panel_columns, product,
 )
+from rowband.engine.recurrent.watch cimport is_stopped
 from rowband.engine.simd cimport (
     LANES, load, load_first, prefetch_far, splat, store, store_first, vec,
 )
@@ -75,20 +75,17 @@ cdef inline void _outer_part(void* context, i64 part, bint on_caller) noexcept n
     cdef i64 vectors = ceil_div(o.size, LANES) * o.gates, parts = thread_count(work), top, left
     for left in range(ceil_div(max(o.columns, 1), GRADIENT_BLOCK)):
         for top in range(ceil_div(work.rows, GRADIENT_BLOCK)):
-            if atomic_get(&work.stopped):
+            if is_stopped(work.watch, on_caller):
                 return
             _block(
                 o, vectors * part // parts, vectors * (part + 1) // parts,
                 top * GRADIENT_BLOCK, left * GRADIENT_BLOCK,
                 work.workspace + work.at.blocks + part * work.at.block_floats,
             )
-            if on_caller:
-                work.pause(work)
 
 
 cdef inline void _pause_outer(void* context) noexcept nogil:
-    cdef Pass* work = (<Outer*>context).work
-    work.pause(work)
+    is_stopped((<Outer*>context).work.watch, True)
 
 
 cdef inline void run_weight_gradients(Pass* work, i64 direction, const Targets* to) noexcept nogil:

@@ -37,6 +37,7 @@ class Split(NamedTuple):
     lanes: int = 1  # threads that each take one direction of one slice at a time
     band_team: int = 1  # threads that share a band's input product, by hidden units
     step_team: int = 1  # threads that share each step, by hidden units
+    span_steps: int = 0  # that pass through all the layers of a stack together; 0 for every step
 
     @property
     def threads(self) -> int:
@@ -69,7 +70,7 @@ class Offsets(NamedTuple):
     chunk_floats: int  # for each thread of a team
     lane_floats: int
     # In the workspace, which starts with the lanes.
-    sequences: int  # two whole sequences that layers hand on, or one, or none
+    sequences: int  # two spans that layers hand on, or one, or none
     sequence_floats: int
     blocks: int
     block_floats: int  # for each thread of a weight gradient
@@ -106,7 +107,7 @@ def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: boo
     chunks = band_sums + split.band_rows * rows.sums
     chunk = round_up(samples * CHUNK_VECTORS * isa.lanes, LINE_FLOATS) + LINE_FLOATS
     lane = chunks + split.step_team * chunk
-    sequence = batch.rows * rows.inputs
+    sequence = min(batch.rows, (split.span_steps or batch.steps) * batch.samples) * rows.inputs
     blocks = split.lanes * lane + (2 if training else min(net.num_layers - 1, 2)) * sequence
     block = training * packed_floats(GRADIENT_BLOCK, GRADIENT_BLOCK + isa.lanes, isa)
     compound_rows = training * net.num_layers * net.directions * batch.rows

@@ -110,6 +110,7 @@ class RecurrentPlan:
             "steps_shared": split.step_team == split.band_team,
             "slice_samples": ceil_div(self._request.batch.samples, split.slices),
             "band_rows": split.band_rows,
+            "span_steps": split.span_steps or self._request.batch.steps,
             "workspace_bytes": choice.workspace_bytes,
             "predicted_seconds": choice.seconds,
         }

@@ -17,14 +17,22 @@ from rowband.planner.recurrent.pricing import Pricing
 _MOST_SAMPLES = 96
 _MOST_BAND_ROWS = 256
 
+# A span of so many full bands makes nothing of fetching each layer's weights again.
+_MOST_SPAN_BANDS = 16
 
-def _splits(net: Recurrence, batch: Batch, machine: Machine, threads: int) -> Iterator[list[Split]]:
+
+def _splits(
+    net: Recurrence, batch: Batch, machine: Machine, threads: int, training: bool
+) -> Iterator[list[Split]]:
     """A roomy one for each way of using threads, then ever smaller ones for a tight limit."""
     rows = pitches(net, machine.vectors.lanes)
     cached_rows = machine.l2_bytes // (4 * (rows.inputs + rows.sums))
     units, samples = ceil_div(net.hidden_size, machine.vectors.lanes), max(batch.samples, 1)
     counts = sorted({min(2**power, threads) for power in range(threads.bit_length() + 1)})
     most_rows = min(max(cached_rows, _MOST_SAMPLES), _MOST_BAND_ROWS)
+    # A second direction, and a backward pass, each need the whole of a layer's input.
+    has_spans = net.num_layers > 1 and not net.bidirectional and not training
+    span_bands = _MOST_SPAN_BANDS
     while most_rows:
         fewest, splits = ceil_div(samples, min(most_rows, _MOST_SAMPLES)), []
         for count in counts:
@@ -39,9 +47,11 @@ def _splits(net: Recurrence, batch: Batch, machine: Machine, threads: int) -> It
                 width = ceil_div(samples, slices)
                 steps = max(batch.steps, 1)
                 band_steps = min(max(most_rows // width, 1), steps)
-                splits.append(Split(slices, width * band_steps, lanes, *teams))
+                span = band_steps * span_bands if has_spans else steps
+                span_steps = span if span < steps else 0
+                splits.append(Split(slices, width * band_steps, lanes, *teams, span_steps))
         yield list(dict.fromkeys(splits))
-        most_rows //= 4
+        most_rows, span_bands = most_rows // 4, max(span_bands // 4, 1)
 
 
 def _check_whole_sequences(plan: RecurrentPlan) -> None:
@@ -70,7 +80,7 @@ def plan_recurrence(net: Recurrence, request: RecurrentRequest) -> RecurrentPlan
     threads = min(request.threads, machine.cores, MOST_THREADS)
     limit = min(request.memory_limit or machine.memory_bytes // 2, machine.memory_bytes)
     choices: list[Choice] = []
-    for splits in _splits(net, batch, machine, threads):
+    for splits in _splits(net, batch, machine, threads, request.training):
         choices += [
             Choice(each, offsets(net, batch, each, isa, request.training), pricing.seconds(each))
             for each in splits
@@ -92,6 +102,7 @@ def plan_recurrence(net: Recurrence, request: RecurrentRequest) -> RecurrentPlan
     # One for each way of using threads. Among equals the first, and so the roomiest, wins.
     best: dict[tuple[int, ...], Choice] = {}
     for choice in sorted(fitting, key=lambda choice: choice.seconds):
-        best.setdefault(choice.split[2:], choice)
+        split = choice.split
+        best.setdefault((split.lanes, split.band_team, split.step_team), choice)
     chosen, *others = best.values()
     return RecurrentPlan(net, request, chosen, tuple(others), limit)

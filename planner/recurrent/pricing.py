@@ -76,6 +76,8 @@ class Pricing:
         meeting = self._meeting(split.step_team, step_rows * net.state_size)
         step += (1 + net.two_phases) * (meeting + costs.step / 2)
         first_step = self._product(step_rows, vectors, max(cold - warm, 0)) * (cold > warm)
+        spans = ceil_div(steps, split.span_steps or steps)
+        resuming = (spans - 1) * (first_step + costs.step + costs.barrier * (split.lanes > 1))
 
         # The input's gradient, and those of both matrices, are whole products that all share.
         products = net.directions * batch.rows * self.units * (2 * net.gates * depth + per_unit)
@@ -83,7 +85,7 @@ class Pricing:
         backward += 3 * net.directions * self._product(1, self.units * net.gates * depth, cold)
         return LayerSeconds(
             rounds * (bands * band + gathering),
-            rounds * (steps * step + first_step),
+            rounds * (steps * step + first_step + resuming),
             backward * self.training,
         )
 

@@ -1,6 +1,6 @@
 """What a call may hold: its results, and its entry in a layer's cache of prepared calls."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,15 @@ def release_memory() -> None:
     """Give back the spare workspaces and result buffers that are kept for the next call."""
     _memory.workspaces.clear()
     _memory.results.clear()
+
+
+def make_room(idle_bytes: int, result_bytes: Sequence[int], workspace_bytes: int) -> None:
+    """Before one part of a call: give back the spares that it will not use, beyond `idle_bytes`.
+
+    What the earlier parts freed stays resident on the shelves, though no plan counts it.
+    """
+    idle_bytes -= _memory.workspaces.trim(idle_bytes, [workspace_bytes] if workspace_bytes else [])
+    _memory.results.trim(idle_bytes, result_bytes)
 
 
 def remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:

@@ -1,4 +1,7 @@
-"""Matrix products on the recurrent engine's kernel. Callers have checked that the shapes agree."""
+"""Matrix products, in float32 on the recurrent engine's kernel. Ctrl-C stops any of them.
+
+Callers have checked that the shapes agree.
+"""
 
 import functools
 import math
@@ -15,13 +18,33 @@ from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
 from rowband.planner.recurrent.pricing import product_threads
 
+# NumPy sees no signal during an operation, so long ones are cut into pieces of a tenth of a second.
+_COPIED_ELEMENTS = 1 << 23
+_BLAS_TERMS = 1 << 31
+_LOOP_TERMS = 1 << 25  # for the types that NumPy multiplies in a plain loop
+
+
+def _halves(array: NDArray[Any], axis: int) -> list[NDArray[Any]]:
+    return np.array_split(array, 2, axis)
+
+
+def _copy(source: NDArray[Any], target: Floats) -> None:
+    if source.size <= _COPIED_ELEMENTS:
+        target[...] = source
+        return
+    axis = int(np.argmax(source.shape))
+    for pair in zip(_halves(source, axis), _halves(target, axis), strict=True):
+        _copy(*pair)
+
 
 def _plain(array: NDArray[Any], order: Any = "K") -> Floats:
     """Aligned float32, copied only if need be."""
     flags = array.flags
     if array.dtype is FLOAT32 and flags.aligned and (order == "K" or flags.c_contiguous):
         return array
-    return np.array(array, FLOAT32, order=order)
+    copy = np.empty_like(array, FLOAT32, order)
+    _copy(array, copy)
+    return copy
 
 
 @functools.lru_cache(256)
@@ -74,4 +97,30 @@ def matmul(a: NDArray[Any], b: NDArray[Any], threads: int | None = None) -> Floa
     if y.size:
         parts = min(_threads(count * a.shape[-2], *b.shape[-2:], threads), count)
         recurrence.multiply_stacks(a, _offsets(a, stacked), b, _offsets(b, stacked), y, parts)
+    return y
+
+
+def _multiply_in_pieces(a: NDArray[Any], b: NDArray[Any], y: NDArray[Any], terms: int) -> None:
+    """The three have one shape of stack. Only the result is cut, so each sum stays whole."""
+    if y.size * a.shape[-1] <= terms or y.size <= 1:
+        np.matmul(a, b, out=y)
+        return
+    stacked = [axis for axis in range(y.ndim - 2) if y.shape[axis] > 1]
+    axis = stacked[0] if stacked else y.ndim - 1 - (y.shape[-2] >= y.shape[-1])
+    lefts = [a, a] if axis == y.ndim - 1 else _halves(a, axis)
+    rights = [b, b] if axis == y.ndim - 2 else _halves(b, axis)
+    for left, right, half in zip(lefts, rights, _halves(y, axis), strict=True):
+        _multiply_in_pieces(left, right, half, terms)
+
+
+def numpy_matmul(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+    """NumPy's own, in any type, for matrices and their stacks."""
+    dtype = np.result_type(a, b)
+    terms = _BLAS_TERMS if dtype.char in "fd" else _LOOP_TERMS
+    if a.size * b.size <= terms:
+        return np.matmul(a, b)  # type: ignore[no-any-return]
+    stacked = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    y = np.empty((*stacked, a.shape[-2], b.shape[-1]), dtype)
+    a, b = (np.broadcast_to(each, (*stacked, *each.shape[-2:])) for each in (a, b))
+    _multiply_in_pieces(a, b, y, terms)
     return y

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import reference
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, assert_same_bits
-from scaffold import conv, noise, only_kernel, other_plans
+from scaffold import chain, conv, noise, only_kernel, other_plans
 
 import rowband as rb
 
@@ -131,6 +131,106 @@ def test_a_non_finite_pixel_reaches_only_the_outputs_that_see_it(
     with only_kernel(kernel, tile):
         y = rb.conv2d(x, weight, padding="same", dilation=dilation, activation=activation)
     np.testing.assert_allclose(y, reference.ACTIVATIONS[activation](expected), rtol=5e-5)
+
+
+MARKERS = [-3.4028235e38, 9.96921e36, 1e30, -1e20, -(2.0**31), -9999999, np.inf, np.nan]
+
+
+def assert_accurate_in_each_window(y, x, weight, bias=None, **options):
+    """Against float64. Only an output that sees a marker may err by a share of its magnitude."""
+    groups = options.get("groups", 1)
+
+    def seeing(inputs):
+        inputs = inputs.reshape(len(x), groups, -1, *x.shape[2:]).any(2)
+        counts = reference.conv2d(inputs, np.ones((groups, 1, *weight.shape[2:])), **options)
+        return np.repeat(counts > 0.5, len(weight) // groups, 1)
+
+    marked = ~(np.abs(x) < 1e6)
+    seen, lost, infinite = seeing(marked), seeing(np.isnan(x)), seeing(np.isinf(x))
+    clean = reference.conv2d(np.where(marked, 0, x), weight, bias, **options)
+    assert_close(y[~seen], clean[~seen], 5e-5, np.abs(clean).max())
+    assert np.isnan(y[lost]).all()
+    assert not np.isfinite(y[infinite]).any()
+    finite, x = seen & ~lost & ~infinite, np.where(np.isfinite(x), x, 0)
+    expected = reference.conv2d(x, weight, bias, **options)
+    assert_close(y[finite], expected[finite], 5e-5, max(np.abs(expected).max(), 1))
+
+
+@pytest.mark.parametrize(("kernel", "tile", "size"), WINOGRAD)
+@settings(max_examples=settings.default.max_examples // 4)
+@given(data=st.data())
+def test_markers_stay_in_their_windows_with_the_same_bits_in_any_schedule(kernel, tile, size, data):
+    shape, filters, options = data.draw(problems(kernel, size))
+    x, bias, rng = noise(*shape), noise(filters[0]), np.random.default_rng(shape)
+    weight = noise(*filters, seed=1) / np.prod(filters[1:]) / 4  # no sum overflows
+    first, second = (data.draw(st.sampled_from(MARKERS)) for _ in range(2))
+    x[..., rng.random(shape[2:]) < 0.01] = first
+    x[rng.random(shape) < 0.01 / shape[1]] = -second
+    x[..., :14, 30:50] = data.draw(st.sampled_from([first, second, 0]))
+    with only_kernel(kernel, tile):
+        layer = rb.Conv2d(weight, bias, **options)
+        y = layer(x)
+        assert_accurate_in_each_window(y, x, weight, bias, **options)
+        for plan in other_plans(layer, shape, 3, seed=x.size):
+            np.testing.assert_array_equal(layer(x, plan=plan), y)
+
+
+@pytest.mark.parametrize(("kernel", "tile", "size"), WINOGRAD)
+def test_a_marker_is_found_anywhere_in_a_tile_even_if_no_output_shows_it(kernel, tile, size):
+    x, weight = noise(64, 16, 12, 12), np.zeros((16, 16, size, size), np.float32)
+    weight[..., size // 2, size // 2] = np.eye(16)
+    for image in range(64):
+        x[image, image % 16, image // 8, image % 8] = 1e12
+    with only_kernel(kernel, tile):
+        assert_accurate_in_each_window(rb.conv2d(x, weight), x, weight)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        chain(32, 3, ends=16),
+        conv(16, 16, groups=16),
+        conv(16, 3, 7, stride=2),
+        rb.ConvTranspose2d(noise(16, 32, 6, 6) / 30, stride=2),
+        rb.AvgPool2d(5, 1),
+        rb.Upsample(3, mode="bilinear"),
+    ],
+)
+@pytest.mark.parametrize("marker", [-3.4e38, 1e20])
+def test_a_marker_reaches_no_further_than_a_nan(layer, marker):
+    x = noise(1, 16, 48, 48)
+    expected = layer(x)
+    x[..., 21, 22] = np.nan
+    apart = ~np.isnan(layer(x))
+    x[..., 21, 22] = marker
+    assert 0.9 < apart.mean() < 1
+    assert_close(layer(x)[apart], expected[apart])
+
+
+@pytest.mark.parametrize(("kernel", "tile", "size"), WINOGRAD)
+def test_data_that_is_huge_throughout_holds_no_marker(kernel, tile, size):
+    x, weight = noise(1, 16, 19, 23), noise(16, 16, size, size)
+    with only_kernel(kernel, tile):
+        layer = rb.Conv2d(weight, padding="same")
+        assert_same_bits(layer(x * 2**40), layer(x) * 2**40)
+
+
+def test_weights_that_are_not_finite_spoil_their_own_channels_only():
+    x, weight = np.abs(noise(1, 16, 12, 12)), noise(20, 16, 3, 3)
+    expected = reference.conv2d(x, weight)
+    weight[3, 0, 1, 1], weight[17, 5, 0, 2] = np.inf, np.nan
+    expected[0, 3], expected[0, 17] = np.inf, np.nan
+    with only_kernel("winograd", 4):
+        np.testing.assert_allclose(rb.conv2d(x, weight), expected, atol=1e-3)
+
+
+@pytest.mark.heavy
+def test_a_step_that_is_taken_in_turns_is_whole():
+    x, weight = np.rint(noise(1, 1, 60, 50000)), np.rint(noise(1, 1, 41, 41))
+    layer = rb.Conv2d(weight)
+    expected = np.rint(reference.conv2d(x, weight))
+    for plan in other_plans(layer, x.shape, 4):
+        np.testing.assert_array_equal(layer(x, plan=plan), expected)
 
 
 def test_a_nan_stays_in_its_group():

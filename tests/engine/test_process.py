@@ -168,6 +168,50 @@ def test_growth_stays_within_the_promise(net, limit):
     """)
 
 
+@linux
+@pytest.mark.resident
+@pytest.mark.parametrize("channels", [range(3, 9), range(8, 2, -1), [7, 1, 6, 2, 5, 3]])
+def test_what_the_parts_of_a_model_free_does_not_add_up(channels):
+    run_python(f"""
+        from drafting import Draft
+        draft, x = Draft(), noise(1, 2, 1000, 1000)
+        y, inputs = draft.input(x), 2
+        for outputs in {list(channels)}:
+            (y,) = draft.known("Conv", [y, noise(outputs, inputs, 1, 1)], [None])
+            (y,) = draft.known("Slice", [y, [-1], [-2000], [3], [-1]], [None])
+            (y,) = draft.known("Sign", [y], [None])
+            inputs = outputs
+        model = draft.load(y)
+        plan = model.plan(x.shape)
+        for _ in range(2):
+            grown = peak_growth(lambda: model(x))
+            assert grown <= 1.1 * plan.workspace_bytes + plan.output_bytes + (4 << 20), grown
+    """)
+
+
+@linux
+@pytest.mark.resident
+def test_making_room_keeps_only_the_spares_that_are_wanted_or_fit():
+    run_python("""
+        from rowband._allocation import make_room, new_result
+        from rowband.engine._memory import workspaces
+
+        def held_after(*room):
+            rb.release_memory()
+            before = resident_bytes()
+            np.frombuffer(workspaces.take(32 << 20), np.uint8).fill(1)
+            for size in (16 << 20, 8 << 20):
+                new_result((size // 4,), size).fill(1)
+            make_room(*room)
+            return round((resident_bytes() - before) / (8 << 20)) * 8
+
+        assert held_after(64 << 20, [], 0) == 56
+        assert held_after(0, [], 0) == 0
+        assert held_after(0, [16 << 20], 32 << 20) == 48
+        assert held_after(9 << 20, [], 1 << 20) == 8
+    """)
+
+
 def test_results_keep_their_values_while_memory_is_reused():
     layer = conv(3, 16)
     results = [layer(noise(3, 100, 100, seed=seed))[1:] for seed in range(8)]

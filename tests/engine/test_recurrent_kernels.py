@@ -1,6 +1,8 @@
 """Every cell and option against float64, under every way of splitting the work."""
 
 import contextlib
+import dataclasses
+import functools
 from unittest import mock
 
 import numpy as np
@@ -10,7 +12,9 @@ from hypothesis import strategies as st
 from recurrent_reference import Net, assert_close, batches, nets, parts
 from scaffold import noise
 
-from rowband._products import Dense, matmul
+import rowband as rb
+from rowband import _products
+from rowband._products import Dense, matmul, numpy_matmul
 from rowband.planner.recurrent import planning
 from rowband.planner.recurrent.memory import Split
 
@@ -61,6 +65,44 @@ def test_forward(net, batch, has_state):
     for split in splits(batch[1]):
         with only_split(split):
             np.testing.assert_equal(net.build()(x, state, lengths), (y, last))
+
+
+@given(nets(), batches(), st.booleans(), st.integers(1, 4))
+def test_a_stack_gives_the_same_bits_in_spans_of_any_length(net, batch, has_state, span):
+    way = "reverse" if net.way == "both" else net.way
+    net = dataclasses.replace(net, layers=net.layers + 1, way=way)
+    x, lengths = padded_input(net, *batch), batch[2]
+    state = net.state(batch[1]) if has_state else None
+    with only_split(Split(1, batch[1])):
+        expected = net.build()(x, state, lengths)
+    assert_close(expected[0], net.run(net.weights(), x, state, lengths)[0])
+    for split in splits(batch[1]):
+        with only_split(split._replace(span_steps=span)):
+            np.testing.assert_equal(net.build()(x, state, lengths), expected)
+
+
+def least_workspace(layer, shape):
+    with pytest.raises(rb.CapacityError) as refusal:
+        layer.plan(shape, memory_limit=1)
+    return refusal.value.smallest_limit_bytes
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru", "relu"])
+@pytest.mark.parametrize("way", ["forward", "reverse"])
+def test_the_workspace_of_a_one_way_stack_does_not_grow_with_the_sequence(cell, way):
+    layer = Net(cell, 8, 20, 3, way).build()
+    least = least_workspace(layer, (10**7, 3, 8))
+    assert least == least_workspace(layer, (10, 3, 8)) < 16 << 10
+    assert layer.plan((10**7, 3, 8)).workspace_bytes < 8 << 20
+    x, sizes = noise(5000, 3, 8), [3] * 1000 + [2] * 3000 + [1] * 1000
+    for call in (
+        functools.partial(layer, x, lengths=[4000, 1000, 5000]),
+        functools.partial(layer, x.reshape(-1, 8)[: sum(sizes)], batch_sizes=sizes),
+    ):
+        with only_split(Split(1, 3)):
+            whole = call(threads=1)
+        np.testing.assert_equal(call(), whole)
+        np.testing.assert_equal(call(memory_limit=least), whole)
 
 
 def check_gradients(net, steps, samples, lengths):
@@ -136,3 +178,23 @@ def test_matmul_broadcasts_and_takes_any_strides(shapes):
     a, b = (small_integers(*shape) for shape in shapes)
     for left, right in [(a, b), (a.T.copy().T, b.T.copy().T), (a[..., ::-1], b.astype(">f8"))]:
         np.testing.assert_array_equal(matmul(left, right), left.astype(float) @ right, strict=False)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(90, 1100, 5003), (1, 17000, 1900)])
+def test_products_that_are_taken_in_blocks_are_exact(rows, depth, columns):
+    a, b, bias = (small_integers(*shape) for shape in [(rows, depth), (depth, columns), [columns]])
+    np.testing.assert_array_equal(Dense(b, bias)(a, threads=1), a @ b + bias)
+    np.testing.assert_array_equal(matmul(a[None], np.asfortranarray(b)[None])[0], a @ b)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float64])
+@pytest.mark.parametrize(
+    "shapes", [((9, 5), (5, 14)), ((2, 1, 7, 30), (3, 30, 4)), ((0, 3), (3, 2))]
+)
+def test_copies_and_numpy_products_are_whole_when_cut_into_pieces(shapes, dtype, monkeypatch):
+    for name in ("_COPIED_ELEMENTS", "_BLAS_TERMS", "_LOOP_TERMS"):
+        monkeypatch.setattr(_products, name, 20)
+    a, b = (small_integers(*shape).astype(dtype) for shape in shapes)
+    np.testing.assert_array_equal(numpy_matmul(a, b), a @ b, strict=True)
+    np.testing.assert_array_equal(matmul(a, b), a @ b)

@@ -23,6 +23,7 @@ from rowband._onnx.arithmetic import (
 from rowband._onnx.movement import pad, reshape, sliced, squeeze, transpose, unsqueeze
 from rowband._onnx.registry import operator
 from rowband._onnx.values import Sizes, Value, integers, whole
+from rowband._products import numpy_matmul
 from rowband.machine.errors import GeometryError
 
 _Reduction = Callable[[Value, Sequence[int]], Value]
@@ -200,7 +201,7 @@ def _product(a: Value, b: Value) -> Value:
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
     if a.dtype != FLOAT32 or not a.size or not (a.data is None or b.data is None):
         pair = a, cast(b, a.dtype)
-        return whole("matmul", lambda *pair: np.matmul(*_contiguous(pair)), pair, shape, a.dtype)
+        return whole("matmul", lambda *pair: numpy_matmul(*_contiguous(pair)), pair, shape, a.dtype)
     scratch_bytes = a.size_bytes + 2 * b.size_bytes
     return Value("product", (a, cast(b, FLOAT32)), shape, FLOAT32, scratch_bytes=scratch_bytes)
 

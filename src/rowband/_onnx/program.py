@@ -2,13 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowband._allocation import new_result
+from rowband._allocation import make_room, new_result
 from rowband._network import Options
 from rowband._onnx.arithmetic import saturated
 from rowband._onnx.images import Door
@@ -30,6 +30,9 @@ Action: TypeAlias = Callable[[Slots], None]
 # Those that raise no floating-point warning, so that a call need not silence any.
 _QUIET = (*VIEWS, "copy", "concat", "pad", "take", "product", "recurrent")
 
+# So much spare memory may lie idle beyond the plan, within the slack of its promise.
+_IDLE_BYTES = 2 << 20
+
 
 def _whole_action(
     function: Callable[..., Any], reads: Sequence[int], write: int, name: str
@@ -45,6 +48,22 @@ def _whole_action(
             raise GeometryError(f"{printable(name)}: {error}") from error
 
     return action
+
+
+def _room_makers(plan: PartsPlan) -> Iterator[list[Action]]:
+    """For each part, what keeps the memory that earlier parts have freed within the plan."""
+
+    def making(*room: Any) -> Action:
+        return lambda _: make_room(*room)
+
+    allowed, shelved_bytes = plan.workspace_bytes + _IDLE_BYTES, 0
+    for part, own, held in zip(plan._parts.parts, plan._plans, plan._held, strict=True):
+        idle_bytes = allowed - held - own.workspace_bytes
+        in_engine = isinstance(part, Pipeline) or part.op in ("product", "recurrent")
+        results = [value.size_bytes for value in writes_of(part)] * in_engine
+        workspace_bytes = own.workspace_bytes * in_engine
+        yield [making(idle_bytes, results, workspace_bytes)] * (shelved_bytes > idle_bytes)
+        shelved_bytes += sum(results) + workspace_bytes
 
 
 def _releasing(spent: Sequence[int]) -> Action:
@@ -72,9 +91,11 @@ class Program:
                 self._spent[number].append(slot)
         self._quiet = all(isinstance(part, Pipeline) or part.op in _QUIET for part in parts.parts)
         self._actions = list(map(self._action, parts.parts, plan._plans))
-        pairs = zip(self._actions, self._spent, strict=True)
+        self._before = list(_room_makers(plan))
         self._flat = [
-            each for action, spent in pairs for each in (action, *[_releasing(spent)] * bool(spent))
+            each
+            for before, action, spent in zip(self._before, self._actions, self._spent, strict=True)
+            for each in (*before, action, *[_releasing(spent)] * bool(spent))
         ]
 
     def _action(self, part: Pipeline | Value, plan: Plan | WholePlan) -> Action:
@@ -143,9 +164,11 @@ class Program:
             if progress is not None and (now := finished + share * done // total) > reported:
                 progress(reported := now, whole)
 
-        for part, plan, action, spent, share in zip(
-            parts.parts, plans, self._actions, self._spent, shares, strict=True
+        for part, plan, before, action, spent, share in zip(
+            parts.parts, plans, self._before, self._actions, self._spent, shares, strict=True
         ):
+            for prepare in before:
+                prepare(slots)
             if isinstance(part, Pipeline) and isinstance(plan, Plan):
                 self._watched(part, plan, slots, progress and report)
             else:
