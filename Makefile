@@ -9,7 +9,9 @@ export CCACHE_NOHASHDIR := 1
 # The tests start hundreds of interpreters. Each module is compiled once, when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile
-COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*/*.pxd)
+TYPED := $(wildcard planner/*.pxd planner/*/*.pxd)
+COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*/*.pxd) \
+	$(TYPED) $(TYPED:.pxd=.py)
 
 # Installs the packages of one extra of pyproject.toml, without building rowband again.
 EXTRA = $(BIN)/python -c "import tomllib; \
@@ -73,6 +75,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
+	$(BIN)/python benches/sizes.py
 	$(BIN)/python benches/large_images.py
 	$(BIN)/python benches/no_data.py
 	$(BIN)/python benches/cluster.py
@@ -80,7 +83,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/imports.py
 
 clean:
-	rm -rf .venv build dist out *.egg-info engine/*.so
+	rm -rf .venv build dist out *.egg-info engine/*.so planner/*.so planner/*/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,4 +1,5 @@
-"""Build the Cython modules: the runtime once, the kernels once per instruction set."""
+"""Build the Cython modules: the runtime once, the kernels once per instruction set, and each
+module of the planner that has a .pxd file beside it."""
 
 import os
 import platform
@@ -6,11 +7,13 @@ import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
+from Cython.Compiler.Options import get_directive_defaults
 from setuptools import Extension, setup
 
 STAGING = Path("build/pxd")
 KERNEL_MODULES = ["_kernels", "_recurrence"]
 RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program"]
+LIMITED_API = [("Py_LIMITED_API", "0x030B0000")]
 
 # A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
 # because the kernels spell out each fused multiply-add: no bit depends on the optimiser.
@@ -31,15 +34,19 @@ def stage(source: Path, target: Path) -> str:
     return str(target)
 
 
-def extensions() -> list[Extension]:
-    # Cython ignores package_dir, so it is shown the declarations under their import names.
-    declarations = sorted(Path("engine").rglob("*.pxd"))
+def stage_declarations(top: str) -> list[Path]:
+    """Cython ignores package_dir, so it is shown the declarations under their import names."""
+    declarations = sorted(Path(top).rglob("*.pxd"))
     for path in declarations:
         stage(path, STAGING / "rowband" / path)
         (STAGING / "rowband" / path.parent / "__init__.py").touch()
     (STAGING / "rowband/__init__.py").touch()
+    return declarations
 
-    changed = max(path.stat().st_mtime for path in STAGING.rglob("*.pxd"))
+
+def engine_extensions() -> list[Extension]:
+    declarations = stage_declarations("engine")
+    changed = max((STAGING / "rowband" / path).stat().st_mtime for path in declarations)
 
     def extension(name: str, source: str, flags: list[str]) -> Extension:
         staged = stage(Path("engine", source), STAGING / "rowband/engine" / f"{name}.pyx")
@@ -51,7 +58,7 @@ def extensions() -> list[Extension]:
             [staged],
             include_dirs=["engine"],
             depends=["engine/simd.h", *map(str, declarations)],
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            define_macros=LIMITED_API,
             py_limited_api=True,
             extra_compile_args=[*FLAGS, *flags, "-pthread"],
             extra_link_args=["-pthread"],
@@ -72,13 +79,36 @@ def extensions() -> list[Extension]:
     ]
 
 
+def planner_extensions() -> list[Extension]:
+    """Their source is plain Python. The .pxd files give it C types, for speed alone."""
+    sources = [path.with_suffix(".py") for path in stage_declarations("planner")]
+    return [
+        Extension(
+            ".".join(("rowband", *source.with_suffix("").parts)),
+            [stage(source, STAGING / "rowband" / source)],
+            define_macros=LIMITED_API,
+            py_limited_api=True,
+            extra_compile_args=["-O2", "-g0", "-ffp-contract=off"],
+        )
+        for source in sources
+    ]
+
+
+def translated(extensions: list[Extension], **directives: bool) -> list[Extension]:
+    # cythonize takes only the directives that have a default.
+    get_directive_defaults().setdefault("no_gc", False)
+    return cythonize(
+        extensions,
+        include_path=[str(STAGING)],
+        compiler_directives={"language_level": 3, **directives},
+    )
+
+
 def packages() -> list[str]:
     """src/rowband links to the top-level folders for the type checker; the build needs no link."""
     linked = ["engine", "planner", "machine"]
-    folders = [
-        path for path in Path("src/rowband").glob("*/__init__.py") if path.parent.name not in linked
-    ]
-    folders += [path for top in linked for path in Path(top).rglob("__init__.py")]
+    own = [path for path in Path("src/rowband").iterdir() if path.name not in linked]
+    folders = [path for top in (*own, *map(Path, linked)) for path in top.rglob("__init__.py")]
     names = (".".join(path.parent.parts).removeprefix("src.rowband.") for path in folders)
     return ["rowband", *sorted(f"rowband.{name}" for name in names)]
 
@@ -93,16 +123,17 @@ setup(
     },
     package_data={"rowband": ["py.typed"], "rowband.engine": ["*.pyi"]},
     include_package_data=False,
-    ext_modules=cythonize(
-        extensions(),
-        include_path=[str(STAGING)],
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": False,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
+    ext_modules=[
+        *translated(engine_extensions(), boundscheck=False, cdivision=True, auto_pickle=False),
+        *translated(
+            planner_extensions(),
+            annotation_typing=False,
+            infer_types=True,
+            overflowcheck=True,
+            auto_pickle=True,
+            no_gc=True,  # their objects form no cycles
+        ),
+    ],
     options={
         "bdist_wheel": {"py_limited_api": "cp311"},
         "build_ext": {"parallel": os.cpu_count() or 1},

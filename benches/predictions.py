@@ -4,18 +4,23 @@ import argparse
 import statistics
 import time
 from functools import partial
+from typing import Any
 
 from engines import rowband_model
 from measuring import best_seconds, milliseconds, print_heading, print_row, verdict
 from workloads import GROUPS, Case
 
 import rowband as rb
-from rowband._requests import make_request
 from rowband.engine._executor import run_whole
-from rowband.planner.planning import candidate_plans
+from rowband.planner.schedule.schedules import rival_schedules
 
 CASES = GROUPS["layers"] | GROUPS["pipelines"]
 FINALISTS = 4
+
+
+def program(model: rb.Model, shape: tuple[int, ...], schedule: Any) -> Any:
+    sized, _ = model._session.sized(shape, False)
+    return model._session.program(sized.partition.pipeline, schedule, sized)
 
 
 def accuracy(costs: rb.Costs, threads: int) -> None:
@@ -25,8 +30,8 @@ def accuracy(costs: rb.Costs, threads: int) -> None:
         model, x = rowband_model(case), case.input()
         for prices in (rb.Costs(), costs):
             plan = model.plan(case.shape, threads, costs=prices)
-            program, y = model._network.program(plan), model(x, plan=plan)
-            calls.append(partial(run_whole, program, (x,), (y,)))
+            own, y = program(model, case.shape, plan._parts[0]), model(x, plan=plan)
+            calls.append(partial(run_whole, own, (x,), (y,)))
             predicted.append(plan.predicted_seconds)
     measured = best_seconds(calls, 5, 0.02)
     ratios = [guess / seconds for guess, seconds in zip(predicted, measured, strict=True)]
@@ -41,11 +46,9 @@ def accuracy(costs: rb.Costs, threads: int) -> None:
 def regret(case: Case, costs: rb.Costs, threads: int) -> tuple[int, float, float]:
     """Time every candidate once, then the fastest few against the chosen one with care."""
     model, x = rowband_model(case), case.input()
-    network, y = model._network, model(x)
-    candidates = candidate_plans(
-        network.graph, make_request({"input": case.shape}, threads, costs=costs)
-    )
-    runs = [partial(run_whole, network.program(each.make()), (x,), (y,)) for each in candidates]
+    (chosen,), y = model.plan(case.shape, threads, costs=costs)._parts, model(x)
+    programs = (program(model, case.shape, each) for each in (chosen, *rival_schedules(chosen)))
+    runs = [partial(run_whole, each, (x,), (y,)) for each in programs]
     first = best_seconds(runs, 1, 0.003)
     fastest = sorted(range(1, len(runs)), key=first.__getitem__)[:FINALISTS]
     final = best_seconds([runs[0], *(runs[i] for i in fastest)], 7, 0.02)

@@ -1,7 +1,7 @@
 """Runs a program: rectangles of a stage, in pieces, band by band, step by step.
 
 Only the calling thread ever takes the GIL: between steps and between the turns of a long one, for
-signals, progress and NumPy activations. A stage with a NumPy activation has one lane, which that
+signals, progress and NumPy activations. A stage with a NumPy activation has one team, which that
 thread drives.
 """
 cimport cython
@@ -12,7 +12,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from rowband.engine cimport bands
-from rowband.engine._memory cimport Block, Shelf
+from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport nanoseconds, run_parts
 from rowband.engine._program cimport Program
 from rowband.engine.arrays cimport acquire
@@ -50,7 +50,7 @@ cdef struct Work:
     void* run
 
 
-cdef struct Lane:
+cdef struct Team:
     Work* work
     char* memory
     View* views
@@ -71,11 +71,11 @@ cdef void pause(void* context) noexcept nogil:
 
 
 cdef void compute_part(void* context, i64 part, bint on_caller) noexcept nogil:
-    cdef const Lane* lane = <const Lane*>context
-    cdef const Stage* stage = lane.work.stage
-    cdef Job job = lane.job
+    cdef const Team* team = <const Team*>context
+    cdef const Stage* stage = team.work.stage
+    cdef Job job = team.job
     cdef i64 rows = job.bottom - job.top, turn
-    job.scratch = lane.memory + stage.scratch_offset + part * stage.scratch_bytes
+    job.scratch = team.memory + stage.scratch_offset + part * stage.scratch_bytes
     if not job.step.is_store and not job.out.in_place:
         bands.zero_margins(
             job.step, job.out,
@@ -83,21 +83,21 @@ cdef void compute_part(void* context, i64 part, bint on_caller) noexcept nogil:
         )
     if job.left >= job.right:
         return
-    job.parts *= lane.turns
-    for turn in range(lane.turns):
+    job.parts *= team.turns
+    for turn in range(team.turns):
         if turn:
-            if on_caller and lane.on_caller:
-                pause(lane.work)
-            if atomic_get(&lane.work.stopped):
+            if on_caller and team.on_caller:
+                pause(team.work)
+            if atomic_get(&team.work.stopped):
                 return
-        job.part = part * lane.turns + turn
+        job.part = part * team.turns + turn
         job.step.kernel(&job)
 
 
-cdef void pause_lane(void* context) noexcept nogil:
-    cdef const Lane* lane = <const Lane*>context
-    if lane.on_caller:
-        pause(lane.work)
+cdef void pause_team(void* context) noexcept nogil:
+    cdef const Team* team = <const Team*>context
+    if team.on_caller:
+        pause(team.work)
 
 
 cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
@@ -112,31 +112,31 @@ cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
     return 1 + <i64>(terms / TURN_TERMS / job.parts)
 
 
-cdef inline const Array* home_of(const Work* work, const Step* step) noexcept nogil:
-    return &work.arrays[step.home] if step.home >= 0 else NULL
+cdef inline const Array* backing_of(const Work* work, const Step* step) noexcept nogil:
+    return &work.arrays[step.backing] if step.backing >= 0 else NULL
 
 
-cdef void advance(Lane* lane, i64 index) noexcept nogil:
+cdef void advance(Team* team, i64 index) noexcept nogil:
     """Bring one step to its goal."""
-    cdef Work* work = lane.work
+    cdef Work* work = team.work
     cdef const Step* step = &work.stage.steps[index]
-    cdef View* view = &lane.views[index]
-    cdef Job* job = &lane.job
+    cdef View* view = &team.views[index]
+    cdef Job* job = &team.job
     job.step = step
-    job.out = &lane.views[step.inputs[0].step] if step.is_store else view
+    job.out = &team.views[step.inputs[0].step] if step.is_store else view
     job.array = &work.arrays[step.array] if step.array >= 0 else NULL
     job.top, job.bottom = view.done, view.goal
     job.left, job.right = view.span[X].start, view.span[X].end
     if not step.is_store and not bands.place_rows(
-        step, view, lane.memory, home_of(work, step), job.image
+        step, view, team.memory, backing_of(work, step), job.image
     ):
         atomic_swap(&work.stopped, BY_BOUNDS)
         return
     view.done = view.goal
     if job.out.in_place and (step.is_store or step.is_load):
         return
-    lane.turns = count_turns(job, work.lanes)
-    run_parts(compute_part, pause_lane, lane, job.parts)
+    team.turns = count_turns(job, work.lanes)
+    run_parts(compute_part, pause_team, team, job.parts)
     if atomic_get(&work.stopped):
         return
     if step.activation.kind == NUMPY_FUNCTION and job.left < job.right:
@@ -146,22 +146,22 @@ cdef void advance(Lane* lane, i64 index) noexcept nogil:
         set_mode(KERNEL_MODE)
 
 
-cdef void compute_piece(Lane* lane, const i64* start, const i64* end) noexcept nogil:
-    cdef Work* work = lane.work
+cdef void compute_piece(Team* team, const i64* start, const i64* end) noexcept nogil:
+    cdef Work* work = team.work
     cdef const Stage* stage = work.stage
-    cdef View* views = lane.views
+    cdef View* views = team.views
     cdef const Array* array
     cdef i64 rows = stage.band_rows, index, reached = start[Y], band_end = end[Y]
     for index in range(stage.step_count):
-        array = home_of(work, &stage.steps[index])
+        array = backing_of(work, &stage.steps[index])
         views[index].in_place = (
             array != NULL and bands.fits_in_place(&stage.steps[index], array, work.lanes)
         )
     bands.find_spans(stage, views, Y, start[Y], end[Y])
     bands.find_spans(stage, views, X, start[X], end[X])
     for index in range(stage.step_count):
-        array = home_of(work, &stage.steps[index])
-        if not bands.open_view(stage, &stage.steps[index], &views[index], lane.memory, array):
+        array = backing_of(work, &stage.steps[index])
+        if not bands.open_view(stage, &stage.steps[index], &views[index], team.memory, array):
             atomic_swap(&work.stopped, BY_BOUNDS)
     if rows:
         # Early steps lead the stores, so the first bands lie above the piece.
@@ -174,8 +174,8 @@ cdef void compute_piece(Lane* lane, const i64* start, const i64* end) noexcept n
             if atomic_get(&work.stopped):
                 return
             if views[index].goal > views[index].done:
-                advance(lane, index)
-                if lane.on_caller:
+                advance(team, index)
+                if team.on_caller:
                     pause(work)
         for index in range(stage.step_count):
             bands.drop_rows(&views[index])
@@ -185,7 +185,7 @@ cdef void compute_piece(Lane* lane, const i64* start, const i64* end) noexcept n
         band_end += rows
 
 
-cdef void drive_lane(void* context, i64 number, bint on_caller) noexcept nogil:
+cdef void drive_team(void* context, i64 number, bint on_caller) noexcept nogil:
     """Take pieces until none is left. Pieces are the cells of a lattice, clipped to the work."""
     cdef Work* work = <Work*>context
     cdef const Stage* stage = work.stage
@@ -196,11 +196,11 @@ cdef void drive_lane(void* context, i64 number, bint on_caller) noexcept nogil:
     cdef i64 piece, cell
     cdef int axis
     cdef bint zeroed = False
-    cdef Lane lane
-    lane.work, lane.on_caller = work, on_caller
-    lane.memory = work.workspace + stage.offset + number * stage.lane_bytes
-    lane.views = <View*>lane.memory
-    lane.job.steps, lane.job.views, lane.job.parts = stage.steps, lane.views, stage.team
+    cdef Team team
+    team.work, team.on_caller = work, on_caller
+    team.memory = work.workspace + stage.offset + number * stage.team_bytes
+    team.views = <View*>team.memory
+    team.job.steps, team.job.views, team.job.parts = stage.steps, team.views, stage.team_size
     for axis in range(2):
         first[axis] = work.start[axis] // stage.piece[axis]
         count[axis] = ceil_div(work.end[axis], stage.piece[axis]) - first[axis]
@@ -209,15 +209,15 @@ cdef void drive_lane(void* context, i64 number, bint on_caller) noexcept nogil:
         if piece >= work.images * count[Y] * count[X]:
             return
         if not zeroed:
-            memset(lane.memory + stage.zeros_offset, 0, stage.zeros_bytes)
+            memset(team.memory + stage.zeros_offset, 0, stage.zeros_bytes)
             zeroed = True
         for axis in range(X, Y - 1, -1):
             cell = first[axis] + piece % count[axis]
             piece //= count[axis]
             start[axis] = max(cell * stage.piece[axis], work.start[axis])
             end[axis] = min((cell + 1) * stage.piece[axis], work.end[axis])
-        lane.job.image = work.first_image + piece
-        compute_piece(&lane, start, end)
+        team.job.image = work.first_image + piece
+        compute_piece(&team, start, end)
 
 
 @cython.final
@@ -238,7 +238,7 @@ cdef class Run:
         if self.buffers == NULL:
             raise MemoryError
         self.arrays = <Array*>(self.buffers + arguments)
-        self.workspace = (<Shelf>workspaces).take(program.workspace_bytes)
+        self.workspace = (<BlockCache>workspaces).take(program.workspace_bytes)
         for i in range(program.stored_count):
             self.arrays[arguments + i] = program.stored[i].array
             self.arrays[arguments + i].data = self.workspace.data + program.stored[i].offset
@@ -290,7 +290,7 @@ cdef class Run:
         with nogil:
             work.caller_mode = get_mode()
             set_mode(KERNEL_MODE)
-            run_parts(drive_lane, pause, work, work.stage.lanes)
+            run_parts(drive_team, pause, work, work.stage.teams)
             set_mode(work.caller_mode)
         if work.stopped == BY_BOUNDS:
             raise SystemError("a band exceeds the buffer that was planned for it")

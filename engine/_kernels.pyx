@@ -30,7 +30,7 @@ addresses = {
     "bilinear": <size_t>&sampling.upsample_bilinear,
     "nearest": <size_t>&rearrange.upsample_nearest,
     "shuffle": <size_t>&rearrange.shuffle_pixels,
-    "weave": <size_t>&rearrange.weave_phases,
+    "interleave": <size_t>&rearrange.interleave_phases,
     "pad": <size_t>&rearrange.pad_band,
     "concat": <size_t>&rearrange.concatenate,
     "select": <size_t>&rearrange.select_channels,

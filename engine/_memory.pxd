@@ -1,14 +1,14 @@
-cdef class Shelf
+cdef class BlockCache
 
 
 cdef class Block:
     cdef char* data
     cdef readonly Py_ssize_t size
     cdef Py_ssize_t capacity
-    cdef Shelf shelf
+    cdef BlockCache cache
 
 
-cdef class Shelf:
+cdef class BlockCache:
     cdef char* spares[4]
     cdef Py_ssize_t capacities[4]
     cdef Py_ssize_t count, most_bytes

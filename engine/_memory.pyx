@@ -1,5 +1,5 @@
 """Aligned memory that is used again, since the first touch of a fresh page costs as much as a
-light kernel's work on it. The GIL guards the shelves."""
+light kernel's work on it. The GIL guards the caches."""
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from libc.stdlib cimport free
@@ -61,7 +61,7 @@ cdef void release(char* data, Py_ssize_t capacity) noexcept:
 
 @cython.no_gc
 cdef class Block:
-    """Bytes with the buffer protocol, which go back to their shelf with the last reference."""
+    """Bytes with the buffer protocol, which go back to their cache with the last reference."""
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.size, 0, flags)
@@ -72,14 +72,14 @@ cdef class Block:
 
     def __dealloc__(self):
         if self.data != NULL:
-            self.shelf.put(self.data, self.capacity)
+            self.cache.put(self.data, self.capacity)
 
 
-cdef class Shelf:
+cdef class BlockCache:
     """Keeps up to four spare blocks and `most_bytes`, dropping the oldest first.
 
-    A `snug` shelf is for blocks that may live long, so it wastes little: it gives out no spare
-    much larger than was asked for, and does not round up to a huge page. Any other shelf empties
+    A `snug` cache is for blocks that may live long, so it wastes little: it gives out no spare
+    much larger than was asked for, and does not round up to a huge page. Any other cache empties
     itself when no spare is large enough, so it holds about what its largest request needed.
     """
 
@@ -105,7 +105,7 @@ cdef class Shelf:
 
     cpdef Block take(self, Py_ssize_t size):
         cdef Block block = Block.__new__(Block)
-        block.shelf, block.size, block.capacity = self, size, self.capacity_for(size)
+        block.cache, block.size, block.capacity = self, size, self.capacity_for(size)
         cdef Py_ssize_t index = self.find(block.capacity)
         if index >= 0:
             block.capacity = self.capacities[index]
@@ -167,6 +167,6 @@ cdef class Shelf:
             release(self.spares[self.count], self.capacities[self.count])
 
 
-workspaces = Shelf(128 << 20, snug=False)
-results = Shelf(64 << 20, snug=True)
-weights = Shelf(0, snug=True)
+workspaces = BlockCache(128 << 20, snug=False)
+results = BlockCache(64 << 20, snug=True)
+weights = BlockCache(0, snug=True)

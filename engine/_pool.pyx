@@ -50,22 +50,22 @@ cdef enum:
     NAP_NANOSECONDS = 100_000
 
 
-cdef struct Seat:
+cdef struct Worker:
     i64 calls, sleeping
-    i64 unclaimed  # the part with this seat's number
+    i64 unclaimed  # the part with this worker's number
     pthread_mutex_t mutex
     pthread_cond_t wake
     char apart[128]
 
 
 cdef struct Pool:
-    i64 busy, threads, parts, seats_in_use, callers_core
+    i64 busy, threads, parts, workers_in_use, callers_core
     Task task
     void* context
     char apart[128]
     i64 unfinished
     char also_apart[128]
-    Seat seats[MOST_THREADS]
+    Worker workers[MOST_THREADS]
 
 
 cdef Pool pool
@@ -77,16 +77,16 @@ cdef i64 nanoseconds() noexcept nogil:
     return <i64>now.tv_sec * 1_000_000_000 + now.tv_nsec
 
 
-cdef void take_parts(i64 seat) noexcept nogil:
+cdef void take_parts(i64 worker) noexcept nogil:
     # The task is read only once a part is claimed: until then it may be the next call's.
     cdef i64 parts = atomic_get(&pool.parts), turn
     cdef i64* unclaimed
-    if seat >= atomic_get(&pool.seats_in_use):
+    if worker >= atomic_get(&pool.workers_in_use):
         return
     for turn in range(parts):
-        unclaimed = &pool.seats[(seat + turn) % parts].unclaimed
+        unclaimed = &pool.workers[(worker + turn) % parts].unclaimed
         if atomic_get(unclaimed) and atomic_swap(unclaimed, 0):
-            pool.task(pool.context, (seat + turn) % parts, seat == 0)
+            pool.task(pool.context, (worker + turn) % parts, worker == 0)
             atomic_add(&pool.unfinished, -1)
 
 
@@ -97,48 +97,48 @@ cdef inline void spin(i64 waited) noexcept nogil:
         sched_yield()
 
 
-cdef void await_call(Seat* seat, i64 seen) noexcept nogil:
+cdef void await_call(Worker* worker, i64 seen) noexcept nogil:
     cdef i64 started = nanoseconds(), active = started, now
-    while atomic_get(&seat.calls) == seen:
+    while atomic_get(&worker.calls) == seen:
         now = nanoseconds()
         if now - started > PAUSE_NANOSECONDS and atomic_get(&pool.busy):
             active = now
         if now - active < IDLE_NANOSECONDS and now - started < BUSY_NANOSECONDS:
             spin(now - started)
             continue
-        pthread_mutex_lock(&seat.mutex)
-        atomic_swap(&seat.sleeping, 1)
-        while atomic_get(&seat.calls) == seen:
-            pthread_cond_wait(&seat.wake, &seat.mutex)
-        atomic_swap(&seat.sleeping, 0)
-        pthread_mutex_unlock(&seat.mutex)
+        pthread_mutex_lock(&worker.mutex)
+        atomic_swap(&worker.sleeping, 1)
+        while atomic_get(&worker.calls) == seen:
+            pthread_cond_wait(&worker.wake, &worker.mutex)
+        atomic_swap(&worker.sleeping, 0)
+        pthread_mutex_unlock(&worker.mutex)
 
 
 cdef void* work(void* number) noexcept nogil:
-    cdef Seat* seat = &pool.seats[<size_t>number]
+    cdef Worker* worker = &pool.workers[<size_t>number]
     cdef i64 seen
     cdef int core
     set_mode(KERNEL_MODE)
     while True:
-        seen = atomic_get(&seat.calls)
+        seen = atomic_get(&worker.calls)
         core = current_core()
         if core == atomic_get(&pool.callers_core):
             leave_core(core)
         take_parts(<size_t>number)
-        await_call(seat, seen)
+        await_call(worker, seen)
 
 
 cdef void start_threads(i64 wanted) noexcept nogil:
     """As many as the system allows. They block signals, which are the interpreter's to handle."""
     cdef sigset_t everything, before
     cdef pthread_t thread
-    cdef Seat* seat
+    cdef Worker* worker
     sigfillset(&everything)
     pthread_sigmask(SIG_SETMASK, &everything, &before)
     while pool.threads < wanted:
-        seat = &pool.seats[pool.threads + 1]
-        pthread_mutex_init(&seat.mutex, NULL)
-        pthread_cond_init(&seat.wake, NULL)
+        worker = &pool.workers[pool.threads + 1]
+        pthread_mutex_init(&worker.mutex, NULL)
+        pthread_cond_init(&worker.wake, NULL)
         if pthread_create(&thread, NULL, work, <void*><size_t>(pool.threads + 1)) != 0:
             break
         pthread_detach(thread)
@@ -146,12 +146,12 @@ cdef void start_threads(i64 wanted) noexcept nogil:
     pthread_sigmask(SIG_SETMASK, &before, NULL)
 
 
-cdef void call(Seat* seat) noexcept nogil:
-    atomic_add(&seat.calls, 1)
-    if atomic_get(&seat.sleeping):
-        pthread_mutex_lock(&seat.mutex)
-        pthread_mutex_unlock(&seat.mutex)
-        pthread_cond_signal(&seat.wake)
+cdef void call(Worker* worker) noexcept nogil:
+    atomic_add(&worker.calls, 1)
+    if atomic_get(&worker.sleeping):
+        pthread_mutex_lock(&worker.mutex)
+        pthread_mutex_unlock(&worker.mutex)
+        pthread_cond_signal(&worker.wake)
 
 
 cdef void await_parts(Waiting waiting, void* context) noexcept nogil:
@@ -170,23 +170,23 @@ cdef void await_parts(Waiting waiting, void* context) noexcept nogil:
 
 cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexcept nogil:
     """Run every part once. While the caller waits long for others, it calls `waiting`."""
-    cdef i64 part, seats = min(parts, atomic_get(&limit) or parts)
-    if seats == 1 or parts > MOST_THREADS or atomic_swap(&pool.busy, 1):
+    cdef i64 part, workers = min(parts, atomic_get(&limit) or parts)
+    if workers == 1 or parts > MOST_THREADS or atomic_swap(&pool.busy, 1):
         for part in range(parts):
             task(context, part, True)
         return
     atomic_swap(&pool.callers_core, current_core())
-    if pool.threads < seats - 1:
-        start_threads(seats - 1)
+    if pool.threads < workers - 1:
+        start_threads(workers - 1)
     pool.task, pool.context = task, context
     atomic_swap(&pool.parts, parts)
-    if pool.seats_in_use != seats:
-        atomic_swap(&pool.seats_in_use, seats)
+    if pool.workers_in_use != workers:
+        atomic_swap(&pool.workers_in_use, workers)
     atomic_swap(&pool.unfinished, parts)
     for part in range(1, parts):
-        atomic_swap(&pool.seats[part].unclaimed, 1)
-    for part in range(1, min(seats, pool.threads + 1)):
-        call(&pool.seats[part])
+        atomic_swap(&pool.workers[part].unclaimed, 1)
+    for part in range(1, min(workers, pool.threads + 1)):
+        call(&pool.workers[part])
     task(context, 0, True)
     atomic_add(&pool.unfinished, -1)
     take_parts(0)

@@ -5,7 +5,7 @@ from libc.stdlib cimport calloc, free
 from rowband.engine cimport structs as s
 from rowband.engine.structs cimport Activation, Operand, Step, View, X, Y
 
-from rowband.planner.buffers import STEP_STATE_BYTES
+from rowband.planner.schedule.buffers import STEP_STATE_BYTES
 
 ACTIVATIONS = {
     "clip": s.CLIP, "leaky_relu": s.LEAKY_RELU, "prelu": s.PRELU, "sigmoid": s.SIGMOID,
@@ -51,98 +51,130 @@ cdef void lower_activation(Program program, Step* step, planned, attached) excep
     a.slope, a.offset = planned.slope, planned.offset
     a.slopes = attach(program, attached.slopes)
     a.function = <float (*)(float) noexcept nogil>attach(program, attached.c_function)
-    program.functions[<size_t>step] = attached.function
+    if a.kind == s.NUMPY_FUNCTION:
+        program.functions[<size_t>step] = attached.function
 
 
-cdef void lower_geometry(Step* step, planned, share, int axis) except *:
+cdef void lower_geometry(Step* step, footprint, track, int axis) except *:
+    cdef s.Axis* along = &step.axis[axis]
+    cdef s.Window* window = &step.window[axis]
+    cdef s.Reach* reach
     cdef i64 i
-    window, grid = planned.windows[axis], planned.grids[axis]
-    step.axis[axis].extent = planned.shape[1 + axis]
-    step.axis[axis].period, step.axis[axis].phase = grid.period, grid.phase
-    step.axis[axis].share_num, step.axis[axis].share_den = share.numerator, share.denominator
-    step.window[axis] = window._asdict()
-    for i in range(step.input_count):
-        step.inputs[i].reach[axis] = planned.inputs[i].reaches[axis]._asdict()
+    along.extent, along.period, along.phase = track.extent, track.period, track.phase
+    along.share_num, along.share_den = track.num, track.den
+    window.size, window.stride = footprint.size, footprint.stride
+    window.dilation = footprint.dilation
+    window.before, window.after = footprint.before, footprint.after
+    for i, link in enumerate(<list>footprint.links):
+        reach = &step.inputs[i].reach[axis]
+        reach.num, reach.den, reach.low, reach.high = link.num, link.den, link.low, link.high
 
 
-cdef void lower_step(Program program, Step* step, scheduled, attached, kernels) except *:
+cdef void lower_buffer(s.Buffer* buffer, planned) except *:
+    buffer.pixel_stride, buffer.channel_stride = planned.pixel_stride, planned.channel_stride
+    buffer.row_stride, buffer.columns = planned.row_stride, planned.columns
+    buffer.band_offset, buffer.band_rows = planned.band_offset, planned.band_rows
+    buffer.ring_offset, buffer.ring_rows = planned.ring_offset, planned.ring_rows
+    buffer.table_offset = planned.table_offset
+
+
+cdef void lower_step(Program program, Step* step, planned, attached, dict addresses) except *:
     cdef i64 i
-    planned = scheduled.step
-    step.kernel = <Kernel><size_t>kernels.addresses[planned.kernel]
-    step.inputs = <Operand*>zeroed(len(planned.inputs), sizeof(Operand))
-    step.input_count = len(planned.inputs)
+    cdef list sources = planned.sources
+    method, spec = planned.method, planned.spec
+    step.kernel = <Kernel><size_t>addresses[method.name]
+    step.inputs = <Operand*>zeroed(len(sources), sizeof(Operand))
+    step.input_count = len(sources)
     for i in range(step.input_count):
-        step.inputs[i].step = planned.inputs[i].source
-    lower_geometry(step, planned, scheduled.shares[Y], Y)
-    lower_geometry(step, planned, scheduled.shares[X], X)
-    step.channels, step.input_channels = planned.shape.channels, planned.input_channels
-    step.groups = planned.groups
-    step.buffer = scheduled.buffer._asdict()
-    step.planar = planned.layout == "planar"
-    step.is_load, step.is_store = planned.kernel == "load", planned.kernel == "store"
-    step.by_channels, step.has_residual = scheduled.by_channels, planned.has_residual
-    step.mode, step.fill = MODES[planned.mode], planned.fill
-    step.array, step.home = scheduled.array, scheduled.home
-    step.tile, step.panel_channels = planned.method.tile, planned.method.panel_channels
-    step.block_sites, step.block_terms = scheduled.block_sites, planned.method.block_terms
-    step.fold = planned.method.fold
+        step.inputs[i].step = sources[i]
+    step.channels, step.input_channels = planned.channels, spec.input_channels
+    step.groups, step.has_residual = spec.groups, spec.has_residual
+    step.planar, step.is_load, step.is_store = method.planar, method.is_load, method.is_store
+    step.mode, step.fill = MODES[spec.mode], planned.fill
+    step.tile, step.panel_channels = method.tile, method.panel_channels
+    step.block_terms, step.fold = method.block_terms, method.fold
     step.weights = attach(program, attached.weights)
     step.raw_weights = attach(program, attached.raw_weights)
     step.bias = attach(program, attached.bias)
-    lower_activation(program, step, planned.activation, attached)
+    lower_activation(program, step, spec.activation, attached)
 
 
-cdef void lower_stage(Program program, Stage* stage, planned, attachments, kernels) except *:
-    cdef i64 i
-    stage.steps = <Step*>zeroed(len(planned.steps), sizeof(Step))
-    stage.step_count = len(planned.steps)
-    stage.extent[Y], stage.extent[X] = planned.extent
-    layout, lane = planned.layout, planned.lane
-    stage.piece[Y], stage.piece[X] = layout.piece_rows, layout.strip_columns
-    stage.band_rows, stage.lanes, stage.team = layout.band_rows, layout.lanes, layout.team
-    stage.offset, stage.lane_bytes = planned.offset, lane.total_bytes
-    stage.zeros_offset, stage.zeros_bytes = lane.zeros_offset, lane.zeros_bytes
-    stage.scratch_offset, stage.scratch_bytes = lane.scratch_offset, lane.scratch_bytes
+cdef void lower_stage(Stage* stage, planned, i64 offset) except *:
+    model, tiling, memory = planned.model, planned.tiling, planned.memory
+    stage.steps = <Step*>zeroed(len(model.steps), sizeof(Step))
+    stage.step_count = len(model.steps)
+    stage.extent[Y], stage.extent[X] = model.rows.extent, model.columns.extent
+    stage.piece[Y], stage.piece[X] = tiling.piece_rows, tiling.strip_columns
+    stage.band_rows = tiling.band_rows
+    stage.teams, stage.team_size = tiling.teams, tiling.team_size
+    stage.offset, stage.team_bytes = offset, memory.total_bytes
+    stage.zeros_offset, stage.zeros_bytes = memory.zeros_offset, memory.zeros_bytes
+    stage.scratch_offset, stage.scratch_bytes = memory.scratch_offset, memory.scratch_bytes
+
+
+cdef void lower_steps(
+    Program program, Stage* stage, planned, dict slots, dict attachments, attach_step, kernels
+) except *:
+    cdef list steps = planned.model.steps, models = planned.model.models
+    cdef list rows = planned.model.rows.tracks, columns = planned.model.columns.tracks
+    cdef list buffers = planned.memory.buffers, by_channels = planned.price.by_channels
+    cdef dict addresses = kernels.addresses
+    cdef Step* step
+    cdef i64 i, backing
     for i in range(stage.step_count):
-        lower_step(program, &stage.steps[i], planned.steps[i], attachments[i], kernels)
-        if kernels.scratch_bytes(<size_t>&stage.steps[i]) > stage.scratch_bytes:
-            raise SystemError(f"the plan has too little scratch for {planned.steps[i].step.name}")
+        step, own, model = &stage.steps[i], steps[i], models[i]
+        lower_step(program, step, own, attachments.get(own.method) or attach_step(own), addresses)
+        lower_geometry(step, own.rows, rows[i], Y)
+        lower_geometry(step, own.columns, columns[i], X)
+        lower_buffer(&step.buffer, buffers[i])
+        step.by_channels, step.block_sites = by_channels[i], model.effort.block_sites
+        step.array = step.backing = -1
+        if step.is_load or step.is_store:
+            step.array = slots[own.image]
+        elif own.vector >= 0:
+            step.array = slots[own.vector]
+        backing = model.backing
+        if backing >= 0:
+            step.backing = slots[steps[backing].image]
+        if step.block_sites and kernels.scratch_bytes(<size_t>step) > stage.scratch_bytes:
+            raise SystemError(f"the plan has too little scratch for {own.name}")
 
 
 cdef void lower_stored(Stored* stored, planned) except *:
+    cdef s.Array* array = &stored.array
     stored.offset = planned.offset
-    (
-        stored.array.image_stride, stored.array.channel_stride,
-        stored.array.row_stride, stored.array.pixel_stride,
-    ) = planned.strides
-    stored.array.element = s.EXACT_SUM if planned.is_sum else s.FLOAT32
-    stored.array.plain = stored.array.padded = not planned.is_sum
+    array.image_stride, array.channel_stride = planned.image_stride, planned.channel_stride
+    array.row_stride, array.pixel_stride = planned.row_stride, planned.pixel_stride
+    array.element = s.EXACT_SUM if planned.is_sum else s.FLOAT32
+    array.plain = array.padded = not planned.is_sum
 
 
 cdef class Program:
     """Immutable, so any number of threads may run it at once.
 
-    Array slots are the inputs, then the outputs, then the stored images. `attachments` holds the
-    weights of each step of each stage.
+    Array slots are the inputs, then the outputs, then the stored images. A step's weights are in
+    `attachments`, by its method, or else `attach_step` gives them.
     """
 
-    def __init__(self, schedule, request, i64 argument_count, attachments, kernels):
+    def __init__(self, schedule, dict attachments, attach_step, kernels):
         cdef i64 i
+        outcome, slots = schedule.outcome, schedule.slots
         self.functions, self.buffers = {}, []
-        self.argument_count = argument_count
-        self.images, self.pass_images = request.images, schedule.pass_images
+        self.argument_count = len(slots) - len(outcome.stored)
+        self.images, self.pass_images = schedule.request.images, outcome.pass_images
         self.workspace_bytes, self.lanes = schedule.arena_bytes, kernels.lanes
-        self.channels_last = request.channels_last
+        self.channels_last = schedule.request.channels_last
         self.load = <Kernel><size_t>kernels.addresses["load"]
         self.store = <Kernel><size_t>kernels.addresses["store"]
-        self.stored = <Stored*>zeroed(len(schedule.stored), sizeof(Stored))
-        self.stored_count = len(schedule.stored)
-        for i in range(self.stored_count):
-            lower_stored(&self.stored[i], schedule.stored[i])
-        self.stages = <Stage*>zeroed(len(schedule.stages), sizeof(Stage))
-        self.stage_count = len(schedule.stages)
-        for i in range(self.stage_count):
-            lower_stage(self, &self.stages[i], schedule.stages[i], attachments[i], kernels)
+        self.stored = <Stored*>zeroed(len(outcome.stored), sizeof(Stored))
+        self.stored_count = len(outcome.stored)
+        for i, image in enumerate(outcome.stored.values()):
+            lower_stored(&self.stored[i], image)
+        self.stages = <Stage*>zeroed(len(outcome.stages), sizeof(Stage))
+        self.stage_count = len(outcome.stages)
+        for i, stage in enumerate(outcome.stages):
+            lower_stage(&self.stages[i], stage, outcome.tops[i])
+            lower_steps(self, &self.stages[i], stage, slots, attachments, attach_step, kernels)
 
     def __dealloc__(self):
         cdef i64 stage, step

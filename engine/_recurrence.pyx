@@ -12,7 +12,7 @@ from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
-from rowband.engine._memory cimport Block, Shelf
+from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport nanoseconds, run_parts
 from rowband.engine.arrays cimport acquire, address_of
 from rowband.engine.atomics cimport atomic_get, atomic_swap
@@ -35,7 +35,7 @@ from rowband.planner.recurrent import memory
 cdef enum:
     PAUSE_NANOSECONDS = 40_000_000
 
-cdef Shelf workspaces = _memory.workspaces
+cdef BlockCache workspaces = _memory.workspaces
 cdef object ndarray = np.ndarray, FLOAT32 = np.dtype(np.float32)
 
 CELLS = {

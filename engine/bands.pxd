@@ -18,9 +18,9 @@ cdef struct Stage:
     i64 extent[2]
     i64 piece[2]
     i64 band_rows  # 0: each piece is one band
-    i64 lanes, team  # lanes take pieces, each in its own memory; a team shares the steps of one
-    i64 offset, lane_bytes  # in the workspace
-    i64 zeros_offset, zeros_bytes, scratch_offset, scratch_bytes  # in a lane
+    i64 teams, team_size  # teams take pieces, each in its own memory; its threads share each step
+    i64 offset, team_bytes  # in the workspace
+    i64 zeros_offset, zeros_bytes, scratch_offset, scratch_bytes  # in a team's memory
 
 
 cdef inline i64 _first_read(const Reach* reach, i64 start) noexcept nogil:
@@ -120,11 +120,11 @@ cdef inline bint fits_in_place(const Step* step, const Array* array, i64 lanes) 
 
 
 cdef inline bint open_view(
-    const Stage* stage, const Step* step, View* view, char* lane, const Array* array
+    const Stage* stage, const Step* step, View* view, char* memory, const Array* array
 ) noexcept nogil:
     """Start a piece. Returns False if its columns exceed the plan's bound."""
-    view.rows = <float**>(lane + step.buffer.table_offset)
-    view.zeros = <float*>(lane + stage.zeros_offset)
+    view.rows = <float**>(memory + step.buffer.table_offset)
+    view.zeros = <float*>(memory + stage.zeros_offset)
     view.first_row = view.done = view.span[Y].start
     view.row_count = view.ring_slot = 0
     view.left = view.span[X].low
@@ -135,7 +135,7 @@ cdef inline bint open_view(
 
 
 cdef inline bint place_rows(
-    const Step* step, View* view, char* lane, const Array* array, i64 image
+    const Step* step, View* view, char* memory, const Array* array, i64 image
 ) noexcept nogil:
     """Give rows [done, goal) their memory. Returns False if they exceed the plan's bounds.
 
@@ -152,9 +152,9 @@ cdef inline bint place_rows(
         if view.in_place:
             row = <float*>element_at(array, image, 0, y, view.left)
         elif y < first_carried:
-            row = <float*>(lane + buffer.band_offset) + (y - view.done) * buffer.row_stride
+            row = <float*>(memory + buffer.band_offset) + (y - view.done) * buffer.row_stride
         else:
-            row = <float*>(lane + buffer.ring_offset) + view.ring_slot * buffer.row_stride
+            row = <float*>(memory + buffer.ring_offset) + view.ring_slot * buffer.row_stride
             view.ring_slot = view.ring_slot + 1 if view.ring_slot + 1 < buffer.ring_rows else 0
         view.rows[view.row_count] = row
         view.row_count += 1

@@ -1,17 +1,28 @@
-"""From a plan and a network's parameters to a program."""
+"""From a schedule and its nodes' parameters to a program."""
 
 from rowband.engine._program import Program
 from rowband.engine.kernel_set import kernels
-from rowband.engine.weights import Parameters, attach
-from rowband.planner.plan import Plan
+from rowband.engine.weights import Attachment, Parameters, attach
+from rowband.planner.kernels.steps import Method, Step
+from rowband.planner.schedule.schedules import Schedule
+from rowband.planner.sizes import slots_in
+
+# For each node. A method belongs to one lowering, and old lowerings are dropped.
+_MOST_ATTACHMENTS = 256
 
 
-def compile_plan(plan: Plan, parameters: list[Parameters]) -> Program:
-    """This is where weights are reordered, so it comes after every check."""
-    schedule = plan._schedule
-    attachments = [
-        [attach(scheduled.step, parameters) for scheduled in stage.steps]
-        for stage in schedule.stages
-    ]
-    arguments = len(plan._request.shapes) + len(plan._outputs)
-    return Program(schedule, plan._request, arguments, attachments, kernels)
+def compile_schedule(
+    schedule: Schedule, parameters: list[Parameters], attachments: dict[Method, Attachment]
+) -> Program:
+    """This is where weights are reordered. `attachments` keeps those that hold at any size."""
+
+    def attach_step(step: Step) -> Attachment:
+        attachment, spec = attach(step, parameters), step.spec
+        tables = spec.weights_node >= 0 and parameters[spec.weights_node].places is not None
+        if not (tables and spec.kernel.reads_window) and not slots_in((spec.shape[0], spec.fill)):
+            attachments[step.method] = attachment
+        return attachment
+
+    if len(attachments) > _MOST_ATTACHMENTS * len(parameters):
+        attachments.clear()
+    return Program(schedule, attachments, attach_step, kernels)

@@ -13,9 +13,9 @@ from rowband.engine._executor import Run
 from rowband.engine._program import Program
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair, round_up
-from rowband.planner.plan import Plan
-from rowband.planner.regions import Region, Store, Sweep, candidate_regions, choose_sweep
-from rowband.planner.schedule import Stage
+from rowband.planner.schedule.regions import Region, Store, Sweep, candidate_regions, choose_sweep
+from rowband.planner.schedule.schedules import Schedule
+from rowband.planner.schedule.tuning import Stage
 from rowband.planner.sharding.mesh import box_shape, cells, hull
 
 # For a plan that was not made for streaming, regions must fit in the slack of its memory promise.
@@ -61,12 +61,14 @@ def _read(array: Any, box: Box) -> Any:
     return values
 
 
-class _Lane:
+class _Swath:
     """Windows of an array that advance along one axis, moved in whole chunks of that axis."""
 
     def __init__(self, array: Any, axis: int, chunk: int) -> None:
         self.array, self.axis, self.chunk = array, axis, chunk
-        self.held: list[tuple[int, Any]] = []  # stretches of the lane in order, each with its start
+        self.held: list[
+            tuple[int, Any]
+        ] = []  # stretches of the swath in order, each with its start
 
     def _part(self, values: Any, start: int, stop: int | None = None) -> Any:
         return values[(slice(None),) * self.axis + (slice(start, stop),)]
@@ -135,14 +137,14 @@ class _Mover:
 class _StageStream:
     """One stage's regions, and the windows that they have in the arrays that are sliced."""
 
-    def __init__(self, plan: Plan, run: Run, number: int, arrays: Sequence[Any]) -> None:
+    def __init__(self, schedule: Schedule, run: Run, number: int, arrays: Sequence[Any]) -> None:
         self.run, self.number, self.arrays = run, number, arrays
-        self.stage, request = plan._schedule.stages[number], plan._request
-        self.input_count = len(request.shapes)
+        self.stage, request = schedule.outcome.stages[number], schedule.request
+        self.input_count, slots = schedule.network.spec.input_count, schedule.slots
         self.axes = ("NHWC" if request.channels_last else "NCHW")[not request.batched :]
         self.steps: dict[int, list[int]] = {}  # that move each sliced array
-        for index, scheduled in enumerate(self.stage.steps):
-            slot = scheduled.array
+        for index, step in enumerate(self.stage.model.steps):
+            slot = slots[step.image] if step.method.is_load or step.method.is_store else -1
             if 0 <= slot < len(arrays) and not isinstance(arrays[slot], np.ndarray):
                 self.steps.setdefault(slot, []).append(index)
         found = {slot: chunks_of(arrays[slot], slot >= self.input_count) for slot in self.steps}
@@ -151,7 +153,7 @@ class _StageStream:
         }
 
     def _channels(self, slot: int) -> int:
-        return self.stage.steps[self.steps[slot][0]].step.shape[0]
+        return self.stage.model.steps[self.steps[slot][0]].channels
 
     def sweep(self, images: int, spare_bytes: int) -> Sweep | None:
         """None if the plan's regions are to be kept."""
@@ -163,26 +165,28 @@ class _StageStream:
             chunk = self.chunks.get(slot, {"H": 1, "W": 1})
             stores.append(Store(steps, pixel_bytes, chunk.get("N", 1), (chunk["H"], chunk["W"])))
         stage, planned = self.stage, _region(self.stage, self.input_count).size_bytes
-        seconds = stage.arithmetic_seconds / stage.model.setting.images
+        seconds = stage.model.arithmetic_seconds(stage.tiling) / stage.model.setting.images
         return choose_sweep(stage.model, stores, images, seconds, planned, planned + spare_bytes)
 
-    def _lane(self, slot: int, along: int | None) -> _Lane:
+    def _swath(self, slot: int, along: int | None) -> _Swath:
         axis = "W" if along else "H"
         chunk = self.chunks[slot][axis] if along is not None and slot in self.chunks else 1
-        return _Lane(self.arrays[slot], self.axes.index(axis), chunk)
+        return _Swath(self.arrays[slot], self.axes.index(axis), chunk)
 
     def _boxes(self, images: Pair, rows: Pair, columns: Pair) -> dict[int, Box]:
         model, boxes = self.stage.model, {}
-        down, across = model.rows.spans(*rows)[1], model.columns.spans(*columns)[1]
+        down, across = model.rows.spans(*rows), model.columns.spans(*columns)
         for slot, steps in self.steps.items():
-            window = hull(down[i] for i in steps), hull(across[i] for i in steps)
+            window = tuple(
+                hull((each[i].start, each[i].end) for i in steps) for each in (down, across)
+            )
             spans = dict(zip("NCHW", (images, (0, self._channels(slot)), *window), strict=True))
             if 0 not in box_shape(window):
                 boxes[slot] = tuple(spans[axis] for axis in self.axes)
         return boxes
 
     def _regions(self, sweep: Sweep, whole: Box) -> Iterator[tuple[Box, dict[int, Any]]]:
-        """Each region, and for each array its lane, its window and whether that is the last."""
+        """Each region, and for each array its swath, its window and whether that is the last."""
         images, *cuts = (
             list(cells(*span, size))
             for span, size in zip(whole, (sweep.images, *sweep.size), strict=True)
@@ -190,20 +194,20 @@ class _StageStream:
         order = -1 if sweep.along == 0 else 1
         sides, places = cuts[::order]
         for group, side in itertools.product(images, sides):
-            lanes = {slot: self._lane(slot, sweep.along) for slot in self.steps}
+            swaths = {slot: self._swath(slot, sweep.along) for slot in self.steps}
             regions = [(group, *(side, place)[::order]) for place in places]
             boxes = [self._boxes(*region) for region in regions]
             last = {slot: index for index, each in enumerate(boxes) for slot in each}
             for index, (region, each) in enumerate(zip(regions, boxes, strict=True)):
-                yield region, {s: (lanes[s], box, index == last[s]) for s, box in each.items()}
+                yield region, {s: (swaths[s], box, index == last[s]) for s, box in each.items()}
 
     def _load(self, moves: dict[int, Any]) -> dict[int, Any]:
         windows = {}
-        for slot, (lane, box, is_last) in moves.items():
+        for slot, (swath, box, is_last) in moves.items():
             if slot < self.input_count:
-                windows[slot] = lane.read(box)
+                windows[slot] = swath.read(box)
                 if is_last:
-                    lane.held.clear()
+                    swath.held.clear()
         return windows
 
     def _compute(self, region: Box, moves: dict[int, Any], windows: dict[int, Any]) -> None:
@@ -224,8 +228,8 @@ class _StageStream:
     @staticmethod
     def _store(moves: dict[int, Any], windows: dict[int, Any]) -> None:
         for slot in list(windows):
-            lane, box, is_last = moves[slot]
-            lane.write(box, windows.pop(slot), is_last)
+            swath, box, is_last = moves[slot]
+            swath.write(box, windows.pop(slot), is_last)
 
     def compute(self, sweep: Sweep | None, whole: Box) -> None:
         # An array-like that says nothing of chunks may be tied to the caller's thread.
@@ -248,29 +252,28 @@ class _StageStream:
 
 
 def run_streamed(
-    plan: Plan,
+    schedule: Schedule,
     program: Program,
     arrays: Sequence[Any],
     on_pause: Callable[[int], None] | None,
     rectangles: Sequence[tuple[Pair, Pair]] | None = None,
-    memory_limit: int | None = None,
+    spare_bytes: int = 0,
 ) -> None:
     """`arrays` are the inputs and then the outputs. NumPy arrays among them are used in place.
 
-    `rectangles` has the rows and columns to compute of each stage, if not all. `memory_limit` is
-    the call's, which may be below that of the plan.
+    `rectangles` has the rows and columns to compute of each stage, if not all. `spare_bytes` is
+    what the call's memory limit leaves beyond the plan.
     """
-    run, schedule, images = Run(program, on_pause), plan._schedule, plan._request.images
+    run, outcome, images = Run(program, on_pause), schedule.outcome, schedule.request.images
     for slot, array in enumerate(arrays):
         if isinstance(array, np.ndarray):
-            run.bind(slot, array, slot >= len(plan._request.shapes))
-    limit = min(plan.memory_limit, memory_limit or plan.memory_limit)
-    streams = [_StageStream(plan, run, number, arrays) for number in range(len(schedule.stages))]
-    together, spare_bytes = min(schedule.pass_images, images), max(limit - plan.workspace_bytes, 0)
-    sweeps = [stream.sweep(max(together, 1), spare_bytes) for stream in streams]
-    for first, end in cells(0, images, schedule.pass_images):
-        for number, (stage, stream) in enumerate(zip(schedule.stages, streams, strict=True)):
-            whole = (0, stage.extent[0]), (0, stage.extent[1])
+            run.bind(slot, array, slot >= schedule.network.spec.input_count)
+    streams = [_StageStream(schedule, run, number, arrays) for number in range(len(outcome.stages))]
+    together = max(min(outcome.pass_images, images), 1)
+    sweeps = [stream.sweep(together, spare_bytes) for stream in streams]
+    for first, end in cells(0, images, outcome.pass_images):
+        for number, (stage, stream) in enumerate(zip(outcome.stages, streams, strict=True)):
+            whole = (0, stage.model.rows.extent), (0, stage.model.columns.extent)
             rows, columns = rectangles[number] if rectangles else whole
             run.begin_stage(number, first)
             if stream.steps:

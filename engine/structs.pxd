@@ -102,7 +102,7 @@ cdef struct Activation:
 
 
 cdef struct Buffer:
-    # Offsets are bytes into a lane; strides are floats.
+    # Offsets are bytes into a team's memory; strides are floats.
     i64 pixel_stride, channel_stride, row_stride, columns
     i64 band_offset, band_rows  # rows that die with the band, in memory that steps share
     i64 ring_offset, ring_rows  # rows carried to later bands
@@ -126,14 +126,14 @@ cdef struct Span:
 
 
 cdef struct View:
-    # The rows of one image that a lane holds now, and where it stands in computing them.
+    # The rows of one image that a team holds now, and where it stands in computing them.
     float** rows
     float* zeros
     i64 first_row, row_count, left
     i64 pixel_stride, channel_stride
     Span span[2]
     i64 done, goal, keep, ring_slot
-    bint in_place  # the rows are those of its home array
+    bint in_place  # the rows are those of its backing array
 
 
 cdef struct Job
@@ -153,7 +153,7 @@ cdef struct Step:
     Mode mode
     float fill
     i64 array  # the slot of the array read or written, or -1
-    i64 home  # the slot of an array that may serve as this image's rows, or -1
+    i64 backing  # the slot of an array that may serve as this image's rows, or -1
     i64 tile, panel_channels, block_sites, block_terms, fold
     const float* weights
     const float* raw_weights

@@ -8,14 +8,11 @@ from numpy.typing import NDArray
 
 from rowband.engine import _memory
 from rowband.engine.kernel_set import kernels
-from rowband.machine.isa import Isa
 from rowband.planner.geometry import round_up
-from rowband.planner.kernels import packed_bytes
-from rowband.planner.steps import PLANAR, Step
+from rowband.planner.kernels.specs import ELEMENTWISE
+from rowband.planner.kernels.steps import Step
 
 Floats: TypeAlias = NDArray[np.float32]
-
-_ISA = Isa(kernels.lanes, kernels.registers, ())
 
 
 class Held(NamedTuple):
@@ -50,7 +47,7 @@ def _hold(array: NDArray[Any]) -> Held:
 
 def _per_channel(values: Floats | float, channels: int) -> Held:
     """Padded, so that a kernel may load a whole vector from any channel."""
-    padded = np.zeros(round_up(channels, _ISA.lanes) + _ISA.lanes, np.float32)
+    padded = np.zeros(round_up(channels, kernels.lanes) + kernels.lanes, np.float32)
     padded[:channels] = values
     return _hold(padded)
 
@@ -75,34 +72,34 @@ class Parameters:
     def _filters(self, step: Step) -> Floats:
         """OIHW. One phase of a transposed convolution takes some of its taps."""
         assert self.weight is not None
-        if step.taps is None:
+        if step.spec.taps is None:
             return self.weight
-        rows, columns = step.taps
+        rows, columns = step.spec.taps
         taps = self.weight[:, :, list(rows)][:, :, :, list(columns)]
-        inputs, outputs = step.input_channels // step.groups, taps.shape[1]
-        grouped = taps.reshape(step.groups, inputs, outputs, len(rows), len(columns))
-        shape = step.shape.channels, inputs, len(rows), len(columns)
+        inputs, outputs = step.spec.input_channels // step.spec.groups, taps.shape[1]
+        grouped = taps.reshape(step.spec.groups, inputs, outputs, len(rows), len(columns))
+        shape = step.channels, inputs, len(rows), len(columns)
         return np.ascontiguousarray(grouped.swapaxes(1, 2).reshape(shape))
 
     def _prepare(self, step: Step) -> Attachment:
-        channels = step.shape.channels
+        channels = step.channels
         if self.places is not None:
             return Attachment(
                 _hold(self.places), bias=None if self.weight is None else _hold(self.weight)
             )
         bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
-        if step.kernel == "elementwise":
+        if step.spec.kernel is ELEMENTWISE:
             assert self.weight is not None
             return Attachment(_per_channel(self.weight, channels), bias=bias)
         filters = self._filters(step)
-        raw, packed = _hold(filters), _memory.weights.take(packed_bytes(step, _ISA))
+        raw, packed = _hold(filters), _memory.weights.take(step.method.weight_bytes)
         kernels.reorder(
             raw.address,
             packed.address,
             filters.shape,
-            1 if step.kernel == "depthwise" else step.groups,
+            1 if step.method.name == "depthwise" else step.spec.groups,
             step.method.panel_channels,
-            1 if step.layout == PLANAR else _ISA.lanes,
+            1 if step.method.planar else kernels.lanes,
             step.method.tile,
             step.method.fold,
         )
@@ -110,22 +107,25 @@ class Parameters:
 
     def prepared(self, step: Step) -> Attachment:
         # Racing threads do the work twice and keep one result. A lock could be held at a fork.
-        key = step.kernel, step.method, step.taps, step.shape.channels
+        method = step.method
+        if not method.is_convolution:
+            return self._prepare(step)
+        key = method.name, method.tile, method.panel_channels, method.fold, step.spec.taps
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 
 
 def attach(step: Step, parameters: list[Parameters]) -> Attachment:
     """`parameters` has an entry for each node of the graph."""
-    channels = step.shape.channels
+    channels = step.channels
     attachment = Attachment()
-    if step.weights_node >= 0:
-        attachment = parameters[step.weights_node].prepared(step)
-    elif step.kernel == "elementwise" and step.fill:
+    if step.spec.weights_node >= 0:
+        attachment = parameters[step.spec.weights_node].prepared(step)
+    elif step.spec.kernel is ELEMENTWISE and step.fill:
         attachment = Attachment(
             _per_channel(step.fill, channels), bias=_per_channel(-0.0, channels)
         )
-    if step.activation is None or step.activation_node < 0:
+    if step.spec.activation is None or step.spec.activation_node < 0:
         return attachment
-    slopes, function, c_function = parameters[step.activation_node].activation
+    slopes, function, c_function = parameters[step.spec.activation_node].activation
     held = None if slopes is None else _per_channel(slopes, channels)
     return attachment._replace(slopes=held, function=function, c_function=c_function)

@@ -1,8 +1,11 @@
-"""A cached property that is safe across a fork."""
+"""Caches that are safe across a fork."""
 
+import contextlib
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -20,4 +23,27 @@ class CachedProperty(Generic[T]):
         if instance is None:
             return self  # type: ignore[return-value]
         value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
+        return value
+
+
+class LRU(OrderedDict[K, T]):
+    """It keeps the entries that were used last. Each of its operations on the dict is atomic, so
+    threads need no lock, and none can be held at a fork."""
+
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self.most = most
+
+    def find(self, key: K) -> T | None:
+        try:
+            self.move_to_end(key)
+            return self[key]
+        except KeyError:
+            return None
+
+    def keep(self, key: K, value: T) -> T:
+        self[key] = value
+        with contextlib.suppress(KeyError):
+            while len(self) > self.most:
+                self.popitem(last=False)
         return value

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple, TypeAlias
 
+from rowband.planner.sizes import greatest
+
 Pair: TypeAlias = tuple[int, int]
 
 AXES = (0, 1)
@@ -9,7 +11,7 @@ AXIS_NAMES = ("height", "width")
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 def round_up(a: int, b: int) -> int:
@@ -43,11 +45,6 @@ class Reach(NamedTuple):
     low: int = 0
     high: int = 0
 
-    def reads(self, start: int, end: int) -> Pair:
-        """The inputs [first, last) that outputs [start, end) read. They may lie in the padding."""
-        num, den, low, high = self
-        return (start * num + low) // den, ((end - 1) * num + high) // den + 1
-
 
 class Window(NamedTuple):
     """A sliding window along one axis, with the padding before and after the image."""
@@ -60,7 +57,7 @@ class Window(NamedTuple):
 
     @property
     def span(self) -> int:
-        return max(self.size - 1, 0) * self.dilation + 1
+        return (self.size - 1) * self.dilation + 1 if self.size else 1
 
     @property
     def reach(self) -> Reach:
@@ -71,16 +68,5 @@ class Window(NamedTuple):
 
     def padded_to_same(self, extent: int) -> "Window":
         """Padding for ceil(extent / stride) outputs. Never negative; the odd one goes last."""
-        total = max((ceil_div(extent, self.stride) - 1) * self.stride + self.span - extent, 0)
+        total = greatest(round_up(extent, self.stride) - self.stride + self.span - extent, 0)
         return self._replace(before=total // 2, after=total - total // 2)
-
-
-class Grid(NamedTuple):
-    """A step computes whole tiles, which start at phase + k * period in image coordinates."""
-
-    period: int = 1
-    phase: int = 0
-
-    def cover(self, start: int, end: int) -> Pair:
-        period, phase = self
-        return start - (start - phase) % period, end + (phase - end) % period

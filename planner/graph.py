@@ -1,102 +1,108 @@
-"""A network without its weights, and the shapes that flow through it."""
+"""A band graph: band operators whose weights stay with the caller, known by their node's index."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rowband.machine.errors import GeometryError
-from rowband.planner import ops
-from rowband.planner.geometry import AXES, AXIS_NAMES, Shape
+from rowband.machine.errors import CapacityError
+from rowband.machine.isa import Isa
+from rowband.machine.limits import Machine
+from rowband.planner.geometry import Shape
+from rowband.planner.kernels.algorithms import Network
+from rowband.planner.kernels.networks import NetworkSpec
+from rowband.planner.kernels.specs import ELEMENTWISE, Operand, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering, Source
+from rowband.planner.schedule.schedules import Scheduler
+from rowband.planner.sizes import Formulas, Slots, Trace, resolved
 
-_FARTHEST_SUGGESTION = 1024
+_MOST_LOWERINGS = 16
+_LONGEST_SIDE = 2**31
 
 
 class Node(NamedTuple):
     name: str
-    op: ops.Op
+    op: BandOp
     inputs: tuple[int, ...]
+    shape: Shape
 
 
-class Graph(NamedTuple):
-    """The first nodes are the sources, and each node comes after its inputs."""
-
-    nodes: tuple[Node, ...]
-    input_names: tuple[str, ...]
-    outputs: tuple[int, ...]
-    output_names: tuple[str, ...]
+class _Lowered(NamedTuple):
+    isa: Isa
+    formulas: Formulas
+    spec: NetworkSpec
+    scheduler: Scheduler
 
 
-def node_channels(node: Node, inputs: Sequence[int]) -> int:
-    try:
-        return node.op.channels(inputs)
-    except GeometryError as error:
-        raise GeometryError(f"{node.name}: {error}") from None
+class BandGraph:
+    """The first nodes are the sources, and each node comes after its inputs. Sizes may be symbolic.
 
+    Its steps depend a little on the sizes, so the last few lowerings are kept, with their guards.
+    """
 
-def _channels(graph: Graph, given: Sequence[int]) -> list[int]:
-    channels = list(given)
-    for index, node in enumerate(graph.nodes):
-        if not isinstance(node.op, ops.Source):
-            channels.append(node_channels(node, [channels[i] for i in node.inputs]))
-        elif node.op.expected_channels not in (None, given[index]):
-            raise GeometryError(
-                f"{node.name}: the array has {given[index]} channels, but this input takes "
-                f"{node.op.expected_channels}"
+    def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
+        self.nodes, self.outputs = nodes, outputs
+        self.input_count = sum(isinstance(node.op, Source) for node in nodes)
+        self._lowerings: list[_Lowered] = []
+
+    def _lower(self, isa: Isa) -> NetworkSpec:
+        into, step_of = Lowering(), list[int]()
+        uses = Counter([*self.outputs, *(source for node in self.nodes for source in node.inputs)])
+        for into.node, (name, op, inputs, shape) in enumerate(self.nodes):
+            sources = [step_of[source] for source in inputs]
+            copy = StepSpec(ELEMENTWISE, name, shape, tuple(map(Operand, sources)))
+            step_of.append(made := op.lower(copy, sources, into))
+            into.uses[made] += uses[into.node] - sources.count(made)
+        outputs = [step_of[node] for node in self.outputs]
+        live = {*range(self.input_count), *outputs}
+        for index in reversed(range(len(into.steps))):
+            if index in live:
+                live.update(into.steps[index].needs)
+        place = {old: new for new, old in enumerate(sorted(live))}
+        steps = [
+            step._replace(
+                inputs=tuple(Operand(place[source], reaches) for source, reaches in step.inputs),
+                vector=place.get(step.vector, -1),
             )
-    return channels
+            for step in map(into.steps.__getitem__, place)
+        ]
+        return NetworkSpec(steps, self.input_count, tuple(map(place.__getitem__, outputs)), isa)
 
-
-def _extents(graph: Graph, axis: int, given: Sequence[int]) -> list[int]:
-    extents = list(given)
-    for node in graph.nodes[len(given) :]:
-        try:
-            extents.append(node.op.extent(axis, [extents[i] for i in node.inputs]))
-        except GeometryError as error:
-            raise GeometryError(f"{node.name}: {error}") from None
-    return extents
-
-
-def _nearest_extents(graph: Graph, axis: int, given: Sequence[int]) -> list[int]:
-    """The nearest extents below and above the first input's that the graph takes."""
-    found = []
-    for direction in (-1, 1):
-        for distance in range(1, _FARTHEST_SUGGESTION + 1):
-            extent = given[0] + direction * distance
-            if extent < 1:
-                break
-            # Other images keep their ratio to the first; single pixels stay as they are.
-            others = [1 if other == 1 else other * extent // given[0] for other in given[1:]]
-            try:
-                _extents(graph, axis, [extent, *others])
-            except GeometryError:
-                continue
-            found.append(extent)
-            break
-    return found
-
-
-def infer_shapes(graph: Graph, inputs: Sequence[Shape]) -> list[Shape]:
-    """The shape of every node's image, or a GeometryError that says which sizes would work."""
-    channels = _channels(graph, [shape.channels for shape in inputs])
-    extents, problems, suggestions = [], [], []
-    for axis in AXES:
-        given = [shape.extents[axis] for shape in inputs]
-        try:
-            extents.append(_extents(graph, axis, given))
-        except GeometryError as error:
-            problems.append(str(error))
-            if nearest := _nearest_extents(graph, axis, given):
-                sizes = " or ".join(map(str, nearest))
-                suggestions.append(f"{AXIS_NAMES[axis]} {sizes} (not {given[0]})")
-    if problems:
-        advice = f". Nearest input sizes that work: {', '.join(suggestions)}" if suggestions else ""
-        raise GeometryError(problems[0] + advice)
-    shapes = [Shape(*each) for each in zip(channels, *extents, strict=True)]
-    for node, shape in zip(graph.nodes, shapes, strict=True):
-        if isinstance(node.op, ops.Arithmetic):
-            first, second = (shapes[i] for i in node.inputs)
-            if not {first.extents, second.extents} <= {shape.extents, (1, 1)}:
-                raise GeometryError(
-                    f"{node.name}: its inputs are {first} and {second}; they must be equal, "
-                    "or one must be a single pixel"
+    def _check_bounds(self, slots: Slots, images: int, machine: Machine) -> None:
+        """Byte offsets must fit an index, as must the product of two positions."""
+        for node in self.nodes:
+            shape = resolved(node.shape, slots)
+            if (size := 4 * max(images, 1) * shape.elements) > machine.max_index:
+                raise CapacityError(
+                    f"{node.name}: {images} images of {shape} take {size:,} bytes, but this "
+                    f"machine indexes {machine.max_index:,}; use a smaller input"
                 )
-    return shapes
+            if max(shape.extents) > _LONGEST_SIDE:
+                raise CapacityError(
+                    f"{node.name}: an image of {shape} has a side over {_LONGEST_SIDE:,}; "
+                    "use a smaller input"
+                )
+
+    def network(self, slots: Slots, images: int, machine: Machine) -> tuple[Network, Scheduler]:
+        """At the sizes in the slots of the trace that made the graph."""
+        isa = machine.vectors
+        for lowered in self._lowerings:
+            if lowered.isa is isa and (filled := lowered.formulas.evaluate(slots)) is not None:
+                break
+        else:
+            self._check_bounds(slots, images, machine)
+            with Trace(slots) as trace:
+                lowered = _Lowered(isa, trace.formulas, self._lower(isa), Scheduler())
+            filled = trace.slots
+        others = [each for each in self._lowerings if each is not lowered]
+        self._lowerings = [lowered, *others[: _MOST_LOWERINGS - 1]]
+        try:
+            network = Network(lowered.spec, filled)
+        except OverflowError:
+            self._check_bounds(slots, images, machine)
+            raise
+        if (
+            network.longest_side > _LONGEST_SIDE
+            or 8 * max(images, 1) * network.most_elements > machine.max_index
+        ):
+            self._check_bounds(slots, images, machine)
+        return network, lowered.scheduler

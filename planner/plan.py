@@ -1,39 +1,67 @@
 """A plan: what a call will do, how long it should take and how much memory it needs."""
 
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from rowband.machine.documents import FilePath, write_text
+from rowband.machine.errors import CapacityError
 from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
-from rowband.planner.costs import Costs
-from rowband.planner.drawing import draw
-from rowband.planner.geometry import Pair, Shape
-from rowband.planner.graph import Graph
-from rowband.planner.report import format_report, format_seconds
-from rowband.planner.schedule import Schedule
+from rowband.planner.report.drawing import draw
+from rowband.planner.report.summary import summarise_parts
+from rowband.planner.report.text import format_report, format_seconds
+from rowband.planner.requests import Conditions
+from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sharding.record import Sharding
-from rowband.planner.summary import summarise_stages
+from rowband.planner.wholes import WholePlan
+
+PartPlan: TypeAlias = Schedule | WholePlan
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
-class Request(NamedTuple):
-    """All that a plan depends on beside its graph."""
+def _refusal(smallest: int, under: Conditions, cause: str) -> CapacityError:
+    need = f"{smallest} bytes ({format_bytes(smallest)}){cause}"
+    if smallest > under.machine.memory_bytes:
+        available = format_bytes(under.machine.memory_bytes)
+        return CapacityError(
+            f"the workspace needs at least {need}, but the machine has {available} available"
+        )
+    source = (
+        "memory_limit" if under.memory_limit else "the default memory_limit, half of the machine's,"
+    )
+    return CapacityError(
+        f"{source} is {format_bytes(under.limit_bytes)}, too small for this network and input; "
+        f"the smallest that works is {need}",
+        smallest,
+    )
 
-    shapes: tuple[Shape, ...]
-    images: int
-    batched: bool  # whether the arrays have a batch axis
-    channels_last: bool
-    threads: int
-    memory_limit: int | None
-    streamed: bool
-    machine: Machine
-    costs: Costs
-    # For a worker: the most rows and columns of its pieces, and those of the whole.
-    piece: tuple[Pair, Pair] | None = None
 
-    def array_shape(self, shape: Shape) -> tuple[int, ...]:
-        axes = (*shape.extents, shape.channels) if self.channels_last else tuple(shape)
-        return (self.images, *axes) if self.batched else axes
+def fit_parts(
+    planners: Sequence[Callable[[Conditions], PartPlan]],
+    names: Sequence[str],
+    held_bytes: Sequence[int],
+    under: Conditions,
+) -> list[PartPlan]:
+    """The memory account: each part has the limit, less the whole arrays that live beside it."""
+    limit, parts, worst = under.limit_bytes, [], (0, "")
+    for plan_part, name, held in zip(planners, names, held_bytes, strict=True):
+        try:
+            parts.append(plan_part(Conditions(under.threads, max(limit - held, 1), *under[2:])))
+            needed = held + parts[-1].workspace_bytes
+        except CapacityError as error:
+            if error.smallest_limit_bytes is None:
+                raise
+            needed = held + error.smallest_limit_bytes
+        except OverflowError:
+            raise CapacityError(
+                f"{name}: its buffers pass 2**63 bytes; use a smaller input"
+            ) from None
+        if needed > max(limit, worst[0]):
+            worst = needed, f", for the whole arrays around {name!r}" * (len(planners) > 1)
+    if worst[0]:
+        raise _refusal(worst[0], under, worst[1])
+    return parts
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -43,25 +71,14 @@ class Plan:
     With a mesh, the workspace and the threads are one worker's, and the time is the slowest's.
     """
 
-    _graph: Graph
-    _request: Request
-    _outputs: tuple[Shape, ...]
-    _schedule: Schedule
-    memory_limit: int
-    _limit_binds: bool
-    weight_bytes: int
-    layer_by_layer_bytes: int
+    input_shapes: dict[str, tuple[int, ...]]
+    output_shapes: dict[str, tuple[int, ...]]
+    output_bytes: int
+    _channels_last: bool
+    _under: Conditions
+    _parts: Sequence[PartPlan]  # in the order in which they run
+    _held_bytes: Sequence[int]
     sharding: Sharding | None = None
-
-    @property
-    def input_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = map(self._request.array_shape, self._request.shapes)
-        return dict(zip(self._graph.input_names, shapes, strict=True))
-
-    @property
-    def output_shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = map(self._request.array_shape, self._outputs)
-        return dict(zip(self._graph.output_names, shapes, strict=True))
 
     @property
     def output_shape(self) -> Any:
@@ -70,46 +87,55 @@ class Plan:
         return shapes[0] if len(shapes) == 1 else shapes
 
     @property
-    def output_bytes(self) -> int:
-        return 4 * self._request.images * sum(shape.elements for shape in self._outputs)
+    def memory_limit(self) -> int:
+        return self._under.limit_bytes
 
     @property
     def workspace_bytes(self) -> int:
-        return self._schedule.arena_bytes + self._schedule.region_bytes
+        pairs = zip(self._held_bytes, self._parts, strict=True)
+        return max([held + part.workspace_bytes for held, part in pairs])
+
+    @property
+    def layer_by_layer_bytes(self) -> int:
+        pairs = zip(self._held_bytes, self._parts, strict=True)
+        return max(held + part.layer_by_layer_bytes for held, part in pairs)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(part.weight_bytes for part in self._parts)
 
     @property
     def predicted_seconds(self) -> float:
         if self.sharding:
             return self.sharding.predicted_seconds
-        return self._schedule.seconds if self._request.images else self._request.costs.call
+        return sum([part.predicted_seconds for part in self._parts])
 
     @property
     def threads(self) -> int:
-        return max(stage.layout.threads for stage in self._schedule.stages)
+        return max(part.threads for part in self._parts)
+
+    @property
+    def _is_explained(self) -> bool:
+        return all(part.alternatives for part in self._parts if isinstance(part, Schedule))
 
     @property
     def machine(self) -> Machine:
-        return self._request.machine
+        return self._under.machine
 
     @property
     def binding_limit(self) -> str:
         """What most keeps the plan from being faster."""
-        if self._limit_binds:
-            return "memory limit"
-        stages = self._schedule.stages
-        arithmetic = sum(stage.arithmetic_seconds for stage in stages)
-        if 2 * arithmetic >= sum(stage.seconds for stage in stages):
-            return "arithmetic"
-        return "memory traffic and overheads"
+        return max(self._parts, key=lambda part: part.predicted_seconds).binding_limit
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, in JSON's types."""
         shapes = [list(shape) for shape in self.output_shapes.values()]
+        passes = (part.outcome.pass_images for part in self._parts if isinstance(part, Schedule))
         return {
             "inputs": {name: list(shape) for name, shape in self.input_shapes.items()},
             "outputs": dict(zip(self.output_shapes, shapes, strict=True)),
             "output_shape": shapes[0] if len(shapes) == 1 else shapes,
-            "channels_last": self._request.channels_last,
+            "channels_last": self._channels_last,
             "machine": self.machine.to_dict(),
             "threads": self.threads,
             "memory_limit": self.memory_limit,
@@ -119,8 +145,8 @@ class Plan:
             "layer_by_layer_bytes": self.layer_by_layer_bytes,
             "predicted_seconds": self.predicted_seconds,
             "binding_limit": self.binding_limit,
-            "images_per_pass": self._schedule.pass_images,
-            "stages": summarise_stages(self._schedule, self._request.images),
+            "images_per_pass": min(passes, default=1),
+            "stages": list(summarise_parts(self._parts, self._held_bytes)),
             **({"sharding": self.sharding.to_dict()} if self.sharding else {}),
         }
 

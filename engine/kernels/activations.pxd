@@ -93,7 +93,7 @@ cdef inline vec mish(vec x) noexcept nogil:
     # tanh(log(1 + e)) is n / (n + 2), with n = e * (e + 2).
     cdef vec e = exponential(at_most(x, splat(20)))
     cdef vec n = e * (e + splat(2))
-    return x * n / (n + splat(2))
+    return where_less(splat(1e20), x, x, x * n / (n + splat(2)))  # x * n may overflow
 
 
 cdef inline vec elu(vec x, vec factor) noexcept nogil:

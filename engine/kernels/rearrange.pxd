@@ -1,5 +1,5 @@
 # Steps that only move values: pad and crop, nearest upsampling, concat, choosing channels, pixel
-# shuffle, and the weaving of a transposed convolution's phases. All work in either layout.
+# shuffle, and the interleaving of a transposed convolution's phases. All work in either layout.
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
@@ -64,38 +64,38 @@ cdef inline outlined pad_band(const Job* job) noexcept nogil:
             x += run
 
 
-cdef enum Weave:
+cdef enum Origin:
     REPEAT  # every phase is the input
     FROM_CHANNELS  # phase p of channel c is input channel c * phases + p
     FROM_INPUTS  # phase p is input p
 
 
-cdef inline Patch _phase_of(Weave weave, const Job* job, i64 y, i64 x, i64 c) noexcept nogil:
+cdef inline Patch _phase_of(Origin origin, const Job* job, i64 y, i64 x, i64 c) noexcept nogil:
     """Output (y, x) is pixel (y // rows, x // columns) of phase (y % rows, x % columns)."""
     cdef i64 rows = job.step.window[Y].stride, columns = job.step.window[X].stride
     cdef i64 phase = y % rows * columns + x % columns
     cdef Patch source = patch_of(
-        input_view(job, phase if weave == FROM_INPUTS else 0), y // rows, x // columns,
-        c * rows * columns + phase if weave == FROM_CHANNELS else c,
+        input_view(job, phase if origin == FROM_INPUTS else 0), y // rows, x // columns,
+        c * rows * columns + phase if origin == FROM_CHANNELS else c,
     )
-    if weave == FROM_CHANNELS:
+    if origin == FROM_CHANNELS:
         source.channel_stride *= rows * columns
     return source
 
 
-cdef inline inlined _weave_phases(
-    Weave weave, const Job* job, const Box* box, i64 y, i64 left, i64 right
+cdef inline inlined _interleave_pixels(
+    Origin origin, const Job* job, const Box* box, i64 y, i64 left, i64 right
 ) noexcept nogil:
     cdef i64 columns = job.step.window[X].stride, c = box.first_channel, x
     for x in range(left, min(right, left + columns)):
         _copy_spaced(
-            patch_of(job.out, y, x, c), columns, _phase_of(weave, job, y, x, c),
+            patch_of(job.out, y, x, c), columns, _phase_of(origin, job, y, x, c),
             ceil_div(right - x, columns), box.last_channel - c,
         )
 
 
-cdef inline inlined _weave_lines(
-    Weave weave, int columns, const Job* job, const Box* box, i64 y, i64 left, i64 count
+cdef inline inlined _interleave_lines(
+    Origin origin, int columns, const Job* job, const Box* box, i64 y, i64 left, i64 count
 ) noexcept nogil:
     """`count` whole periods of a planar row, in loops that the compiler turns into shuffles."""
     cdef const float* phases[4]
@@ -104,7 +104,7 @@ cdef inline inlined _weave_lines(
     cdef i64 c, i, pitch
     cdef int p
     for p in range(columns):
-        sources[p] = _phase_of(weave, job, y, left + p, 0)
+        sources[p] = _phase_of(origin, job, y, left + p, 0)
     pitch = sources[0].pixel_stride
     for c in range(box.first_channel, box.last_channel):
         target = patch_of(job.out, y, left, c).data
@@ -113,42 +113,42 @@ cdef inline inlined _weave_lines(
         if pitch == 1:
             for i in range(count):
                 for p in range(columns):
-                    target[i * columns + p] = phases[0 if weave == REPEAT else p][i]
+                    target[i * columns + p] = phases[0 if origin == REPEAT else p][i]
         else:
             # Only a pixel shuffle reads interleaved rows, where the phases are neighbours.
             for i in range(count):
                 memcpy(target + i * columns, phases[0] + i * pitch, 4 * columns)
 
 
-cdef inline inlined _weave(Weave weave, const Job* job) noexcept nogil:
+cdef inline inlined _interleave(Origin origin, const Job* job) noexcept nogil:
     cdef Box box = share_box(job)
     cdef i64 columns = job.step.window[X].stride, y
     cdef i64 left = min(ceil_div(box.left, columns) * columns, box.right)
     cdef i64 count = (box.right - left) // columns
     for y in range(box.top, box.bottom):
         if not job.step.planar or not count or not 2 <= columns <= 4:
-            _weave_phases(weave, job, &box, y, box.left, box.right)
+            _interleave_pixels(origin, job, &box, y, box.left, box.right)
             continue
-        _weave_phases(weave, job, &box, y, box.left, left)
+        _interleave_pixels(origin, job, &box, y, box.left, left)
         if columns == 2:
-            _weave_lines(weave, 2, job, &box, y, left, count)
+            _interleave_lines(origin, 2, job, &box, y, left, count)
         elif columns == 3:
-            _weave_lines(weave, 3, job, &box, y, left, count)
+            _interleave_lines(origin, 3, job, &box, y, left, count)
         else:
-            _weave_lines(weave, 4, job, &box, y, left, count)
-        _weave_phases(weave, job, &box, y, left + count * columns, box.right)
+            _interleave_lines(origin, 4, job, &box, y, left, count)
+        _interleave_pixels(origin, job, &box, y, left + count * columns, box.right)
 
 
 cdef inline outlined upsample_nearest(const Job* job) noexcept nogil:
-    _weave(REPEAT, job)
+    _interleave(REPEAT, job)
 
 
 cdef inline outlined shuffle_pixels(const Job* job) noexcept nogil:
-    _weave(FROM_CHANNELS, job)
+    _interleave(FROM_CHANNELS, job)
 
 
-cdef inline outlined weave_phases(const Job* job) noexcept nogil:
-    _weave(FROM_INPUTS, job)
+cdef inline outlined interleave_phases(const Job* job) noexcept nogil:
+    _interleave(FROM_INPUTS, job)
 
 
 cdef inline outlined concatenate(const Job* job) noexcept nogil:

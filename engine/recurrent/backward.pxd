@@ -23,7 +23,7 @@ cdef struct Backward:
     Cursor at, last  # this step, and the one just done
     i64 rows, last_rows
     bint second_phase
-    bint on_caller  # whether the slice's lane is
+    bint on_caller  # whether the slice's team is
 
 
 cdef inline void _differentiate_gates(const Backward* b, i64 first, i64 last) noexcept nogil:
@@ -133,12 +133,12 @@ cdef inline void _run_slice_back(Slice s, bint on_caller) noexcept nogil:
         store_states(&s, s.memory + work.at.cells, work.last_cells, work.net.hidden)
 
 
-cdef inline void _drive_lane_back(void* context, i64 lane, bint on_caller) noexcept nogil:
+cdef inline void _drive_team_back(void* context, i64 team, bint on_caller) noexcept nogil:
     cdef Pass* work = <Pass*>context
-    cdef i64 job = lane
+    cdef i64 job = team
     while job < work.split.slices * work.net.directions and not is_stopped(work.watch, on_caller):
-        _run_slice_back(take_slice(work, job, lane, True), on_caller)
-        job += work.split.lanes
+        _run_slice_back(take_slice(work, job, team, True), on_caller)
+        job += work.split.teams
 
 
 cdef inline void _add_gates(const Pass* work, const float* sums, float* dx) noexcept nogil:
@@ -195,7 +195,7 @@ cdef inline void run_backward(Pass* work, Sequence dy, Sequence dx) noexcept nog
     copy_sequence(work, &dy, &work.source, work.net.directions * work.net.state)
     for layer in range(work.net.layers - 1, -1, -1):
         work.layer = layer
-        run_parts(_drive_lane_back, pause_pass, work, work.split.lanes)
+        run_parts(_drive_team_back, pause_pass, work, work.split.teams)
         run_parts(_differentiate_input, pause_pass, work, thread_count(work))
         work.source, work.target = work.target, work.source
     copy_sequence(work, &work.source, &dx, work.net.inputs)

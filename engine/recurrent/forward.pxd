@@ -34,7 +34,7 @@ cdef struct Forward:
     i64 steps  # of the slice, in this span
     bint second_phase
     bint from_zeros  # the state before the first of those steps
-    bint on_caller  # whether the slice's lane is
+    bint on_caller  # whether the slice's team is
     bint long_steps  # a step is too long to wait for
     const float* sums  # of the inputs, from the step's first row
     float* state
@@ -295,12 +295,12 @@ cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
         store_states(&s, s.memory + work.at.cells, work.last_cells, work.net.hidden)
 
 
-cdef inline void _drive_lane(void* context, i64 lane, bint on_caller) noexcept nogil:
+cdef inline void _drive_team(void* context, i64 team, bint on_caller) noexcept nogil:
     cdef Pass* work = <Pass*>context
-    cdef i64 job = lane
+    cdef i64 job = team
     while job < work.split.slices * work.net.directions and not atomic_get(&work.watch.stopped):
-        _run_slice(take_slice(work, job, lane, False), on_caller)
-        job += work.split.lanes
+        _run_slice(take_slice(work, job, team, False), on_caller)
+        job += work.split.teams
 
 
 cdef inline void _run_span(Pass* work, const Sequence* x, const Sequence* y) noexcept nogil:
@@ -317,7 +317,7 @@ cdef inline void _run_span(Pass* work, const Sequence* x, const Sequence* y) noe
                 work, work.workspace + work.at.sequences + layer % 2 * floats
             )
             work.target.first_row = work.low.offset
-        run_parts(_drive_lane, pause_pass, work, work.split.lanes)
+        run_parts(_drive_team, pause_pass, work, work.split.teams)
 
 
 cdef inline void run_forward(Pass* work, Sequence x, Sequence y) noexcept nogil:

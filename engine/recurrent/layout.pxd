@@ -29,7 +29,7 @@ cdef struct Sizes:
 
 
 cdef struct Split:
-    i64 slices, band_rows, lanes, band_team, step_team, span_steps
+    i64 slices, band_rows, teams, band_team, step_team, span_steps
 
 
 cdef struct Pitches:
@@ -39,7 +39,7 @@ cdef struct Pitches:
 
 
 cdef struct Offsets:
-    i64 state, next_state, cells, between, band_inputs, band_sums, chunks, chunk_floats, lane_floats
+    i64 state, next_state, cells, between, band_inputs, band_sums, chunks, chunk_floats, team_floats
     i64 sequences, sequence_floats, blocks, block_floats, workspace_floats
     i64 records, reserve_floats, gradient_floats
 
@@ -91,7 +91,7 @@ cdef struct Pass:
 
 
 cdef struct Slice:
-    # One direction of some samples, and the memory of the lane that runs it.
+    # One direction of some samples, and the memory of the team that runs it.
     Pass* work
     const Weights* weights
     i64 direction, first, samples, steps
@@ -134,9 +134,9 @@ cdef inline Cursor first_step(const Pass* work, i64 end, bint descending) noexce
     return at
 
 
-cdef inline Slice take_slice(Pass* work, i64 job, i64 lane, bint backward) noexcept nogil:
+cdef inline Slice take_slice(Pass* work, i64 job, i64 team, bint backward) noexcept nogil:
     cdef Slice s
-    s.work, s.memory = work, work.workspace + lane * work.at.lane_floats
+    s.work, s.memory = work, work.workspace + team * work.at.team_floats
     s.first, s.direction = job // work.net.directions, job % work.net.directions
     s.samples = ceil_div(work.samples - s.first, work.split.slices)
     s.steps = length_of(work, s.first)
@@ -248,4 +248,4 @@ cdef inline i64 state_vectors(const Pass* work) noexcept nogil:
 
 
 cdef inline i64 thread_count(const Pass* work) noexcept nogil:
-    return max(work.split.lanes, work.split.band_team)
+    return max(work.split.teams, work.split.band_team)

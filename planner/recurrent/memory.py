@@ -34,14 +34,14 @@ class Split(NamedTuple):
 
     slices: int
     band_rows: int  # rows whose inputs are multiplied together
-    lanes: int = 1  # threads that each take one direction of one slice at a time
+    teams: int = 1  # each takes one direction of one slice at a time
     band_team: int = 1  # threads that share a band's input product, by hidden units
     step_team: int = 1  # threads that share each step, by hidden units
     span_steps: int = 0  # that pass through all the layers of a stack together; 0 for every step
 
     @property
     def threads(self) -> int:
-        return max(self.lanes, self.band_team, self.step_team)
+        return max(self.teams, self.band_team, self.step_team)
 
 
 class Pitches(NamedTuple):
@@ -59,7 +59,7 @@ class Pitches(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    # In a lane.
+    # In a team's memory.
     state: int
     next_state: int
     cells: int
@@ -68,8 +68,8 @@ class Offsets(NamedTuple):
     band_sums: int
     chunks: int
     chunk_floats: int  # for each thread of a team
-    lane_floats: int
-    # In the workspace, which starts with the lanes.
+    team_floats: int
+    # In the workspace, which starts with the teams' memory.
     sequences: int  # two spans that layers hand on, or one, or none
     sequence_floats: int
     blocks: int
@@ -106,9 +106,9 @@ def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: boo
     band_sums = 4 * state + split.band_rows * rows.inputs
     chunks = band_sums + split.band_rows * rows.sums
     chunk = round_up(samples * CHUNK_VECTORS * isa.lanes, LINE_FLOATS) + LINE_FLOATS
-    lane = chunks + split.step_team * chunk
+    team = chunks + split.step_team * chunk
     sequence = min(batch.rows, (split.span_steps or batch.steps) * batch.samples) * rows.inputs
-    blocks = split.lanes * lane + (2 if training else min(net.num_layers - 1, 2)) * sequence
+    blocks = split.teams * team + (2 if training else min(net.num_layers - 1, 2)) * sequence
     block = training * packed_floats(GRADIENT_BLOCK, GRADIENT_BLOCK + isa.lanes, isa)
     compound_rows = training * net.num_layers * net.directions * batch.rows
     records = training * net.num_layers * sequence
@@ -121,8 +121,8 @@ def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: boo
         band_sums=band_sums,
         chunks=chunks,
         chunk_floats=chunk,
-        lane_floats=lane,
-        sequences=split.lanes * lane,
+        team_floats=team,
+        sequences=split.teams * team,
         sequence_floats=sequence,
         blocks=blocks,
         block_floats=block,

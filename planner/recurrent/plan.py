@@ -10,7 +10,7 @@ from rowband.planner.costs import Costs
 from rowband.planner.geometry import ceil_div
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 from rowband.planner.recurrent.memory import Offsets, Split, weight_floats
-from rowband.planner.report import count, format_seconds, format_shape
+from rowband.planner.report.text import count, format_seconds, format_shape
 from rowband.planner.sharding.record import Sharding
 
 
@@ -98,9 +98,9 @@ class RecurrentPlan:
         return self._axis(self._chosen.split)
 
     def _axis(self, split: Split) -> str:
-        if split.lanes == 1:
+        if split.teams == 1:
             return "hidden units" if split.threads > 1 else "nothing"
-        return "directions" if split.lanes == self._net.directions else "batch"
+        return "directions" if split.teams == self._net.directions else "batch"
 
     def _summary(self, choice: Choice) -> dict[str, Any]:
         split = choice.split

@@ -7,11 +7,11 @@ from rowband.machine.errors import CapacityError
 from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
 from rowband.planner.geometry import ceil_div
-from rowband.planner.planning import MOST_THREADS
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 from rowband.planner.recurrent.memory import Split, offsets, pitches
 from rowband.planner.recurrent.plan import Choice, RecurrentPlan, RecurrentRequest
 from rowband.planner.recurrent.pricing import Pricing
+from rowband.planner.requests import MOST_THREADS
 
 # More samples or rows at once would reuse the weights no better, and leave the cache.
 _MOST_SAMPLES = 96
@@ -39,7 +39,7 @@ def _splits(
             per_direction = ceil_div(count, net.directions)
             even = min(ceil_div(fewest, per_direction) * per_direction, samples)
             team = min(count, units)
-            for slices, lanes, teams in (
+            for slices, teams, team_sizes in (
                 (even, min(count, even * net.directions), (1, 1)),
                 (fewest, 1, (team, team)),
                 (fewest, 1, (team, 1)),
@@ -49,7 +49,7 @@ def _splits(
                 band_steps = min(max(most_rows // width, 1), steps)
                 span = band_steps * span_bands if has_spans else steps
                 span_steps = span if span < steps else 0
-                splits.append(Split(slices, width * band_steps, lanes, *teams, span_steps))
+                splits.append(Split(slices, width * band_steps, teams, *team_sizes, span_steps))
         yield list(dict.fromkeys(splits))
         most_rows, span_bands = most_rows // 4, max(span_bands // 4, 1)
 
@@ -103,6 +103,6 @@ def plan_recurrence(net: Recurrence, request: RecurrentRequest) -> RecurrentPlan
     best: dict[tuple[int, ...], Choice] = {}
     for choice in sorted(fitting, key=lambda choice: choice.seconds):
         split = choice.split
-        best.setdefault((split.lanes, split.band_team, split.step_team), choice)
+        best.setdefault((split.teams, split.band_team, split.step_team), choice)
     chosen, *others = best.values()
     return RecurrentPlan(net, request, chosen, tuple(others), limit)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
-from rowband.planner.effort import overflow
 from rowband.planner.geometry import ceil_div
+from rowband.planner.kernels.prices import overflow
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 from rowband.planner.recurrent.memory import Split, weight_floats
 
@@ -50,7 +50,7 @@ class Pricing:
 
     def layer(self, index: int, split: Split) -> LayerSeconds:
         net, batch, costs = self.net, self.batch, self.costs
-        rounds = ceil_div(net.directions * split.slices, split.lanes)
+        rounds = ceil_div(net.directions * split.slices, split.teams)
         rows, steps = batch.rows / split.slices, max(batch.steps, 1)
         step_rows = max(rows / steps, 1)
         bands = ceil_div(steps, max(int(split.band_rows / step_rows), 1))
@@ -77,7 +77,7 @@ class Pricing:
         step += (1 + net.two_phases) * (meeting + costs.step / 2)
         first_step = self._product(step_rows, vectors, max(cold - warm, 0)) * (cold > warm)
         spans = ceil_div(steps, split.span_steps or steps)
-        resuming = (spans - 1) * (first_step + costs.step + costs.barrier * (split.lanes > 1))
+        resuming = (spans - 1) * (first_step + costs.step + costs.barrier * (split.teams > 1))
 
         # The input's gradient, and those of both matrices, are whole products that all share.
         products = net.directions * batch.rows * self.units * (2 * net.gates * depth + per_unit)

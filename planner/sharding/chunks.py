@@ -56,7 +56,7 @@ class Chunking:
         return math.prod(map(ceil_div, self.extents, sizes))
 
     def _task_seconds(self, sizes: Sizes) -> float:
-        overhead = _REGIONS_PER_TASK * self.request.costs.region
+        overhead = _REGIONS_PER_TASK * self.request.under.costs.region
         return sizes.images * self.cutter.seconds(*self._spans(sizes)) + overhead
 
     def _job_seconds(self, sizes: Sizes) -> float:
@@ -65,7 +65,7 @@ class Chunking:
     def _task_bytes(self, sizes: Sizes) -> int:
         rows, columns = self._spans(sizes)
         arrays = zip(
-            (*self.request.shapes, *self.found.outputs),
+            (*self.found.inputs, *self.found.outputs),
             rows.inputs + rows.outputs,
             columns.inputs + columns.outputs,
             strict=True,
@@ -113,7 +113,7 @@ class Chunking:
 
     def arriving(self, image: int, chunk: Sequence[int]) -> Sizes:
         """The piece that matches a chunk of an input, whose sizes are in the array's axis order."""
-        shape = self.request.array_shape(self.request.shapes[image])
+        shape = self.request.array_shape(self.found.inputs[image])
         mapping = [axis if size < shape[axis] else WHOLE for axis, size in enumerate(chunk)]
         batch, _, *spatial = self.found.surviving(self.found.propagation.from_array(mapping))
         rows, columns = (

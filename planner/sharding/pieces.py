@@ -5,7 +5,6 @@ and gives the same bits. Its regions follow from the steps' reaches and grids. P
 coordinates of the largest stage, which are those of the largest output.
 """
 
-import functools
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
@@ -13,18 +12,17 @@ from typing import NamedTuple, TypeVar
 from rowband.machine.caching import CachedProperty
 from rowband.machine.isa import every_isa
 from rowband.machine.limits import Machine
-from rowband.planner import stages
-from rowband.planner.algorithms import choose_algorithms
-from rowband.planner.bands import Axis
 from rowband.planner.geometry import AXES, Pair, ceil_div
-from rowband.planner.graph import Graph
-from rowband.planner.lowering import lower
-from rowband.planner.plan import Request
-from rowband.planner.planning import checked_shapes
-from rowband.planner.pricing import Setting, StageModel
+from rowband.planner.graph import BandGraph
+from rowband.planner.kernels.algorithms import Network
+from rowband.planner.kernels.prices import Prices
+from rowband.planner.requests import Request
+from rowband.planner.schedule import stages
+from rowband.planner.schedule.bands import Axis
+from rowband.planner.schedule.pricing import Setting, StageModel
 from rowband.planner.sharding.mesh import IMAGE_AXES, WHOLE, hull, mapping_of_split
 from rowband.planner.sharding.propagation import Propagation
-from rowband.planner.steps import PLANAR, Network
+from rowband.planner.sizes import Slots
 
 _T = TypeVar("_T")
 
@@ -50,7 +48,7 @@ def _along(model: StageModel, axis: int) -> Axis:
 
 
 def _stores(model: StageModel) -> bool:
-    return any(step.kernel == "store" and step.image >= 0 for step in model.steps)
+    return any(step.method.is_store and step.image >= 0 for step in model.steps)
 
 
 class Cutter:
@@ -60,11 +58,7 @@ class Cutter:
         self.models, self.input_count, self.output_count = models, input_count, output_count
         rows, columns = (max(_along(model, axis).extent for model in models) for axis in AXES)
         self.extents = rows, columns
-        self._pixel_seconds = [
-            effort.seconds / (step.shape.height * step.shape.width)
-            for model in models
-            for step, effort in zip(model.steps, model.efforts, strict=True)
-        ]
+        self._pixel_seconds = [step.pixel_seconds for model in models for step in model.models]
         self._spans: dict[tuple[int, Pair], Spans] = {}
 
     def spans(self, axis: int, span: Pair) -> Spans:
@@ -79,11 +73,12 @@ class Cutter:
             own = start * along.extent // extent, stop * along.extent // extent
             own = (0, along.extent) if _stores(model) else own
             found.stages.append(own)
-            for step, span in zip(model.steps, along.spans(*own)[1], strict=True):
+            for step, each in zip(model.steps, along.spans(*own), strict=True):
+                span = each.start, each.end
                 found.computed.append(span[1] - span[0])
-                if step.kernel == "load" and step.image < self.input_count:
+                if step.method.is_load and step.image < self.input_count:
                     found.inputs[step.image] = hull([found.inputs[step.image], span])
-                elif step.kernel == "store" and step.image < 0:
+                elif step.method.is_store and step.image < 0:
                     found.outputs[~step.image] = span
         return found
 
@@ -102,9 +97,9 @@ class Cutter:
         """Positions of an input for each position of a piece."""
         for model in self.models:
             along = _along(model, axis)
-            for step, scale in zip(model.steps, along.scales, strict=True):
-                if step.kernel == "load" and step.image == image:
-                    return scale * along.extent / self.extents[axis]
+            for step, track in zip(model.steps, along.tracks, strict=True):
+                if step.method.is_load and step.image == image:
+                    return Fraction(track.num * along.extent, track.den * self.extents[axis])
         return Fraction(1)
 
 
@@ -114,13 +109,12 @@ class Splitting:
     Channels never are: their sums would be added in another order, and the bits would change.
     """
 
-    def __init__(self, graph: Graph, request: Request) -> None:
-        self.request = request
-        shapes = checked_shapes(graph, request)
-        self.outputs = [shapes[index] for index in graph.outputs]
-        self._lowered = lower(graph, shapes)
-        self.network = choose_algorithms(self._lowered, request.machine)
-        self.cutter = self._cutter(self.network, request.machine)
+    def __init__(self, graph: BandGraph, slots: Slots, request: Request) -> None:
+        self.request, self._graph, self._slots = request, graph, slots
+        self.network = network = self._network(request.under.machine)
+        self.inputs = [step.shape for step in network.steps[: network.spec.input_count]]
+        self.outputs = [network.steps[index].shape for index in network.spec.outputs]
+        self.cutter = self._cutter(network, request.under.machine)
         self.propagation = Propagation(
             self.network, request.images, request.batched, request.channels_last
         )
@@ -129,22 +123,23 @@ class Splitting:
             axis: reason for axis in ("batch", *SPATIAL_AXES) if (reason := self._obstacle(axis))
         }
 
+    def _network(self, machine: Machine) -> Network:
+        return self._graph.network(self._slots, self.request.images, machine)[0]
+
     def _cutter(self, network: Network, machine: Machine) -> Cutter:
-        setting = Setting(machine, self.request.costs, 1, 0, 0)
-        models = [
-            StageModel(stages.stage_steps(network, section, PLANAR), setting)
-            for section in stages.cut(network, stages.forced_cuts(network), 0)
-        ]
-        return Cutter(models, network.input_count, len(network.outputs))
+        setting = Setting(Prices(self.request.under.costs, machine), 1, 0, 0)
+        sections = stages.cut(network, network.spec.forced_cuts, 0, (), 0)
+        models = [StageModel(stages.stage_steps(network, each, True), setting) for each in sections]
+        return Cutter(models, len(self.inputs), len(self.outputs))
 
     def _obstacle(self, axis: str) -> str | None:
         if axis == "batch" and not self.request.batched:
             return "the input has no batch axis"
         mapping = self.propagation.to_array(mapping_of_split(axis))
-        flow = self.propagation.forward((2,), [mapping] * self.network.input_count)
+        flow = self.propagation.forward((2,), [mapping] * len(self.inputs))
         for step, change in flow.changes:
             if change.operation != "slice":
-                pools = step.kernel == "total" or step.kernel.endswith("pool")
+                pools = step.method.name.endswith(("total", "pool"))
                 what = "is a global pool" if pools else "makes one pixel of the whole image"
                 return f"{step.name.removesuffix(' total')} {what}"
         if axis == "batch":
@@ -177,12 +172,9 @@ class Splitting:
     @CachedProperty
     def _every_cutter(self) -> list[Cutter]:
         machines = (Machine(isa, 1, 1, 1, 1, 1, family) for family, isa in every_isa())
-        return [self._cutter(choose_algorithms(self._lowered, each), each) for each in machines]
+        return [self._cutter(self._network(each), each) for each in machines]
 
     def portable_inputs(self, axis: int, span: Pair) -> list[Pair]:
         """The inputs' regions for a worker of any instruction set, since their tiles differ."""
         needs = (cutter.spans(axis, span).inputs for cutter in self._every_cutter)
         return [hull(spans) for spans in zip(*needs, strict=True)]
-
-
-splitting = functools.lru_cache(16)(Splitting)

@@ -8,18 +8,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rowband.planner.geometry import Shape
+from rowband.planner.kernels.algorithms import Network
+from rowband.planner.kernels.steps import Step
 from rowband.planner.sharding import einsum
 from rowband.planner.sharding.einsum import UNSPLIT, Notation
 from rowband.planner.sharding.mesh import WHOLE
 from rowband.planner.sharding.repartition import Repartition, repartitions
 from rowband.planner.sharding.rules import CONVOLUTION
-from rowband.planner.steps import CONVOLUTIONS, Network, Step
 
 _TO_CHANNELS_LAST = Notation(("nchw",), "nhwc")
 _FROM_CHANNELS_LAST = Notation(("nhwc",), "nchw")
-
-# Any other kernel is taken to mix its channels, which is always safe.
-_PER_CHANNEL = ("elementwise", "max_pool", "avg_pool", "total", "pad", "nearest", "bilinear")
 
 
 class Flow(NamedTuple):
@@ -36,12 +34,13 @@ def _notation(step: Step) -> Notation:
     whose reach gives the halo, unless the step makes a single pixel."""
     first, made = CONVOLUTION.inputs[0], CONVOLUTION.output
     whole = "hw" if step.shape.extents == (1, 1) else ""
-    if step.kernel not in CONVOLUTIONS or step.groups > 1:
+    spec = step.spec
+    if not step.method.is_convolution or spec.groups > 1:
         made = first
-        depthwise = step.groups == step.input_channels == step.shape.channels
-        whole += "" if step.kernel in _PER_CHANNEL or depthwise else "c"
+        depthwise = spec.groups == spec.input_channels == step.channels
+        whole += "" if spec.kernel.per_channel or depthwise else "c"
     vector = [made[:2] + 2 * UNSPLIT] * (step.vector >= 0)
-    inputs = (first, *[made] * (len(step.inputs) - 1), *vector)
+    inputs = (first, *[made] * (len(step.sources) - 1), *vector)
     return Notation(inputs, made).keeping_whole(whole)
 
 
@@ -61,8 +60,8 @@ class Propagation:
         return list(mapping if self.batched else mapping[1:])
 
     def _flow(self, steps: list[list[int]], changes: list[tuple[Step, Repartition]]) -> Flow:
-        inputs = [self.to_array(mapping) for mapping in steps[: self.network.input_count]]
-        outputs = [self.to_array(steps[index]) for index in self.network.outputs]
+        inputs = [self.to_array(mapping) for mapping in steps[: self.network.spec.input_count]]
+        outputs = [self.to_array(steps[index]) for index in self.network.spec.outputs]
         return Flow(inputs, steps, outputs, changes)
 
     @staticmethod
@@ -79,10 +78,10 @@ class Propagation:
         ]
         changes: list[tuple[Step, Repartition]] = []
         for step, notation in list(zip(steps, self._notations, strict=True))[len(found) :]:
-            rule = einsum.forward(notation, [found[source] for source in step.needs])
+            rule = einsum.forward(notation, [found[source] for source in step.spec.needs])
             moves = [
                 (steps[source].shape, found[source], needed, list[int]())
-                for source, needed in zip(step.needs, rule.inputs, strict=True)
+                for source, needed in zip(step.spec.needs, rule.inputs, strict=True)
                 if found[source] != needed
             ]
             if rule.partial:
@@ -101,17 +100,17 @@ class Propagation:
         """
         steps = self.network.steps
         asked: list[list[list[int]]] = [[] for _ in steps]
-        for index in self.network.outputs:
+        for index in self.network.spec.outputs:
             asked[index].append(self.from_array(output))
         found: list[list[int]] = [[] for _ in steps]
         for index in reversed(range(len(steps))):
             axes = zip(*(asked[index] or [[WHOLE] * 4]), strict=True)
             agreed = [each[0] if len(set(each)) == 1 else WHOLE for each in axes]
-            if index < self.network.input_count:
+            if index < self.network.spec.input_count:
                 found[index] = self._fitted(agreed, steps[index].shape)
                 continue
             rule = einsum.backward(self._notations[index], agreed)
             found[index] = rule.output
-            for source, needed in zip(steps[index].needs, rule.inputs, strict=True):
+            for source, needed in zip(steps[index].spec.needs, rule.inputs, strict=True):
                 asked[source].append(needed)
         return self._flow(found, [])

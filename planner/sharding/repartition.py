@@ -114,13 +114,6 @@ def repartitions(
     return steps
 
 
-def between_threads(arriving: str, wanted: str, threads: int, size_bytes: int) -> Repartition:
-    """The same change between two named splits of an image over threads.
-
-    Threads make no copies: an image that is not split lies in one core's cache. So whatever the
-    operation, all but one thread's share changes cores.
-    """
-    from_axis, to_axis = (_axis_of(mapping_of_split(split), 0) for split in (arriving, wanted))
-    count = max(threads, 2)
-    moved = 0 if from_axis == to_axis else size_bytes * (count - 1) // count
-    return Repartition(_operation(from_axis, to_axis), 0, from_axis, to_axis, moved)
+def between_threads(arriving: str, wanted: str) -> str:
+    """The operation for the same change between two named splits of an image over threads."""
+    return _operation(*(_axis_of(mapping_of_split(split), 0) for split in (arriving, wanted)))

@@ -215,8 +215,8 @@ def _halo(window: Window, extent: int, count: int) -> Pair:
     before = after = 0
     pieces = even_split(window.outputs(extent), count)
     for (start, stop), own in zip(pieces, even_split(extent, count), strict=True):
-        first, last = window.reach.reads(start, stop)
-        first, last = max(first, 0), min(last, extent)
+        first = max(start * window.stride - window.before, 0)
+        last = min((stop - 1) * window.stride - window.before + window.span, extent)
         if start < stop and first < last:
             before, after = max(before, own[0] - first), max(after, last - own[1])
     return before, after

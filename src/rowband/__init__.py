@@ -8,6 +8,7 @@ from rowband._threadpoolctl import register_when_imported as _register_when_impo
 __version__ = "0.1.0"
 
 _register_when_imported()
+__path__.append(f"{__path__[0]}/_released")
 
 if TYPE_CHECKING:
     from rowband._api import *  # noqa: F403

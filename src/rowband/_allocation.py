@@ -1,6 +1,6 @@
-"""What a call may hold: its results, and its entry in a layer's cache of prepared calls."""
+"""The memory of results, and the check that the machine has enough free."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,15 @@ from rowband.machine.system import available_memory
 
 FLOAT32 = np.dtype(np.float32)
 
-_CACHED_CALLS = 32
-
 # Results in this range are aligned to cache lines and reuse the memory of freed ones.
-_SHELVED_RESULT_BYTES = range(64 << 10, 64 << 20)
+_CACHED_RESULT_BYTES = range(64 << 10, 64 << 20)
 
 # A call that allocates more than this, or than a quarter of the memory, asks what is free now.
 _LARGE_ALLOCATION_BYTES = 256 << 20
 
 
 def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
-    if size_bytes in _SHELVED_RESULT_BYTES:
+    if size_bytes in _CACHED_RESULT_BYTES:
         block: Any = _memory.results.take(size_bytes)
         return np.ndarray(shape, FLOAT32, block)
     return np.empty(shape, FLOAT32)
@@ -39,17 +37,10 @@ def release_memory() -> None:
 def make_room(idle_bytes: int, result_bytes: Sequence[int], workspace_bytes: int) -> None:
     """Before one part of a call: give back the spares that it will not use, beyond `idle_bytes`.
 
-    What the earlier parts freed stays resident on the shelves, though no plan counts it.
+    What the earlier parts freed stays resident in the engine's caches, though no plan counts it.
     """
     idle_bytes -= _memory.workspaces.trim(idle_bytes, [workspace_bytes] if workspace_bytes else [])
     _memory.results.trim(idle_bytes, result_bytes)
-
-
-def remember(cache: dict[Any, Any], key: Hashable, value: object) -> None:
-    # Each operation on the dict is atomic, so callers on other threads need no lock.
-    for stale in list(cache)[: max(len(cache) + 1 - _CACHED_CALLS, 0)]:
-        cache.pop(stale, None)
-    cache[key] = value
 
 
 def is_large(size_bytes: int) -> bool:

@@ -1,23 +1,33 @@
 """The public names. `rowband` loads them all when the first is asked for."""
 
-from rowband._activations import Activation, Clip, LeakyReLU, PReLU
 from rowband._allocation import release_memory
 from rowband._calibration import calibrate
-from rowband._convolution import Conv2d, ConvTranspose2d, conv2d
-from rowband._layers import (
-    AvgPool2d,
+from rowband._layers.activations import Activation, Clip, LeakyReLU, PReLU
+from rowband._layers.channels import ChannelShuffle, ReduceChannels, SelectChannels
+from rowband._layers.convolution import Conv2d, ConvTranspose2d, conv2d
+from rowband._layers.model import Model, Pipeline, load
+from rowband._layers.normalisation import (
     BatchNorm2d,
+    GroupNorm,
+    InstanceNorm2d,
+    LayerNorm,
+    LogSoftmax,
+    Softmax,
+)
+from rowband._layers.sampling import (
+    AvgPool2d,
     Crop,
     GlobalAvgPool2d,
+    GlobalMaxPool2d,
     MaxPool2d,
     Pad,
     PixelShuffle,
+    PixelUnshuffle,
+    Resize,
     Upsample,
 )
-from rowband._model import Model, Pipeline
-from rowband._onnx import load
+from rowband._layers.tensors import Input, Tensor, concat, crop_like, maximum, minimum
 from rowband._recurrent import GRU, LSTM, RNN, Reserve
-from rowband._tensors import Input, Tensor, concat, crop_like
 from rowband.machine import Machine
 from rowband.machine.errors import (
     CapacityError,
@@ -37,6 +47,7 @@ __all__ = [
     "AvgPool2d",
     "BatchNorm2d",
     "CapacityError",
+    "ChannelShuffle",
     "Clip",
     "Conv2d",
     "ConvTranspose2d",
@@ -45,8 +56,13 @@ __all__ = [
     "FormatError",
     "GeometryError",
     "GlobalAvgPool2d",
+    "GlobalMaxPool2d",
+    "GroupNorm",
     "Input",
+    "InstanceNorm2d",
+    "LayerNorm",
     "LeakyReLU",
+    "LogSoftmax",
     "Machine",
     "MaxPool2d",
     "Model",
@@ -54,10 +70,15 @@ __all__ = [
     "Pad",
     "Pipeline",
     "PixelShuffle",
+    "PixelUnshuffle",
     "Plan",
     "RecurrentPlan",
+    "ReduceChannels",
     "Reserve",
+    "Resize",
     "RowbandError",
+    "SelectChannels",
+    "Softmax",
     "Tensor",
     "UnsupportedError",
     "Upsample",
@@ -66,6 +87,8 @@ __all__ = [
     "conv2d",
     "crop_like",
     "load",
+    "maximum",
+    "minimum",
     "release_memory",
 ]
 

@@ -45,7 +45,7 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
     return value
 
 
-def _two(value: Any, name: str, forms: str) -> Sequence[Any]:
+def two(value: Any, name: str, forms: str) -> Sequence[Any]:
     if not isinstance(value, tuple | list) and not (isinstance(value, np.ndarray) and value.ndim):
         return value, value
     if len(value) not in (1, 2):
@@ -54,14 +54,14 @@ def _two(value: Any, name: str, forms: str) -> Sequence[Any]:
 
 
 def pair(value: Any, name: str, least: int = 1) -> Pair:
-    rows, columns = _two(value, name, "a number or (rows, columns)")
+    rows, columns = two(value, name, "a number or (rows, columns)")
     return whole(rows, name, least), whole(columns, name, least)
 
 
 def sides(value: Any, name: str) -> tuple[Pair, Pair]:
     """((top, bottom), (left, right))."""
     forms = "a number, (rows, columns) or ((top, bottom), (left, right))"
-    rows, columns = _two(value, name, forms)
+    rows, columns = two(value, name, forms)
     return pair(rows, name, 0), pair(columns, name, 0)
 
 

@@ -11,22 +11,21 @@ import numpy as np
 
 from rowband._allocation import release_memory
 from rowband._arguments import real
-from rowband._convolution import Conv2d
-from rowband._layers import MaxPool2d, PixelShuffle, Upsample
-from rowband._model import Pipeline
-from rowband._requests import make_request
+from rowband._layers.convolution import Conv2d
+from rowband._layers.model import Pipeline
+from rowband._layers.sampling import MaxPool2d, PixelShuffle, Upsample
+from rowband._requests import conditions
 from rowband.engine._executor import run_whole
 from rowband.machine.documents import FilePath, check_writable
 from rowband.machine.errors import GeometryError, import_extra
 from rowband.planner.costs import PRICE_NAMES, Costs
-from rowband.planner.planning import candidate_plans
-from rowband.planner.units import work_units
+from rowband.planner.schedule.schedules import Schedule, rival_schedules
 
-_LAYOUTS_PER_PROBE = 3
-_SLOWEST_LAYOUT = 1.6  # times the chosen one's predicted time: slower layouts never compete
+_TILINGS_PER_PROBE = 3
+_SLOWEST_TILING = 1.6  # times the chosen one's predicted time: slower tilings never compete
 _TURN_SECONDS = 0.002
 
-# In the fit, a sample's error counts 1. Errors between layouts of one probe count more, since they
+# In the fit, a sample's error counts 1. Errors between tilings of one probe count more, since they
 # decide plans, and a weak pull to the defaults settles prices that the samples cannot tell apart.
 _CONTRAST_WEIGHT = 2.0
 _DEFAULTS_WEIGHT = 0.15
@@ -73,18 +72,21 @@ class _Sample(NamedTuple):
 
 
 def _samples(number: int, layers: list[Any], shape: tuple[int, int, int]) -> Iterator[_Sample]:
-    network = Pipeline(layers)._network
-    x, y = np.ones(shape, np.float32), None
-    for threads in dict.fromkeys((1, make_request({"input": shape}).threads)):
-        request = make_request({"input": shape}, threads, costs=Costs())
-        chosen, *others = candidate_plans(network.graph, request)
-        random.Random(number).shuffle(others)
-        rivals = [other for other in others if other.seconds < _SLOWEST_LAYOUT * chosen.seconds]
-        for candidate in (chosen, *rivals[:_LAYOUTS_PER_PROBE]):
-            plan = candidate.make()
-            y = np.ones(plan.output_shape, np.float32) if y is None else y
-            run = functools.partial(run_whole, network.program(plan), (x,), (y,))
-            yield _Sample((number, threads), work_units(plan._schedule, 1), run)
+    model, x = Pipeline(layers), np.ones(shape, np.float32)
+    sized, _ = model._session.sized(shape, False)
+    pipeline = sized.partition.pipeline
+    assert pipeline is not None
+    y = np.ones(sized.shapes(sized.partition.outputs)["output"], np.float32)
+    for threads in dict.fromkeys((1, conditions().threads)):
+        (chosen,) = sized.plan(conditions(threads, costs=Costs()), False, False, "thorough")._parts
+        assert isinstance(chosen, Schedule)
+        slowest = _SLOWEST_TILING * chosen.predicted_seconds
+        rivals = [each for each in rival_schedules(chosen) if each.predicted_seconds < slowest]
+        random.Random(number).shuffle(rivals)
+        for schedule in (chosen, *rivals[:_TILINGS_PER_PROBE]):
+            program = model._session.program(pipeline, schedule, sized)
+            run = functools.partial(run_whole, program, (x,), (y,))
+            yield _Sample((number, threads), schedule.work_units(), run)
 
 
 def _best_seconds(run: Callable[[], None]) -> float:

@@ -1,4 +1,4 @@
-"""The operators that only loaded models reach, around the vector's edges and in both layouts."""
+"""The lighter band operators, around the vector's edges and in both layouts."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,10 @@ from scipy import special
 
 import rowband as rb
 from rowband.engine.weights import Parameters
-from rowband.planner import ops
 from rowband.planner.geometry import Reach
+from rowband.planner.kernels.specs import Activation
+from rowband.planner.ops.elementwise import Activate, Arithmetic
+from rowband.planner.ops.resizing import Resample
 
 
 def applied(op, parameters=None):
@@ -17,23 +19,22 @@ def applied(op, parameters=None):
 
 
 def activation(kind, slope=0.0):
-    return applied(ops.Activate(ops.Activation(kind, kind, slope=slope)))
+    return applied(Activate(Activation(kind, kind, slope=slope)))
 
 
 def with_own(mode, other):
-    return lambda x: rb.Tensor(mode, ops.Arithmetic(mode), [other(x), x])
+    return lambda x: rb.Tensor(mode, Arithmetic(mode), [other(x), x])
 
 
 def select(x):
-    places = np.int32([*range(x.channels - 1, -1, -2), 0])
-    return applied(ops.Select(x.channels, len(places)), Parameters(places=places))(x)
+    return rb.SelectChannels([*range(x.channels - 1, -1, -2), 0])(x)
 
 
 def resample(x):
     """From 35x40 to 14x80: the mean of two rows, and each column twice."""
     rows = (np.arange(14) * 5 // 2)[:, None] + [0, 1]
     places = np.int32([*rows.flat, *np.arange(80) // 2])
-    op = ops.Resample((35, 40), (14, 80), (2, 1), (Reach(5, 2, 0, 2), Reach(1, 2)))
+    op = Resample((14, 80), (2, 1), (Reach(5, 2, 0, 2), Reach(1, 2)))
     return applied(op, Parameters(np.float32([0.5] * 28 + [1] * 80), places=places))(x)
 
 
@@ -46,7 +47,7 @@ def standardised(x):
     return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1)
 
 
-GLOBAL_MAX = applied(ops.GlobalMax())
+GLOBAL_MAX = rb.GlobalMaxPool2d()
 CASES = {
     "mish": (activation("mish"), lambda x: x * np.tanh(np.logaddexp(0, x))),
     "elu": (activation("elu", 0.5), lambda x: np.where(x < 0, np.expm1(x) / 2, x)),
@@ -60,11 +61,11 @@ CASES = {
     "vector over": (with_own("divide", GLOBAL_MAX), lambda x: x.max((2, 3), keepdims=True) / x),
     "maximum": (with_own("maximum", activation("square")), lambda x: np.maximum(x * x, x)),
     "minimum": (with_own("minimum", activation("square")), lambda x: np.minimum(x * x, x)),
-    "sum": (applied(ops.Across("sum")), lambda x: x.sum(1, keepdims=True)),
-    "largest": (applied(ops.Across("maximum")), lambda x: x.max(1, keepdims=True)),
-    "softmax": (applied(ops.Across("softmax")), lambda x: special.softmax(x, 1)),
-    "log softmax": (applied(ops.Across("log_softmax")), lambda x: special.log_softmax(x, 1)),
-    "standardise": (applied(ops.Across("standardise", 0.1)), standardised),
+    "sum": (rb.ReduceChannels("sum"), lambda x: x.sum(1, keepdims=True)),
+    "largest": (rb.ReduceChannels("max"), lambda x: x.max(1, keepdims=True)),
+    "softmax": (rb.Softmax(), lambda x: special.softmax(x, 1)),
+    "log softmax": (rb.LogSoftmax(), lambda x: special.log_softmax(x, 1)),
+    "standardise": (rb.LayerNorm(eps=0.1), standardised),
     "select": (select, lambda x: np.concatenate([x[:, ::-2], x[:, :1]], 1)),
     "resample": (resample, resampled),
 }

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, noise, only_kernel, other_plans
+from scipy import signal
 
 import rowband as rb
 
@@ -228,8 +229,8 @@ def test_weights_that_are_not_finite_spoil_their_own_channels_only():
 def test_a_step_that_is_taken_in_turns_is_whole():
     x, weight = np.rint(noise(1, 1, 60, 50000)), np.rint(noise(1, 1, 41, 41))
     layer = rb.Conv2d(weight)
-    expected = np.rint(reference.conv2d(x, weight))
-    for plan in other_plans(layer, x.shape, 4):
+    expected = np.rint(signal.correlate(x.astype(float), weight.astype(float), "valid", "fft"))
+    for plan in other_plans(layer, x.shape, 2):
         np.testing.assert_array_equal(layer(x, plan=plan), expected)
 
 

@@ -9,7 +9,7 @@ import rowband as rb
 from rowband.engine import _pool
 from rowband.engine.kernel_set import kernels
 from rowband.machine.isa import supported_isas
-from rowband.planner.planning import MOST_THREADS
+from rowband.planner.requests import MOST_THREADS
 
 KERNEL_TESTS = "@tests/support/kernel_tests.txt"
 GRAPHS = "tests/engine/test_random_graphs.py"

@@ -34,10 +34,10 @@ def splits(samples):
     half, third = min(samples, 2), min(samples, 3)
     return [
         Split(1, samples),
-        Split(half, 2 * samples + 1, lanes=half),
+        Split(half, 2 * samples + 1, teams=half),
         Split(third, samples, 1, 3, 3),
         Split(1, 3 * samples, 1, 2, 1),
-        Split(samples, 1, lanes=third),
+        Split(samples, 1, teams=third),
     ]
 
 

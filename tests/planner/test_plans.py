@@ -8,7 +8,6 @@ from scaffold import chain, conv, machine, squeeze_excite, unet
 
 import rowband as rb
 from rowband.planner.costs import PRICE_NAMES
-from rowband.planner.units import work_units
 
 SERVER = rb.Machine("avx512", 16, 48 << 10, 1 << 20, 32 << 20, 64 << 30)
 
@@ -81,7 +80,7 @@ def test_a_predicted_time_is_its_units_at_their_prices():
     plan = squeeze_excite().plan((3, 3, 300, 300), machine=SERVER)
     prices = (getattr(rb.Costs(), name) for name in PRICE_NAMES)
     total = sum(
-        units * price for units, price in zip(work_units(plan._schedule, 3), prices, strict=True)
+        units * price for units, price in zip(plan._parts[0].work_units(), prices, strict=True)
     )
     assert total == pytest.approx(plan.predicted_seconds)
 

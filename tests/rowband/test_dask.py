@@ -14,8 +14,9 @@ from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, machine, noise, run_python, squeeze_excite, unet
 
 import rowband as rb
-from rowband._dask import images, tasks
-from rowband._network import Options
+from rowband._dask import tasks
+from rowband._requests import Options
+from rowband._session import meshes, pieces
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -127,7 +128,7 @@ def test_the_smallest_limit_is_named_at_the_call_and_holds_in_every_task():
     with pytest.raises(rb.CapacityError) as refusal:
         net(da.from_array(x, 40), memory_limit=100)
     limit = refusal.value.smallest_limit_bytes
-    with mock.patch.object(tasks, "run_streamed", wraps=tasks.run_streamed) as run:
+    with mock.patch.object(pieces, "run_streamed", wraps=pieces.run_streamed) as run:
         assert_same_bits(net(da.from_array(x, 40), memory_limit=limit).compute(), net(x))
     assert {call.args[0].workspace_bytes for call in run.call_args_list} == {limit}
 
@@ -241,7 +242,7 @@ class CountingStore:
 def test_a_large_stored_chunk_is_decoded_at_most_twice(chunks):
     net, x = chain(8), noise(3, 900, 900)
     store = CountingStore(x, chunks)
-    (y,) = images.lazy_call(net, [store], Options())
+    (y,) = meshes.lazy_call(net, net._session, [store], Options())
     assert y.chunksize == (3, *chunks[1:])
     assert_same_bits(y.compute(), net(x))
     assert store.decoded <= 2 * np.prod(-(-np.array(x.shape) // chunks))
@@ -250,6 +251,6 @@ def test_a_large_stored_chunk_is_decoded_at_most_twice(chunks):
 def test_a_stored_image_that_cannot_be_cut_is_read_within_the_limit():
     net, x = rb.Pipeline([conv(3, 8), rb.GlobalAvgPool2d()]), noise(3, 900, 900)
     store = CountingStore(x, (3, 512, 512))
-    (y,) = images.lazy_call(net, [store], Options(memory_limit="1MiB"))
+    (y,) = meshes.lazy_call(net, net._session, [store], Options(memory_limit="1MiB"))
     assert_same_bits(y.compute(), net(x))
     assert 0 < store.largest_read <= 1 << 20

@@ -115,13 +115,13 @@ def test_pickles_of_version_1_open():
     data = (ROOT / "tests/rowband/version_1.pickle").read_bytes()
     net, x, expected = pickle.loads(data)
     assert_close(net(np.float32(x)), np.array(expected), 1e-4)
-    with pytest.raises(rb.FormatError, match="version 2"):
+    with pytest.raises(rb.FormatError, match="version 3"):
         pickle.loads(pickle.dumps(Future()))
 
 
 class Future:
     def __reduce__(self):
-        return rb.Crop, (0,), {"version": 2}
+        return rb.Crop, (0,), {"version": 3}
 
 
 @pytest.mark.parametrize(

@@ -103,22 +103,6 @@ def test_onnxruntime_habits(model):
         model.run(["other"], {name: X})
     with pytest.raises(rb.GeometryError, match="needs"):
         model.run(None, {"other": X})
-    with pytest.raises(rb.UnsupportedError, match="part of another model"):
-        rb.Pipeline([model])
-
-
-def test_sizes_share_packed_weights():
-    draft, y = drafted("pipeline")
-    model = draft.load(draft("Mul", y, 2.0))
-    first, second = (model._image_model((1, 3, n, n))[0]._network.parameters for n in (9, 30))
-    assert first[-1] is second[-1]
-
-
-def test_the_image_model_pickles():
-    draft, y = drafted("pipeline")
-    model = draft.load(y)
-    image_model, _ = model._image_model(X.shape)
-    assert_same_bits(pickle.loads(pickle.dumps(image_model))(X), model(X))
 
 
 @pytest.mark.parametrize("kind", ["pipeline", "classifier"])

@@ -10,7 +10,6 @@ from drafting import Draft, Sliced
 from scaffold import noise, other_plans
 
 import rowband as rb
-from rowband._onnx.pipelines import Pipeline
 
 SEEDS = range(3 * int(os.environ.get("ROWBAND_TEST_EXAMPLES", "40")))
 SMOOTH = (
@@ -225,10 +224,6 @@ def test_random_graph(seed):
     model({name: Sliced(x) for name, x in draft.feed.items()}, out=out)
     assert_all_equal([each.array for each in out], results)
 
-    for part in model._dry_run(shapes, False)[0].parts:
-        if isinstance(part, Pipeline):
-            feed = {name: noise(*shape) for name, shape in part.shapes.items()}
-            expected = part.model.run(None, feed)
-            for plan in other_plans(part.model, part.shapes, 3, seed):
-                actual = part.model(feed, plan=plan)
-                assert_all_equal(actual if len(expected) > 1 else [actual], expected)
+    for plan in other_plans(model, shapes, 3, seed):
+        actual = model(draft.feed, plan=plan)
+        assert_all_equal(actual if len(results) > 1 else [actual], results)

@@ -12,7 +12,7 @@ from onnx.backend.test.loader import load_model_tests
 from scaffold import ROOT
 
 import rowband as rb
-from rowband._onnx.operators import OPERATORS
+from rowband._importers.onnx.operators import OPERATORS
 
 # Their expected results are rounded to 16 bits, which we widen.
 NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16}

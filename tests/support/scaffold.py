@@ -13,8 +13,9 @@ from unittest import mock
 import numpy as np
 
 import rowband as rb
-from rowband._requests import make_request
-from rowband.planner import kernels, planning
+from rowband._layers.layer import shared_compiler
+from rowband.planner.kernels import networks
+from rowband.planner.schedule.schedules import Schedule, rival_schedules
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -62,29 +63,32 @@ def machine(**changes):
 
 def other_plans(net, shape, most, seed=0, threads=3, **options):
     """Some schedules that the planner considered, on more cores than this machine may have."""
-    graph = net._network.graph
-    shapes = shape if isinstance(shape, dict) else {graph.input_names[0]: shape}
-    request = make_request(shapes, threads, machine=machine(cores=threads), **options)
-    plans = planning.candidate_plans(graph, request)
-    order = np.random.default_rng(seed).permutation(len(plans))
-    return [plans[i].make() for i in order[:most]]
+    plan = net.plan(shape, threads, machine=machine(cores=threads), **options)
+    rng = np.random.default_rng(seed)
+    rivals = [
+        [part, *rival_schedules(part)] if isinstance(part, Schedule) else [part]
+        for part in plan._parts
+    ]
+    drawn = [itertools.cycle([each[i] for i in rng.permutation(len(each))]) for each in rivals]
+    count = min(most, max(map(len, rivals)))
+    return [dataclasses.replace(plan, _parts=list(map(next, drawn))) for _ in range(count)]
 
 
 @contextlib.contextmanager
 def only_kernel(kernel, tile=0):
     """Within this, new layers use one kernel. It must be able to compute them."""
-    offered = kernels.convolution_options
+    offered = networks.convolution_methods
 
-    def options(step, isa):
-        named = {s: "folded" if s.method.fold == 2 else s.kernel for s in offered(step, isa)}
-        return [s for s, name in named.items() if (name, s.method.tile) == (kernel, tile)]
+    def methods(spec, isa):
+        named = {each: "folded" if each.fold == 2 else each.name for each in offered(spec, isa)}
+        return [each for each, name in named.items() if (name, each.tile) == (kernel, tile)]
 
-    planning.make_plan.cache_clear()
+    shared_compiler.cache_clear()
     try:
-        with mock.patch.object(kernels, "convolution_options", options):
+        with mock.patch.object(networks, "convolution_methods", methods):
             yield
     finally:
-        planning.make_plan.cache_clear()
+        shared_compiler.cache_clear()
 
 
 PRELUDE = "import numpy as np, rowband as rb\nfrom scaffold import *\n"

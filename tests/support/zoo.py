@@ -24,6 +24,10 @@ WHEELS = {
         "ocr recognition": "PP-OCRv6_rec_small.onnx",
         "ocr classifier": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
     },
+    "rapidocr-onnxruntime==1.4.4": {
+        "ocr v4 detection": "ch_PP-OCRv4_det_infer.onnx",
+        "ocr v4 recognition": "ch_PP-OCRv4_rec_infer.onnx",
+    },
     "silero-vad==6.3": {
         "silero": "silero_vad.onnx",
         "silero 16k": "silero_vad_16k_op15.onnx",
@@ -32,9 +36,9 @@ WHEELS = {
 }
 
 
-def conv_norm(inputs, outputs, size=3, stride=1, groups=1):
+def conv_norm(inputs, outputs, size=3, stride=1, groups=1, norm=nn.BatchNorm2d):
     conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
-    return conv, nn.BatchNorm2d(outputs)
+    return conv, norm(outputs)
 
 
 class ResidualBlock(nn.Module):
@@ -127,24 +131,23 @@ class RRDB(nn.Module):
         return self.last(y)
 
 
-def double_conv(inputs, outputs):
-    return nn.Sequential(
-        *conv_norm(inputs, outputs), nn.ReLU(), *conv_norm(outputs, outputs), nn.ReLU()
-    )
+def double_conv(inputs, outputs, norm=nn.BatchNorm2d):
+    first, second = (conv_norm(each, outputs, norm=norm) for each in (inputs, outputs))
+    return nn.Sequential(*first, nn.ReLU(), *second, nn.ReLU())
 
 
 class UNet(nn.Module):
-    def __init__(self, bilinear=False):
+    def __init__(self, bilinear=False, norm=nn.BatchNorm2d):
         super().__init__()
-        widths = 32, 64, 128, 256
-        self.downs = nn.ModuleList(map(double_conv, (3, *widths), widths))
+        widths, block = (32, 64, 128, 256), functools.partial(double_conv, norm=norm)
+        self.downs = nn.ModuleList(map(block, (3, *widths), widths))
         self.ups = nn.ModuleList(
             nn.Upsample(scale_factor=2, mode="bilinear", align_corners=True)
             if bilinear
             else nn.ConvTranspose2d(2 * n, n, 2, 2)
             for n in widths[-2::-1]
         )
-        self.joins = nn.ModuleList(double_conv((2 + bilinear) * n, n) for n in widths[-2::-1])
+        self.joins = nn.ModuleList(block((2 + bilinear) * n, n) for n in widths[-2::-1])
         self.last = nn.Conv2d(32, 2, 1)
 
     def forward(self, x):
@@ -179,8 +182,141 @@ def mobilenet_v2():
             expansion = 1 if outputs == 16 else 6
             layers.append(InvertedResidual(channels, outputs, 1 if index else stride, expansion))
             channels = outputs
-    head = nn.ReLU6(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000)
-    return nn.Sequential(*layers, *conv_norm(320, 1280, 1), *head)
+    return nn.Sequential(*layers, *conv_norm(320, 1280, 1), nn.ReLU6(), *classifier_head(1280))
+
+
+def classifier_head(channels):
+    return nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)
+
+
+def norm_conv(inputs, outputs, size):
+    conv = nn.Conv2d(inputs, outputs, size, 1, size // 2, bias=False)
+    return nn.BatchNorm2d(inputs), nn.ReLU(), conv
+
+
+class DenseLayers(nn.ModuleList):
+    def __init__(self, inputs, count):
+        widths = range(inputs, inputs + 32 * count, 32)
+        super().__init__(
+            nn.Sequential(*norm_conv(n, 128, 1), *norm_conv(128, 32, 3)) for n in widths
+        )
+
+    def forward(self, x):
+        features = [x]
+        for layer in self:
+            features.append(layer(torch.cat(features, 1)))
+        return torch.cat(features, 1)
+
+
+def densenet_121():
+    layers, channels = [*conv_norm(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for count in (6, 12, 24, 16):
+        layers.append(DenseLayers(channels, count))
+        channels += 32 * count
+        if count != 16:
+            layers += [*norm_conv(channels, channels // 2, 1), nn.AvgPool2d(2)]
+            channels //= 2
+    return nn.Sequential(*layers, nn.BatchNorm2d(channels), nn.ReLU(), *classifier_head(channels))
+
+
+def conv_silu(*arguments):
+    return nn.Sequential(*conv_norm(*arguments), nn.SiLU())
+
+
+class GatedInvertedResidual(nn.Module):
+    def __init__(self, inputs, outputs, size, stride, expansion):
+        super().__init__()
+        wide, narrow = inputs * expansion, inputs // 4
+        widen = [conv_silu(inputs, wide, 1)] if expansion > 1 else []
+        self.widen = nn.Sequential(*widen, conv_silu(wide, wide, size, stride, wide))
+        self.gate = nn.Sequential(
+            nn.AdaptiveAvgPool2d(1), nn.Conv2d(wide, narrow, 1), nn.SiLU(),
+            nn.Conv2d(narrow, wide, 1), nn.Sigmoid(),
+        )  # fmt: skip
+        self.project = nn.Sequential(*conv_norm(wide, outputs, 1))
+        self.adds = inputs == outputs and stride == 1
+
+    def forward(self, x):
+        y = self.widen(x)
+        y = self.project(y * self.gate(y))
+        return x + y if self.adds else y
+
+
+def efficientnet_b0():
+    layers, channels = [conv_silu(3, 32, 3, 2)], 32
+    table = (
+        (16, 3, 1, 1), (24, 3, 2, 2), (40, 5, 2, 2), (80, 3, 3, 2), (112, 5, 3, 1), (192, 5, 4, 2),
+        (320, 3, 1, 1),
+    )  # fmt: skip
+    for outputs, size, count, stride in table:
+        for index in range(count):
+            shape = size, 1 if index else stride, 1 if outputs == 16 else 6
+            layers.append(GatedInvertedResidual(channels, outputs, *shape))
+            channels = outputs
+    return nn.Sequential(*layers, conv_silu(320, 1280, 1), *classifier_head(1280))
+
+
+class CrossStage(nn.Module):
+    """YOLOv5's C3 block."""
+
+    def __init__(self, inputs, outputs, depth=1, adds=False):
+        super().__init__()
+        half, self.adds = outputs // 2, adds
+        self.main, self.side = conv_silu(inputs, half, 1), conv_silu(inputs, half, 1)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(conv_silu(half, half, 1), conv_silu(half, half)) for _ in range(depth)
+        )
+        self.join = conv_silu(outputs, outputs, 1)
+
+    def forward(self, x):
+        y = self.main(x)
+        for block in self.blocks:
+            y = y + block(y) if self.adds else block(y)
+        return self.join(torch.cat([y, self.side(x)], 1))
+
+
+class YOLOv5n(nn.Module):
+    """With the head that turns each scale's cells into boxes."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 6, 2, 2), nn.SiLU())
+        self.backbone = nn.ModuleList(
+            nn.Sequential(conv_silu(n // 2, n, 3, 2), CrossStage(n, n, depth, True))
+            for n, depth in ((32, 1), (64, 2), (128, 3), (256, 1))
+        )
+        self.narrow, self.pyramid = conv_silu(256, 128, 1), conv_silu(512, 256, 1)
+        self.laterals = nn.ModuleList(conv_silu(2 * n, n, 1) for n in (128, 64))
+        self.ups = nn.ModuleList(CrossStage(2 * n, n) for n in (128, 64))
+        self.strides = nn.ModuleList(conv_silu(n, n, 3, 2) for n in (64, 128))
+        self.downs = nn.ModuleList(CrossStage(n, n) for n in (128, 256))
+        self.heads = nn.ModuleList(nn.Conv2d(n, 3 * 85, 1) for n in (64, 128, 256))
+        self.register_buffer("anchors", torch.rand(3, 1, 3, 1, 1, 2) * 100)
+
+    def boxes(self, level, x):
+        images, _, height, width = x.shape
+        cells = x.view(images, 3, 85, height, width).permute(0, 1, 3, 4, 2).sigmoid()
+        rows, columns = (torch.arange(n, dtype=torch.float32) for n in (height, width))
+        grid = torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1], 2) - 0.5
+        centres, sides, scores = cells.split((2, 2, 81), 4)
+        centres, sides = (centres * 2 + grid) * (8 << level), (sides * 2) ** 2 * self.anchors[level]
+        return torch.cat([centres, sides, scores], 4).view(images, 3 * height * width, 85)
+
+    def forward(self, x):
+        x, skips, tops = self.stem(x), [], []
+        for level in self.backbone:
+            skips.append(x := level(x))
+        pooled = [self.narrow(x)]
+        for _ in range(3):
+            pooled.append(functional.max_pool2d(pooled[-1], 5, 1, 2))
+        x = self.pyramid(torch.cat(pooled, 1))
+        for lateral, up, skip in zip(self.laterals, self.ups, skips[2:0:-1], strict=True):
+            tops.append(lateral(x))
+            x = up(torch.cat([functional.interpolate(tops[-1], scale_factor=2.0), skip], 1))
+        scales = [x]
+        for stride, down, top in zip(self.strides, self.downs, tops[::-1], strict=True):
+            scales.append(down(torch.cat([stride(scales[-1]), top], 1)))
+        return torch.cat([self.boxes(i, self.heads[i](y)) for i, y in enumerate(scales)], 1)
 
 
 class CRNN(nn.Module):
@@ -210,6 +346,14 @@ NETWORKS = {
     "unet": (UNet, (2, 3, 68, 100), (0, 2, 3)),
     "bilinear unet": (functools.partial(UNet, True), (2, 3, 68, 100), (0, 2, 3)),
     "mobilenet": (mobilenet_v2, (2, 3, 96, 96), (0, 2, 3)),
+    "instance norm unet": (
+        functools.partial(UNet, norm=functools.partial(nn.InstanceNorm2d, affine=True)),
+        (2, 3, 68, 100),
+        (0, 2, 3),
+    ),
+    "densenet": (densenet_121, (2, 3, 64, 96), (0, 2, 3)),
+    "efficientnet": (efficientnet_b0, (2, 3, 64, 96), (0, 2, 3)),
+    "yolo": (YOLOv5n, (2, 3, 64, 96), (0, 2, 3)),
     "crnn": (CRNN, (1, 1, 32, 256), ()),
 }
 

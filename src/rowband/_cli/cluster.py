@@ -18,8 +18,8 @@ from rowband._cli.progress import Progress
 from rowband._cli.running import Spread
 from rowband._cli.writing import ZARR_CHUNK_SIDE
 from rowband._dask.graphs import unique_name
-from rowband._dask.images import lazy_call
-from rowband._network import Options
+from rowband._requests import Options
+from rowband._session.meshes import lazy_call
 from rowband.machine.errors import import_extra
 from rowband.machine.limits import this_machine
 from rowband.planner.sharding.chunks import Sizes
@@ -107,9 +107,9 @@ def _fill(
     if options.workers:
         share = max(this_machine().cores // options.workers, 1)
         threads = min(threads or share, share)
-    pipeline, channels_last = model._image_model({model.get_inputs()[0].name: source.shape})
-    settings = Options(threads, options.memory_limit, channels_last=channels_last)
-    (result,) = lazy_call(pipeline, [source], settings, Sizes(1, ZARR_CHUNK_SIDE, ZARR_CHUNK_SIDE))
+    grain = Sizes(1, ZARR_CHUNK_SIDE, ZARR_CHUNK_SIDE)
+    settings = Options(threads, options.memory_limit)
+    result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")
     with (
         tempfile.NamedTemporaryFile(dir=folder, prefix=".rowband.", suffix=".tmp") as marker,

@@ -8,7 +8,7 @@ import numpy as np
 from rowband._cli.lazy import Array, arranged, arranged_shape, channels_as_images, per_pixel
 from rowband._cli.picture import Picture
 from rowband._cli.ports import axes_of, channels_of, dtype_of
-from rowband._model import Port
+from rowband._graph.bodies import Port
 from rowband.machine.errors import GeometryError
 
 _LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601

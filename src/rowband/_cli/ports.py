@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import rowband
-from rowband._model import Port
+from rowband._graph.bodies import Port
 
 _PICTURE_CHANNELS = (1, 3, 4)
 _TYPE_NAMES = {"float": "float32", "double": "float32", "float16": "float32", "bfloat16": "float32"}

@@ -23,7 +23,7 @@ from rowband._cli.reading import open_input
 from rowband._cli.staging import Staged
 from rowband._cli.storing import Output, Rendering, kind_of
 from rowband.machine.errors import RowbandError
-from rowband.planner.report import format_seconds
+from rowband.planner.report.text import format_seconds
 
 # Fills a target from a source in other processes: (model, source, target, progress).
 Spread: TypeAlias = Callable[[Any, Any, Any, Progress], None]

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowband._arrays import as_input
 from rowband._dask import is_dask
-from rowband._network import Options
+from rowband._requests import Options
 from rowband.machine.errors import GeometryError, import_extra
 
 Chunks = tuple[tuple[int, ...], ...]

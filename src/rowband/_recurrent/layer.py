@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rowband._allocation import remember
 from rowband._arguments import real, whole
 from rowband._arrays import as_array
 from rowband._dask import is_dask
-from rowband._operator import check_pickle_version, pickled
+from rowband._pickles import check_pickle_version, pickled
 from rowband._recurrent import flat
 from rowband._recurrent.batches import Form, Ragged, sequence_form, step_form
 from rowband._recurrent.passes import Pass, Reserve
@@ -17,6 +16,7 @@ from rowband._recurrent.state_dicts import Raw, infer_network, read_keys, read_w
 from rowband._requests import conditions
 from rowband.engine.recurrent_weights import RecurrentWeights
 from rowband.engine.weights import Floats
+from rowband.machine.caching import LRU
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import GeometryError
 from rowband.machine.limits import Machine
@@ -25,6 +25,8 @@ from rowband.planner.recurrent import Recurrence, RecurrentPlan, RecurrentReques
 from rowband.planner.sharding.batches import recurrent_on_mesh
 
 _EVEN = Ragged()
+
+_MOST_PASSES = 32
 
 
 class Recurrent:
@@ -56,7 +58,7 @@ class Recurrent:
         raw = read_weights(label, weights, self._keys, self._net)
         self._weights = RecurrentWeights(self._net, raw)
         self._batch_first, self._options = bool(batch_first), traits
-        self._passes: dict[Hashable, Pass] = {}
+        self._passes = LRU[Hashable, Pass](_MOST_PASSES)
 
     @classmethod
     def from_state_dict(
@@ -149,8 +151,9 @@ class Recurrent:
         # The types are part of the key because True and 1.0 equal 1, yet are refused.
         key: Any = kind, given, threads, type(threads), memory_limit, type(memory_limit)
         try:
-            return self._passes[key]
-        except (KeyError, TypeError):
+            if known := self._passes.find(key):
+                return known
+        except TypeError:
             pass
         if isinstance(given, Form):
             form = given
@@ -159,8 +162,7 @@ class Recurrent:
         else:
             form, _ = self._form(given, None, None)
         made = Pass(self._label, form, self._plan(form, kind == "train", threads, memory_limit))
-        remember(self._passes, key, made)
-        return made
+        return self._passes.keep(key, made)
 
     def plan(
         self,

@@ -3,15 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
-from rowband._convolution import MOST_PHASES
-from rowband._requests import conditions, make_request
+from rowband._layers.layer import shared_compiler
+from rowband._requests import conditions
+from rowband._session.session import Session
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.miopen._conv_problem import ConvProblem
 from rowband.miopen._problem import Problem, Sizes
 from rowband.miopen._rnn_problem import RnnProblem, skip_contradictions
-from rowband.planner import ops
-from rowband.planner.graph import Graph, Node
-from rowband.planner.planning import make_plan
+from rowband.planner.ops import convolution as ops
 from rowband.planner.recurrent import Batch, Recurrence, RecurrentRequest, plan_recurrence
 
 # Python's objects for one direction of one layer. They matter only in a very deep, narrow stack.
@@ -52,8 +51,8 @@ def _operator(problem: ConvProblem) -> ops.Filter:
         raise GeometryError(
             f"output padding {problem.output_pad} must be less than the stride or the dilation"
         )
-    if math.prod(problem.stride) > MOST_PHASES:
-        raise GeometryError(f"stride {problem.stride} must multiply to at most {MOST_PHASES}")
+    if math.prod(problem.stride) > ops.MOST_PHASES:
+        raise GeometryError(f"stride {problem.stride} must multiply to at most {ops.MOST_PHASES}")
     if max(problem.kernel) > _MOST_TRANSPOSED_TAPS:
         raise UnsupportedError(
             f"a transposed filter of {problem.kernel} is over {_MOST_TRANSPOSED_TAPS} taps a side"
@@ -66,11 +65,9 @@ def _plan_convolution(problem: ConvProblem, threads: Any, memory_limit: Any) -> 
         raise UnsupportedError(
             "conv3d: a 3-D convolution cannot be planned or replayed; rowband's are 2-D"
         )
-    nodes = Node("input", ops.Source(None), ()), Node("conv", _operator(problem), (0,))
-    request = make_request(
-        {"input": input_shape(problem)}, threads, memory_limit, problem.layout == "NHWC"
-    )
-    made = make_plan(Graph(nodes, ("input",), (1,), ("output",)), request)
+    session = Session(shared_compiler("conv", _operator(problem)))
+    sized = session.sized(input_shape(problem), problem.layout == "NHWC")
+    made = session.plan(*sized, conditions(threads, memory_limit), False)
     # The layer copies the weights that it is given.
     elements = math.prod(problem.x) + math.prod(problem.y) + 2 * math.prod(problem.w)
     return DryRun(made, Sizes(made.weight_bytes, made.workspace_bytes, 0), 4 * elements)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rowband._arguments import whole
-from rowband._convolution import Conv2d, ConvTranspose2d
+from rowband._layers.convolution import Conv2d, ConvTranspose2d
 from rowband._recurrent.cells import GRU, LSTM, RNN
 from rowband._recurrent.layer import Recurrent
 from rowband._recurrent.state_dicts import places_of

@@ -1,0 +1,43 @@
+from rowband.planner.integers cimport ceil_div, i64, round_up
+from rowband.planner.kernels.prices cimport Prices, overflow
+from rowband.planner.kernels.steps cimport Effort, Footprint, Method, Step
+
+cdef i64 _MOST_DIRECT_SITES
+cdef double _PLANE_WALK
+
+cdef bint _is_pointwise(Footprint along)
+cdef i64 _tiles(i64 extent, i64 period, i64 phase, i64 dilation)
+
+
+cdef class Convolution(Method):
+    cdef i64 registers, groups, inputs, outputs, planes, tile_sites
+
+    cdef double _fma_seconds(self, i64 sites, Prices prices)
+    cdef bint _is_streamed(self, Prices prices)
+    cdef Effort _direct_effort(self, Step step, Prices prices, i64 sites, i64 sums)
+
+
+cdef class Gemm(Convolution):
+    cdef bint _walks_planes(self)
+    cdef bint suits(self, Step step)
+    cdef bint reads_in_place(self, Step step)
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+cdef class Planar(Convolution):
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+cdef class Depthwise(Convolution):
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+cdef class Stencil(Convolution):
+    cdef bint reads_in_place(self, Step step)
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+cdef class Winograd(Convolution):
+    cdef i64 _plane_floats(self, i64 channels, i64 sites)
+    cdef i64 _scratch_bytes(self, Step step, i64 sites)
+    cdef Effort effort(self, Step step, Prices prices)

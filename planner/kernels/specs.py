@@ -1,0 +1,77 @@
+"""What lowering makes: steps whose sizes may be symbolic, each naming the record of its kernel."""
+
+import math
+from typing import NamedTuple
+
+from rowband.planner.geometry import Reach, Shape, Window
+
+# A row is planar, [channel][pixel], or interleaved, [pixel][channel].
+PLANAR, INTERLEAVED = True, False
+EITHER_LAYOUT = (PLANAR, PLANAR), (INTERLEAVED, INTERLEAVED)
+ONLY_INTERLEAVED = EITHER_LAYOUT[1:]
+
+
+class Kernel(NamedTuple):
+    """A kernel of the engine, which knows it by `name`. Its price is in vectors moved."""
+
+    name: str
+    layouts: tuple[tuple[bool, bool], ...] = EITHER_LAYOUT  # of the first input and of the result
+    reads: int = 1  # vectors read for each one made
+    reads_window: bool = False  # and one more for each tap of the window
+    scatters: tuple[bool, ...] = ()  # the layouts in which it writes single values, not vectors
+    per_channel: bool = False  # it never mixes channels
+    label: str = "{name}"  # in reports, with the step's mode
+
+
+LOAD, STORE, RELAYOUT = Kernel("load"), Kernel("store"), Kernel("relayout")
+ELEMENTWISE = Kernel("elementwise", reads=2, per_channel=True, label="{mode}")
+
+# These three never reach the engine. An input is loaded; a convolution becomes one of the kernels
+# in convolutions.py; and the exact sum of an image's pixels is computed by its store.
+INPUT = Kernel("input", ((PLANAR, PLANAR),))
+CONVOLUTION = Kernel("convolution")
+TOTAL = Kernel("total", ONLY_INTERLEAVED, per_channel=True)
+
+
+class Activation(NamedTuple):
+    """A kind that the engine knows, with its scalars. Slopes and functions stay with the layer."""
+
+    kind: str
+    label: str
+    low: float = -math.inf
+    high: float = math.inf
+    slope: float = 0.0
+    offset: float = 0.0
+    channels: int | None = None
+
+
+class Operand(NamedTuple):
+    source: int
+    reaches: tuple[Reach, Reach] = (Reach(), Reach())
+
+
+class StepSpec(NamedTuple):
+    """One kernel making one image, which shares the step's index."""
+
+    kernel: Kernel
+    name: str
+    shape: Shape
+    inputs: tuple[Operand, ...] = ()
+    windows: tuple[Window, Window] = (Window(), Window())
+    mode: str = ""
+    fill: float = 0.0  # a pad's constant, an epsilon, or an unweighted elementwise step's factor
+    input_channels: int = 0
+    groups: int = 1
+    direct_only: bool = False
+    activation: Activation | None = None
+    has_residual: bool = False  # the last input is added before the activation
+    vector: int = -1  # a one-pixel image that an elementwise step reads whole, from its store
+    starts_stage: bool = False  # it reads its input whole, which had better be stored
+    weights_node: int = -1  # the nodes whose parameters it needs
+    activation_node: int = -1
+    taps: tuple[range, range] | None = None  # those of a transposed convolution's phase
+
+    @property
+    def needs(self) -> list[int]:
+        sources = [operand.source for operand in self.inputs]
+        return [*sources, self.vector] if self.vector >= 0 else sources

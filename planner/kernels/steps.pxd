@@ -1,0 +1,57 @@
+cimport cython
+
+from rowband.planner.integers cimport ceil_div, floor_div, i64
+from rowband.planner.kernels.prices cimport Prices
+
+
+@cython.final
+cdef class Link:
+    cdef readonly i64 num, den, low, high
+
+    cpdef i64 first(self, i64 start)
+    cpdef i64 end(self, i64 end)
+
+
+cdef class Footprint:
+    cdef readonly i64 size, stride, dilation, before, after
+    cdef readonly list links
+
+
+cdef class Effort:
+    cdef readonly double seconds, input_seconds
+    cdef readonly i64 sites, panels, block_sites, scratch_bytes
+
+
+cdef class Step
+
+
+cdef class Method:
+    cdef readonly object name, label
+    cdef readonly bint planar_input, planar, is_load, is_store, transposes, reads_window, scatters
+    cdef readonly bint is_convolution, hides_traffic, calls_python
+    cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
+    cdef readonly i64 weight_bytes, row_group, fold
+    cdef bint _calls_function, _exponential
+    cdef double _epilogue_moves
+
+    cdef bint suits(self, Step step)
+    cdef bint reads_in_place(self, Step step)
+    cdef double _epilogue_seconds(self, Step step, Prices prices)
+    cdef double _moving_seconds(self, Step step, Prices prices)
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+@cython.final
+cdef class Step:
+    cdef readonly object spec, name
+    cdef readonly Method method
+    cdef readonly list sources
+    cdef readonly Footprint rows, columns
+    cdef readonly i64 channels, height, width, row_phase, column_phase, vector, image
+    cdef readonly double elements, fill
+
+    cdef Step copy(self)
+    cdef void resize(self, i64 channels, i64 height, i64 width)
+    cpdef bint is_vector(self)
+    cdef double vectors(self, bint planar, i64 lanes)
+    cdef double transpose_seconds(self, i64 lanes, Prices prices)

@@ -1,0 +1,163 @@
+"""Steps at one size, and the methods by which the engine can compute them."""
+
+from rowband.machine.isa import Isa
+from rowband.planner.geometry import Reach, Shape, Window
+from rowband.planner.integers import ceil_div, floor_div
+from rowband.planner.kernels.prices import Prices
+from rowband.planner.kernels.specs import LOAD, RELAYOUT, STORE, Kernel, StepSpec
+
+_RAMPS = ("leaky_relu", "prelu")
+_CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish")
+
+
+class Link:
+    """A `Reach` in plain integers: the one function from output positions to input positions."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.num, self.den, self.low, self.high = reach
+
+    def first(self, start: int) -> int:
+        """The first input that outputs from `start` on read. It may lie in the padding."""
+        return floor_div(start * self.num + self.low, self.den)
+
+    def end(self, end: int) -> int:
+        """Past the last input that outputs before `end` read."""
+        return floor_div((end - 1) * self.num + self.high, self.den) + 1
+
+
+class Footprint:
+    """What a step reads along one axis: its window, and a link to each input."""
+
+    def __init__(self, window: Window, links: list[Link]) -> None:
+        self.size, self.stride, self.dilation, self.before, self.after = window
+        self.links = links
+
+    def numbers(self) -> list[object]:
+        reaches = [(link.num, link.den, link.low, link.high) for link in self.links]
+        return [self.size, self.stride, self.dilation, self.before, self.after, *reaches]
+
+
+class Effort:
+    """Of one whole image, apart from any tiling."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.input_seconds = 0.0  # the part that every thread repeats in a split by channels
+        self.sites = 0  # what a split by pixels shares out
+        self.panels = 0  # what a split by channels shares out
+        self.block_sites = 0  # the sites that share one pass over the weights
+        self.scratch_bytes = 0  # for each thread
+
+
+class Method:
+    """A kernel with its row layouts and its order of sums, which fix the bits of the result.
+
+    It holds for any image size. This class serves the kernels that only move or combine values.
+    """
+
+    def __init__(
+        self, kernel: Kernel, spec: StepSpec, isa: Isa, planar_input: bool, planar: bool
+    ) -> None:
+        self.name, self.lanes = kernel.name, isa.lanes
+        self.planar_input, self.planar = planar_input, planar  # other inputs share the result's
+        self.is_load, self.is_store = kernel is LOAD, kernel is STORE
+        self.transposes = kernel in (LOAD, STORE, RELAYOUT) and planar != planar_input
+        self.reads, self.reads_window = kernel.reads, kernel.reads_window
+        self.scatters = planar in kernel.scatters
+        mode = spec.mode or ("scale" if spec.weights_node >= 0 or spec.fill else kernel.name)
+        self.label = kernel.label.format(name=kernel.name, mode=mode).replace("_", " ")
+        # The rest is for convolutions.
+        self.is_convolution = self.hides_traffic = False
+        self.row_period = self.column_period = 1  # of the tiles that are computed whole
+        self.tile = 0  # Winograd's outputs per side
+        self.panel_channels = self.block_terms = self.weight_bytes = self.row_group = 0
+        self.fold = 1  # lanes for each output channel, which share out its terms
+
+        kind = spec.activation.kind if spec.activation else "clip"
+        self._calls_function = kind.endswith("_function")
+        self.calls_python = kind == "numpy_function"
+        self._exponential = kind not in _CHEAP_ACTIVATIONS
+        self._epilogue_moves = 0.0 if kind == "clip" and not spec.has_residual else 2.0
+        if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in ("gemm", "winograd"):
+            self._epilogue_moves = 0.5
+
+    def suits(self, step: "Step") -> bool:
+        return True
+
+    def reads_in_place(self, step: "Step") -> bool:
+        """Whether it touches nothing beyond its first input's image: no margin, and no tail."""
+        return False
+
+    def _epilogue_seconds(self, step: "Step", prices: Prices) -> float:
+        if self._calls_function:
+            return step.elements * prices.function_element
+        count = step.vectors(self.planar, self.lanes)
+        if self._exponential:
+            return count * prices.activation_vector
+        return count * (self._epilogue_moves * prices.move_vector)
+
+    def _moving_seconds(self, step: "Step", prices: Prices) -> float:
+        if self.transposes:
+            return step.transpose_seconds(self.lanes, prices)
+        if self.scatters:
+            in_vectors = self.planar and 2 <= step.columns.stride <= 4
+            return step.elements * prices.move_element / (4 if in_vectors else 1)
+        reads = self.reads + (step.rows.size * step.columns.size if self.reads_window else 0)
+        runs = step.height * (step.channels if self.planar else step.width)
+        return (step.vectors(self.planar, self.lanes) * reads + 2 * runs) * prices.move_vector
+
+    def effort(self, step: "Step", prices: Prices) -> Effort:
+        effort = Effort()
+        effort.seconds = self._moving_seconds(step, prices) + self._epilogue_seconds(step, prices)
+        effort.sites = step.height * step.width
+        effort.panels = ceil_div(step.channels, self.lanes)
+        return effort
+
+
+class Step:
+    """A spec with plain numbers for its sizes, and with the method that was chosen for them."""
+
+    spec: StepSpec
+    name: str
+    method: Method
+    sources: list[int]  # the steps whose rows it reads
+    rows: Footprint
+    columns: Footprint
+    channels: int
+    height: int
+    width: int
+    elements: float
+    fill: float
+    row_phase: int  # of the tile grid, in image coordinates
+    column_phase: int
+    vector: int  # as in the spec
+    image: int  # in a stage: the network's step that it computes or moves, or ~output
+
+    def copy(self) -> "Step":
+        step = Step()
+        step.spec, step.name, step.method = self.spec, self.name, self.method
+        step.sources, step.rows, step.columns = self.sources, self.rows, self.columns
+        step.resize(self.channels, self.height, self.width)
+        step.row_phase, step.column_phase = self.row_phase, self.column_phase
+        step.fill, step.vector, step.image = self.fill, self.vector, self.image
+        return step
+
+    def resize(self, channels: int, height: int, width: int) -> None:
+        self.channels, self.height, self.width = channels, height, width
+        self.elements = 1.0 * channels * height * width
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.channels, self.height, self.width)
+
+    def is_vector(self) -> bool:
+        return self.height == 1 and self.width == 1
+
+    def vectors(self, planar: bool, lanes: int) -> float:
+        if planar:
+            return 1.0 * self.channels * self.height * ceil_div(self.width, lanes)
+        return 1.0 * ceil_div(self.channels, lanes) * self.height * self.width
+
+    def transpose_seconds(self, lanes: int, prices: Prices) -> float:
+        blocks = 1.0 * ceil_div(self.channels, lanes) * self.height * ceil_div(self.width, lanes)
+        return blocks * lanes * prices.transpose_vector

@@ -1,0 +1,94 @@
+"""What a band operator is, and the list of steps that it adds its own to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import AXES, AXIS_NAMES, Pair, Reach, Shape, Window
+from rowband.planner.kernels.specs import INPUT, Operand, StepSpec
+
+
+class Lowering:
+    """The steps so far. One that takes in a later operator is added anew, and the old one is
+    dropped in the end if nothing reads it."""
+
+    def __init__(self) -> None:
+        self.steps: list[StepSpec] = []
+        self.node = 0  # that is being lowered, by which a step asks for its parameters
+        self.uses: Counter[int] = Counter()  # how many operators and outputs read each step
+
+    def add(self, step: StepSpec, **fields: Any) -> int:
+        self.steps.append(step._replace(**fields) if fields else step)
+        return len(self.steps) - 1
+
+    def add_windowed(
+        self, step: StepSpec, source: int, windows: Sequence[Window], **fields: Any
+    ) -> int:
+        rows, columns = windows
+        operand = Operand(source, (rows.reach, columns.reach))
+        return self.add(step, inputs=(operand,), windows=(rows, columns), **fields)
+
+    def add_enlarging(
+        self, step: StepSpec, sources: Sequence[int], scale: Pair, near: int = 0, **fields: Any
+    ) -> int:
+        """By whole factors, reading `near` neighbours on each side."""
+        rows, columns = (Reach(1, factor, -near * factor, near * factor) for factor in scale)
+        inputs = tuple(Operand(source, (rows, columns)) for source in sources)
+        windows = Window(stride=scale[0]), Window(stride=scale[1])
+        return self.add(step, inputs=inputs, windows=windows, **fields)
+
+
+@dataclass(frozen=True)
+class BandOp:
+    """From images to an image. Sizes may be symbolic, in its fields too. A shape rule raises a
+    GeometryError, which its caller prefixes with the layer's name."""
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return inputs[0]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[0]
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        channels, *extents = zip(*inputs, strict=True)
+        return Shape(self.channels(channels), *(self.extent(i, extents[i]) for i in AXES))
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        """Add its steps, and return the one that makes its image. `step` is a plain copy of the
+        `sources`, with the operator's name and shape."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Source(BandOp):
+    """An array that enters the bands."""
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, kernel=INPUT)
+
+
+@dataclass(frozen=True)
+class Same(BandOp):
+    """Its input, as another image, so that it can be a result of its own."""
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return sources[0]
+
+
+def agreed(axis: int, extents: Sequence[int]) -> int:
+    if any(extent != extents[0] for extent in extents):
+        sizes = " and ".join(map(str, extents))
+        raise GeometryError(f"its inputs differ in {AXIS_NAMES[axis]}: {sizes}")
+    return extents[0]
+
+
+def check_fit(window: Window, axis: int, extent: int) -> None:
+    padded = extent + window.before + window.after
+    if padded < window.span:
+        raise GeometryError(
+            f"kernel {AXIS_NAMES[axis]} {window.size} with dilation {window.dilation} spans "
+            f"{window.span}, more than the padded {AXIS_NAMES[axis]} {padded}; it needs an input "
+            f"{AXIS_NAMES[axis]} of at least {extent + window.span - padded}, or more padding"
+        )

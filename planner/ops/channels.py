@@ -1,0 +1,54 @@
+"""Operators along each pixel's channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.kernels.specs import Kernel, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering, agreed
+
+_CONCAT = Kernel("concat")
+_SELECT = Kernel("select")
+_ACROSS = Kernel("across", reads=6, label="{mode} of channels")
+
+
+@dataclass(frozen=True)
+class Concat(BandOp):
+    def channels(self, inputs: Sequence[int]) -> int:
+        return sum(inputs)
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return agreed(axis, inputs)
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, kernel=_CONCAT)
+
+
+@dataclass(frozen=True)
+class Select(BandOp):
+    """`made` channels, each a copy of one among the first `needed` of the input."""
+
+    needed: int
+    made: int
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        if inputs[0] < self.needed:
+            raise GeometryError(f"it takes at least {self.needed} channels, not {inputs[0]}")
+        return self.made
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, kernel=_SELECT, weights_node=into.node)
+
+
+@dataclass(frozen=True)
+class Across(BandOp):
+    """A function of all the channels of each pixel."""
+
+    mode: str  # "sum", "maximum", "softmax", "log_softmax" or "standardise"
+    epsilon: float = 0.0
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return 1 if self.mode in ("sum", "maximum") else inputs[0]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, kernel=_ACROSS, mode=self.mode, fill=self.epsilon)

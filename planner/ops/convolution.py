@@ -1,0 +1,124 @@
+"""Convolution and transposed convolution."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
+from rowband.planner.kernels.specs import CONVOLUTION, PLANAR, Activation, Kernel, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering, check_fit
+from rowband.planner.ops.padding import Pad
+
+# A transposed convolution is one plain convolution for each phase of its stride.
+MOST_PHASES = 1024
+INTERLEAVE = Kernel("interleave", scatters=(PLANAR,), label="interleave phases")
+
+
+@dataclass(frozen=True)
+class Filter(BandOp):
+    in_channels: int
+    out_channels: int
+    groups: int
+    windows: tuple[Window, Window]
+    activation: Activation | None = None
+    algorithm: str = "auto"
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        if inputs[0] != self.in_channels:
+            raise GeometryError(
+                f"the input has {inputs[0]} channels, but the weight with groups={self.groups} "
+                f"takes {self.in_channels}"
+            )
+        return self.out_channels
+
+    def _convolution(self, step: StepSpec, into: Lowering) -> StepSpec:
+        return step._replace(
+            kernel=CONVOLUTION,
+            input_channels=self.in_channels,
+            groups=self.groups,
+            direct_only=self.algorithm == "direct",
+            activation=self.activation,
+            weights_node=into.node,
+            activation_node=into.node,
+        )
+
+
+@dataclass(frozen=True)
+class Conv(Filter):
+    same: bool = False
+    padding_mode: str = "zeros"
+
+    def _window(self, axis: int, extent: int) -> Window:
+        return self.windows[axis].padded_to_same(extent) if self.same else self.windows[axis]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        window = self._window(axis, inputs[0])
+        if self.padding_mode == "reflect":
+            Pad((window[3:], window[3:]), "reflect").extent(axis, inputs)
+        check_fit(window, axis, inputs[0])
+        return ceil_div(inputs[0], window.stride) if self.same else window.outputs(inputs[0])
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        (source,) = sources
+        windows = [self._window(axis, into.steps[source].shape.extents[axis]) for axis in AXES]
+        rows, columns = ((window.before, window.after) for window in windows)
+        if self.padding_mode != "zeros" and any(rows + columns):
+            padding = step._replace(name=f"{step.name} padding")
+            source = Pad((rows, columns), self.padding_mode).lower(padding, sources, into)
+            windows = [window._replace(before=0, after=0) for window in windows]
+        return into.add_windowed(self._convolution(step, into), source, windows)
+
+
+def _phase(window: Window, phase: int, inputs: int, outputs: int) -> tuple[range, Window]:
+    """Outputs phase, phase + stride, ... of a transposed convolution are a plain convolution.
+
+    Returns its taps and its window. Tap t carries input i to output i*stride + t*dilation - before.
+    """
+    stride, dilation, place = window.stride, window.dilation, phase + int(window.before)
+    used = [tap for tap in range(window.size) if (place - tap * dilation) % stride == 0]
+    if not used:
+        return range(0), Window(size=0, after=outputs - inputs)
+    common = math.gcd(stride, dilation)
+    plain = Window(len(used), 1, dilation // common, (used[-1] * dilation - place) // stride)
+    taps = range(used[-1], used[0] - 1, -(stride // common))
+    return taps, plain._replace(after=outputs - plain.outputs(inputs))
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Filter):
+    """A window's padding is cut from the output; output padding is already taken off `after`."""
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        window = self.windows[axis]
+        full = (inputs[0] - 1) * window.stride + window.span
+        if full <= window.before + window.after:
+            raise GeometryError(
+                f"padding removes {window.before + window.after} from an output "
+                f"{AXIS_NAMES[axis]} of {full}; use less padding or a larger input"
+            )
+        return full - window.before - window.after
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        scale = self.windows[0].stride, self.windows[1].stride
+        given = into.steps[sources[0]].shape.extents
+        height, width = made = [ceil_div(step.shape.extents[axis], scale[axis]) for axis in AXES]
+        rows, columns = (
+            [_phase(self.windows[axis], p, given[axis], made[axis]) for p in range(scale[axis])]
+            for axis in AXES
+        )
+        phases = [
+            into.add_windowed(
+                self._convolution(step, into),
+                sources[0],
+                (down, across),
+                name=f"{step.name} phase {y},{x}" if scale != (1, 1) else step.name,
+                shape=Shape(self.out_channels, height, width),
+                taps=(row_taps, column_taps),
+            )
+            for y, (row_taps, down) in enumerate(rows)
+            for x, (column_taps, across) in enumerate(columns)
+        ]
+        if len(phases) == 1:
+            return phases[0]
+        return into.add_enlarging(step, phases, scale, kernel=INTERLEAVE)

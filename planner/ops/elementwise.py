@@ -1,0 +1,116 @@
+"""Arithmetic and activations. Each goes into the epilogue of the step before it, where it can."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import Shape
+from rowband.planner.kernels.specs import (
+    CONVOLUTION,
+    ELEMENTWISE,
+    INPUT,
+    Activation,
+    Operand,
+    StepSpec,
+)
+from rowband.planner.ops.base import BandOp, Lowering, agreed
+from rowband.planner.ops.convolution import INTERLEAVE
+
+
+def _check_per_channel(count: int | None, channels: int, what: str) -> None:
+    if count is not None and count != channels:
+        raise GeometryError(
+            f"there are {count} {what} for {channels} channels; give 1 or {channels}"
+        )
+
+
+def _is_open(source: int, into: Lowering) -> bool:
+    """Whether the step's one reader may take over its epilogue."""
+    step = into.steps[source]
+    fusable = step.kernel in (CONVOLUTION, ELEMENTWISE) and step.activation is None
+    return fusable and into.uses[source] == 1
+
+
+@dataclass(frozen=True)
+class Affine(BandOp):
+    """x * scale + shift, with `length` values of each or, if that is None, one."""
+
+    length: int | None
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        _check_per_channel(self.length, inputs[0], "per-channel values")
+        return inputs[0]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, weights_node=into.node)
+
+
+@dataclass(frozen=True)
+class Activate(BandOp):
+    activation: Activation
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        _check_per_channel(self.activation.channels, inputs[0], "PReLU slopes")
+        return inputs[0]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        host = into.steps[sources[0]]
+        fields = {"activation": self.activation, "activation_node": into.node}
+        if host.kernel is INTERLEAVE and into.uses[sources[0]] == 1:
+            phases = [(into.steps[source], reaches) for source, reaches in host.inputs]
+            if phases[0][0].activation is None:
+                inputs = (Operand(into.add(phase, **fields), reaches) for phase, reaches in phases)
+                return into.add(host, inputs=tuple(inputs))
+        return into.add(host if _is_open(sources[0], into) else step, **fields)
+
+
+@dataclass(frozen=True)
+class Arithmetic(BandOp):
+    """Of two images, one of which may be a single pixel."""
+
+    mode: str  # "add", "subtract", "multiply", "divide", "maximum" or "minimum"
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        if inputs[0] != inputs[1]:
+            raise GeometryError(
+                f"its inputs have {inputs[0]} and {inputs[1]} channels, which must be equal"
+            )
+        return inputs[0]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return agreed(axis, [extent for extent in inputs if extent != 1] or [1])
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        shape = super().shape(inputs)
+        if any(each.extents not in (shape.extents, (1, 1)) for each in inputs):
+            raise GeometryError(
+                f"its inputs are {inputs[0]} and {inputs[1]}; they must be equal, "
+                "or one must be a single pixel"
+            )
+        return shape
+
+    def _lower_with_vector(self, step: StepSpec, first: int, second: int, into: Lowering) -> int:
+        mode = self.mode
+        if into.steps[first].shape != step.shape:
+            first, second = second, first
+            if mode == "subtract":
+                first, mode = into.add(step, inputs=(Operand(first),), fill=-1.0), "add"
+            elif mode == "divide":
+                inverse, mode = Activation("reciprocal", "reciprocal"), "multiply"
+                first = into.add(step, inputs=(Operand(first),), activation=inverse)
+        vector = into.steps[second]
+        if vector.kernel is INPUT:
+            # A vector is read from a stored image, whatever the type of the user's array.
+            second = into.add(StepSpec(ELEMENTWISE, vector.name, vector.shape, (Operand(second),)))
+        return into.add(step, inputs=(Operand(first),), vector=second, mode=mode)
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        first, second = sources
+        if into.steps[first].shape != into.steps[second].shape:
+            return self._lower_with_vector(step, first, second, into)
+        for source in sorted(sources, reverse=True) if self.mode == "add" else ():
+            conv = into.steps[source]
+            if conv.kernel is CONVOLUTION and _is_open(source, into) and not conv.has_residual:
+                inputs = *conv.inputs, Operand(first + second - source)
+                return into.add(conv, inputs=inputs, has_residual=True)
+        return into.add(step, mode=self.mode)

@@ -1,0 +1,69 @@
+"""Adding and removing rows and columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import AXIS_NAMES, Pair, Reach, Window
+from rowband.planner.kernels.specs import Kernel, Operand, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering
+from rowband.planner.sizes import derived, slots_in
+
+_PAD = Kernel("pad", per_channel=True)
+
+
+def _reach(mode: str, before: int, after: int) -> Reach:
+    """Padding copies from inside the image, so a position may read beyond its own."""
+    copies = {"reflect": 2, "replicate": 1}.get(mode, 0)
+    above, below = (copies and copies * derived(max, side, 0) for side in (before, after))
+    return Reach(1, 1, -before - below, -before + above)
+
+
+def _any(*amounts: int) -> int:
+    """As one number, on which one guard is enough."""
+    return int(any(amounts))
+
+
+@dataclass(frozen=True)
+class Pad(BandOp):
+    """Negative amounts crop."""
+
+    amounts: tuple[Pair, Pair]
+    mode: str = "constant"
+    fill: float = 0.0
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        padding, extent, name = self.amounts[axis], inputs[0], AXIS_NAMES[axis]
+        if self.mode == "reflect" and any(side >= extent for side in padding):
+            raise GeometryError(
+                f"reflect padding {padding} must be less than the {name}, {extent}; "
+                "use less padding, or replicate"
+            )
+        if extent + sum(padding) < 1:
+            raise GeometryError(f"cropping {-sum(padding)} leaves nothing of {name} {extent}")
+        return extent + sum(padding)
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        rows, columns = self.amounts
+        if slots_in(self.amounts) and not derived(_any, *rows, *columns):
+            return sources[0]
+        operand = Operand(sources[0], (_reach(self.mode, *rows), _reach(self.mode, *columns)))
+        windows = Window(before=rows[0]), Window(before=columns[0])
+        shape = self.shape([into.steps[sources[0]].shape])
+        return into.add(StepSpec(_PAD, step.name, shape, (operand,), windows, self.mode, self.fill))
+
+
+@dataclass(frozen=True)
+class CropLike(BandOp):
+    """The middle of the first input, at the size of the second."""
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        if inputs[0] < inputs[1]:
+            raise GeometryError(f"{AXIS_NAMES[axis]} {inputs[0]} cannot be cropped to {inputs[1]}")
+        return inputs[1]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        _, height, width = into.steps[sources[0]].shape
+        excess = height - step.shape.height, width - step.shape.width
+        rows, columns = ((-(cut // 2), cut // 2 - cut) for cut in excess)
+        return Pad((rows, columns)).lower(step, sources, into)

@@ -1,0 +1,82 @@
+"""Pools over windows, and over the whole image."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.planner.geometry import AXES, Pair, Shape, Window, ceil_div
+from rowband.planner.kernels.specs import ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering, check_fit
+from rowband.planner.sizes import derived, least
+
+_MAX = Kernel("max_pool", ONLY_INTERLEAVED, 0, reads_window=True, per_channel=True)
+_MEAN = Kernel("avg_pool", ONLY_INTERLEAVED, 2, reads_window=True, per_channel=True)
+
+# A global mean adds cells of this size, anchored to the image, and then totals them exactly.
+# A global maximum stores the maxima of its cells, and then reads them whole.
+_MEAN_CELL = (8, 32)
+_MAX_CELL = (16, 64)
+# An image of few pixels is a single cell.
+_SINGLE_CELL_PIXELS = 1024
+
+
+@dataclass(frozen=True)
+class Pool(BandOp):
+    mode: str  # "max", "mean_with_padding" or "mean_of_pixels"
+    windows: tuple[Window, Window]
+    same: bool = False
+    ceil_mode: bool = False
+
+    def _window(self, axis: int, extent: int) -> Window:
+        return self.windows[axis].padded_to_same(extent) if self.same else self.windows[axis]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        window = self._window(axis, inputs[0])
+        if not self.ceil_mode or self.same:
+            check_fit(window, axis, inputs[0])
+            return window.outputs(inputs[0])
+        extended = window._replace(after=window.after + window.stride - 1)
+        check_fit(extended, axis, inputs[0])
+        # No window may start past the image.
+        starts = ceil_div(inputs[0] + window.before, window.stride)
+        return least(extended.outputs(inputs[0]), starts)
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        windows = [self._window(axis, into.steps[sources[0]].shape.extents[axis]) for axis in AXES]
+        kernel, mode = (_MAX, "") if self.mode == "max" else (_MEAN, self.mode)
+        return into.add_windowed(step, sources[0], windows, kernel=kernel, mode=mode)
+
+
+def _add_cells(step: StepSpec, source: int, cell: Pair, into: Lowering) -> int:
+    channels, height, width = into.steps[source].shape
+    shape = Shape(channels, ceil_div(height, cell[0]), ceil_div(width, cell[1]))
+    windows = [Window(size, size) for size in cell]
+    return into.add_windowed(step, source, windows, name=f"{step.name} cells", shape=shape)
+
+
+def _add_whole(step: StepSpec, source: int, into: Lowering) -> int:
+    windows = [Window(size, size) for size in into.steps[source].shape.extents]
+    return into.add_windowed(step, source, windows)
+
+
+@dataclass(frozen=True)
+class GlobalPool(BandOp):
+    mode: str  # "mean" or "max"
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return 1
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        (source,) = sources
+        _, height, width = into.steps[source].shape
+        large = height * width > _SINGLE_CELL_PIXELS
+        if self.mode == "max":
+            pool = step._replace(kernel=_MAX)
+            source = _add_cells(pool, source, _MAX_CELL, into) if large else source
+            return _add_whole(pool._replace(starts_stage=large), source, into)
+        if not large:
+            return _add_whole(step._replace(kernel=_MEAN, mode="mean_of_pixels"), source, into)
+        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, _MEAN_CELL, into)
+        total = into.add(StepSpec(TOTAL, f"{step.name} total", step.shape, (Operand(cells),)))
+        share = derived(operator.truediv, 1, height * width)
+        return into.add(step, inputs=(Operand(total),), fill=share)

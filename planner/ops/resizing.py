@@ -1,0 +1,78 @@
+"""Changing an image's size: by whole factors, by tables, or by trading channels for pixels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import Pair, Reach, Window
+from rowband.planner.kernels.specs import (
+    EITHER_LAYOUT,
+    INTERLEAVED,
+    ONLY_INTERLEAVED,
+    PLANAR,
+    Kernel,
+    Operand,
+    StepSpec,
+)
+from rowband.planner.ops.base import BandOp, Lowering
+
+_NEAREST = Kernel("nearest", scatters=(PLANAR,), per_channel=True)
+_BILINEAR = Kernel("bilinear", ONLY_INTERLEAVED, 6, per_channel=True)
+_RESAMPLE = Kernel("resample", ONLY_INTERLEAVED, 0, reads_window=True)
+_SHUFFLE = Kernel(
+    "shuffle", (*EITHER_LAYOUT, (INTERLEAVED, PLANAR)), scatters=(PLANAR, INTERLEAVED)
+)
+
+
+@dataclass(frozen=True)
+class Upsample(BandOp):
+    scale: Pair
+    mode: str = "nearest"  # or bilinear, by "half_pixel" or "align_corners"
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[0] * self.scale[axis]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        if self.mode == "nearest":
+            return into.add_enlarging(step, sources, self.scale, kernel=_NEAREST)
+        return into.add_enlarging(step, sources, self.scale, 1, kernel=_BILINEAR, mode=self.mode)
+
+
+@dataclass(frozen=True)
+class Resample(BandOp):
+    """By tables with `taps` weighted inputs for each row and column that is `made`."""
+
+    made: Pair
+    taps: Pair
+    reaches: tuple[Reach, Reach]
+    repeats: Pair = (0, 0)  # how often a table gives each input, if that is all that it does
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return self.made[axis]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        if self.repeats[0] * self.repeats[1]:
+            return Upsample(self.repeats).lower(step, sources, into)
+        windows, inputs = tuple(map(Window, self.taps)), (Operand(sources[0], self.reaches),)
+        return into.add(
+            step, kernel=_RESAMPLE, windows=windows, inputs=inputs, weights_node=into.node
+        )
+
+
+@dataclass(frozen=True)
+class Shuffle(BandOp):
+    factor: int
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        if inputs[0] % self.factor**2:
+            raise GeometryError(
+                f"factor {self.factor} needs a multiple of {self.factor**2} channels, "
+                f"not {inputs[0]}"
+            )
+        return inputs[0] // self.factor**2
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[0] * self.factor
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add_enlarging(step, sources, (self.factor, self.factor), kernel=_SHUFFLE)

@@ -1,0 +1,195 @@
+"""A schedule: the stages of a network with every size and offset fixed, as the engine runs it."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from rowband.machine.errors import CapacityError
+from rowband.planner.costs import PRICE_NAMES, Costs
+from rowband.planner.geometry import Shape, ceil_div
+from rowband.planner.kernels.algorithms import Network
+from rowband.planner.kernels.prices import Prices
+from rowband.planner.requests import Request
+from rowband.planner.schedule.pricing import Setting, StageModel
+from rowband.planner.schedule.search import Outcome, Outline, Search
+from rowband.planner.schedule.stages import Section
+from rowband.planner.schedule.tuning import Stage
+
+# A search takes about 60 µs for each step, on the machine of the default prices, and may save a
+# tenth of the time. So it is repaid once runs have taken this long for each step.
+_REPAYING_STEP_SECONDS = 600e-6
+
+# Sizes are similar if no side of the first input differs by more than this factor.
+_SIMILAR = 2.0
+_MOST_PRECEDENTS = 16
+
+
+class NoRoomError(CapacityError):
+    """No schedule fits. Whoever knows what else the limit must hold words the refusal."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Schedule:
+    """Array slots are the inputs, then the outputs, then the stored images."""
+
+    network: Network
+    request: Request
+    outcome: Outcome
+    # If it was made without a search: how long it must run to repay one.
+    repaying_seconds: float = 0.0
+    # Only for a report.
+    alternatives: Sequence[Sequence[Stage]] = ()
+    limit_binds: bool = False
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.outcome.size_bytes
+
+    @property
+    def arena_bytes(self) -> int:
+        """The workspace without the regions of arrays that are not in memory."""
+        pairs = zip(self.outcome.tops, self.outcome.stages, strict=True)
+        return max([top + stage.tiling.teams * stage.memory.total_bytes for top, stage in pairs])
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.network.weight_bytes
+
+    @property
+    def predicted_seconds(self) -> float:
+        return self.outcome.seconds if self.request.images else self.request.under.costs.call
+
+    @property
+    def threads(self) -> int:
+        return max([stage.tiling.threads for stage in self.outcome.stages])
+
+    @property
+    def slots(self) -> dict[int, int]:
+        """By the `image` of a load or a store."""
+        spec = self.network.spec
+        outputs = range(-1, -1 - len(spec.outputs), -1)
+        images = itertools.chain(range(spec.input_count), outputs, self.outcome.stored)
+        return dict(zip(images, itertools.count(), strict=False))
+
+    @property
+    def binding_limit(self) -> str:
+        if self.limit_binds:
+            return "memory limit"
+        stages = self.outcome.stages
+        arithmetic = sum(stage.model.arithmetic_seconds(stage.tiling) for stage in stages)
+        if 2 * arithmetic >= sum(stage.seconds for stage in stages):
+            return "arithmetic"
+        return "memory traffic and overheads"
+
+    @property
+    def layer_by_layer_bytes(self) -> int:
+        """The most that intermediates take at once, when each is made whole and freed early."""
+        spec, changes = self.network.spec, [0] * (len(self.network.steps) + 1)
+        for index, (step, pattern) in enumerate(
+            zip(self.network.steps, spec.patterns, strict=True)
+        ):
+            if index >= spec.input_count and not pattern.is_output:
+                changes[index] += step.shape.elements
+                changes[pattern.last_reader + 1] -= step.shape.elements
+        return 4 * self.request.images * max(itertools.accumulate(changes))
+
+    def work_units(self) -> list[float]:
+        """In the order of PRICE_NAMES: the time if that price were 1 and the others 0."""
+        free = dict.fromkeys(PRICE_NAMES, 0.0)
+        return [self._seconds(Costs(**free | {name: 1.0})) for name in PRICE_NAMES]
+
+    def _seconds(self, costs: Costs) -> float:
+        prices, one_pass = Prices(costs, self.request.under.machine), 0.0
+        for stage in self.outcome.stages:
+            old = stage.model.setting
+            setting = Setting(prices, old.images, old.weight_bytes, old.array_bytes)
+            model = StageModel(stage.model.steps, setting)
+            one_pass += model.price(stage.tiling, stage.memory, stage.price.by_channels).seconds
+            one_pass += stage.moved_bytes * costs.repartition_byte / stage.tiling.threads
+        return ceil_div(self.request.images, self.outcome.pass_images) * one_pass + costs.call
+
+
+def _best(search: Search) -> Outcome:
+    outcome = search.best(search.request.under.limit_bytes)
+    if outcome is None:
+        raise NoRoomError("no schedule fits the limit", search.smallest_bytes())
+    return outcome
+
+
+def explained_schedule(network: Network, request: Request) -> Schedule:
+    """The best, with what a report sets beside it."""
+    search, limit = Search(network, request), request.under.limit_bytes
+    outcome, unlimited = _best(search), search.best(math.inf)
+    alternatives = [
+        search.tuner(section, outcome.pass_images).alternatives(
+            limit - top, search.arriving(outcome, i)
+        )
+        for i, (section, top) in enumerate(zip(outcome.sections, outcome.tops, strict=True))
+    ]
+    binds = unlimited is not None and unlimited.size_bytes > limit
+    return Schedule(network, request, outcome, 0.0, alternatives, binds)
+
+
+def rival_schedules(chosen: Schedule) -> Iterator[Schedule]:
+    """Those that it beat, whatever their memory. All give the same bits."""
+    search = Search(chosen.network, chosen.request)
+    return (Schedule(chosen.network, chosen.request, each) for each in search.rivals(_best(search)))
+
+
+class _Precedent(NamedTuple):
+    conditions: tuple[object, ...]
+    size: Shape
+    limit_bytes: int  # a tighter limit than the next call's may have made it slow
+    outline: Outline
+
+    def distance(self, size: Shape) -> float:
+        return max([max(a / b, b / a) for a, b in zip(size, self.size, strict=True)])
+
+
+class Scheduler:
+    """For one network spec at any size. Similar sizes share one search: the last few are kept."""
+
+    def __init__(self) -> None:
+        self._precedents: list[_Precedent] = []
+        self._plain: list[Section] = []
+        self._unsearched_seconds = 0.0  # predicted for the sizes that had no precedent
+
+    def _quick(self, search: Search, precedent: _Precedent | None) -> Schedule | None:
+        """Like a similar size, or else with the fewest stages. None if a search would be repaid."""
+        network, request = search.network, search.request
+        if precedent is None:
+            self._plain = self._plain or search.fewest_sections()
+        outline = precedent.outline if precedent else search.plain_outline(self._plain)
+        outcome = search.follow(outline, request.under.limit_bytes)
+        if outcome is None:
+            return None
+        repaying = _REPAYING_STEP_SECONDS * len(network.steps)
+        self._unsearched_seconds += 0.0 if precedent else outcome.seconds
+        if outcome.seconds > 5 * repaying or self._unsearched_seconds > repaying:
+            return None
+        return Schedule(network, request, outcome, repaying)
+
+    def schedule(self, network: Network, request: Request, thorough: bool) -> Schedule:
+        """Unless it is to be `thorough`, it searches only when runs could repay that."""
+        search, under, size = Search(network, request), request.under, network.steps[0].shape
+        if request.streamed or request.piece:
+            return Schedule(network, request, _best(search))
+        conditions = request.images, request.channels_last, under.threads, under.machine, under.costs
+        limit = under.limit_bytes
+        if not thorough:
+            alike = [
+                (distance, place)
+                for place, each in enumerate(self._precedents)
+                if each.conditions == conditions
+                and limit < 1.25 * each.limit_bytes
+                and (distance := each.distance(size)) <= _SIMILAR
+            ]
+            if quick := self._quick(search, self._precedents[min(alike)[1]] if alike else None):
+                return quick
+        outcome, self._unsearched_seconds = _best(search), 0.0
+        tilings = [stage.tiling for stage in outcome.stages]
+        found = _Precedent(conditions, size, limit, (outcome.sections, outcome.pass_images, tilings))
+        self._precedents = [found, *self._precedents[: _MOST_PRECEDENTS - 1]]
+        return Schedule(network, request, outcome)

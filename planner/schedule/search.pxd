@@ -1,0 +1,49 @@
+cimport cython
+
+from rowband.planner.integers cimport ceil_div, i64
+from rowband.planner.kernels.algorithms cimport Network
+from rowband.planner.kernels.networks cimport Pattern
+from rowband.planner.kernels.prices cimport Prices
+from rowband.planner.kernels.steps cimport Step
+from rowband.planner.schedule.buffers cimport StoredImage, place_images
+from rowband.planner.schedule.pricing cimport Setting, StageModel
+from rowband.planner.schedule.stages cimport Section
+from rowband.planner.schedule.tuning cimport Stage, Tuner, score
+
+
+cdef class Outcome:
+    cdef readonly list sections, tops
+    cdef public list stages
+    cdef readonly dict stored
+    cdef readonly i64 pass_images, size_bytes
+    cdef readonly double seconds
+
+
+@cython.final
+cdef class Search:
+    cdef readonly Network network
+    cdef readonly object request
+    cdef readonly Prices prices
+    cdef i64 images, threads
+    cdef double _array_bytes
+    cdef dict _tuners
+
+    cdef Tuner _new_tuner(self, Section section, i64 images)
+
+    @cython.locals(tuner=Tuner)
+    cpdef Tuner tuner(self, Section section, i64 images)
+
+    @cython.locals(step=Step, pattern=Pattern)
+    cdef list _least_seconds(self)
+
+    @cython.locals(section=Section, image=StoredImage)
+    cdef Outcome _outline(self, list sections, i64 pass_images)
+
+    @cython.locals(section=Section, image=StoredImage, step=Step, writer=Stage)
+    cpdef dict arriving(self, Outcome outcome, i64 number)
+
+    @cython.locals(stage=Stage, top=i64)
+    cdef Outcome _summed(self, Outcome outcome)
+
+    @cython.locals(section=Section, top=i64)
+    cdef Outcome _tuned(self, Outcome outcome, double limit, precedents)

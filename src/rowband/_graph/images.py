@@ -1,0 +1,95 @@
+"""Images: float32 NCHW values that band operators make, and the arithmetic of such images."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W
+from rowband._graph.values import FLOAT32, Array, Op, Placed, Value
+from rowband.engine.weights import Parameters
+from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import Shape
+from rowband.planner.kernels.specs import Activation
+from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.channels import Select
+from rowband.planner.ops.elementwise import Activate, Affine
+from rowband.planner.ops.resizing import Upsample
+from rowband.planner.sizes import derived
+
+if TYPE_CHECKING:
+    from rowband._graph.passes.banding import Banding
+
+NO_PARAMETERS = Parameters()
+
+
+@dataclass(frozen=True, eq=False)
+class Band(Op):
+    """A band operator in the graph. Its `parameters` may be a symbol, as tables for a size are."""
+
+    op: BandOp
+    parameters: Parameters = NO_PARAMETERS
+    in_numpy = False
+
+    def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        return [(each, NCHW) for each in value.inputs]
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed:
+        inputs = bands.on_one_level([bands.image(each, NCHW) for each in value.inputs])
+        return Placed(Value(self, tuple(inputs), value.shape, FLOAT32, name=value.name), NCHW)
+
+
+def band_op(value: Value) -> Any:
+    return value.op.op if isinstance(value.op, Band) else None
+
+
+def applied(op: BandOp, *inputs: Value, parameters: Any = NO_PARAMETERS, name: str = "") -> Value:
+    for each in inputs:
+        if each.rank != 4 or each.shape[N] != inputs[0].shape[N]:
+            raise GeometryError(f"its input has shape {each.shape}; it must be NCHW, of one batch")
+    shape = inputs[0].shape[N], *op.shape([Shape(*each.shape[C:]) for each in inputs])
+    return Value(Band(op, parameters), inputs, shape, FLOAT32, name=name)
+
+
+def activated(name: str, x: Value, kind: str, **scalars: Any) -> Value:
+    return applied(Activate(Activation(kind, kind, **scalars)), x, name=name)
+
+
+def affine_op(scale: Array, shift: Array) -> Affine:
+    length = max(scale.size, shift.size)
+    return Affine(length if length > 1 else None)
+
+
+def scaled(name: str, x: Value, scale: Array | float, shift: Array | float, merge: bool) -> Value:
+    """With `merge`, it takes the place of a scale and shift just before it."""
+    pair = [np.atleast_1d(each).astype(np.float64) for each in (scale, shift)]
+    if merge and isinstance(x.op, Band) and isinstance(x.op.op, Affine):
+        earlier: Any = x.op.parameters
+        both = [pair[0] * earlier.weight, pair[0] * earlier.bias + pair[1]]
+        if all((abs(each) < 1e30).all() for each in both) and (abs(both[0]) > 1e-30).all():
+            x, pair = x.inputs[0], both
+    weight, bias = (each.astype(FLOAT32) for each in pair)
+    if (weight == 1).all() and not bias.any():
+        return x
+    return applied(affine_op(weight, bias), x, parameters=Parameters(weight, bias), name=name)
+
+
+def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
+    table, channels = np.array(places, np.int32), int(x.shape[C])
+    if np.array_equal(table, np.arange(channels)):
+        return x
+    return applied(Select(channels, len(table)), x, parameters=Parameters(places=table), name=name)
+
+
+def _copies_of_first(count: int) -> Parameters:
+    return Parameters(places=np.zeros(count, np.int32))
+
+
+def spread(name: str, x: Value, shape: Sizes) -> Value:
+    """Broadcast, except along the batch."""
+    if x.shape[C] != shape[C]:
+        copies = derived(_copies_of_first, shape[C])
+        x = applied(Select(1, shape[C]), x, parameters=copies, name=name)
+    rows, columns = (shape[axis] if x.shape[axis] == 1 else 1 for axis in (H, W))
+    return x if (rows, columns) == (1, 1) else applied(Upsample((rows, columns)), x, name=name)

@@ -1,0 +1,300 @@
+"""Elementwise operators: activations, arithmetic and casts."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rowband._graph import images
+from rowband._graph.axes import Axes, C, H, Sizes, completed, image_shape, padded, trimmed
+from rowband._graph.ops.same_rank import SameRank
+from rowband._graph.values import (
+    FLOAT32,
+    INT64,
+    Array,
+    Op,
+    Value,
+    computed_by,
+    constant,
+    known,
+    scalar,
+)
+from rowband.engine.weights import Parameters, UserActivation
+from rowband.machine.errors import GeometryError
+from rowband.planner.kernels.specs import Activation
+from rowband.planner.ops import elementwise as band_ops
+from rowband.planner.sizes import derived
+
+if TYPE_CHECKING:
+    from rowband._graph.passes.banding import Banding
+
+_BINARY = {
+    "add": np.add,
+    "subtract": np.subtract,
+    "multiply": np.multiply,
+    "divide": np.divide,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+
+# Below this, an activation that stands alone is quicker in NumPy than in a pipeline of its own.
+_LEAST_LONE_ELEMENTS = 2048
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape)
+
+
+def _clip(x: Array, a: Activation) -> Any:
+    return np.minimum(np.maximum(x, a.low), a.high)
+
+
+def _gate(x: Array, a: Activation) -> Any:
+    return np.clip(x * a.slope + a.offset, 0, 1)
+
+
+def _gelu_tanh(x: Array, _: Activation) -> Any:
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+# The engine's activations, for constants and for arrays that are not on bands.
+_FORMULAS: dict[str, Callable[[Array, Activation], Any]] = {
+    "clip": _clip,
+    "leaky_relu": lambda x, a: np.where(x < 0, x * a.slope, x),
+    "sigmoid": lambda x, _: 1 / (1 + np.exp(-x)),
+    "tanh": lambda x, _: np.tanh(x),
+    "silu": lambda x, _: x / (1 + np.exp(-x)),
+    "gelu": lambda x, _: x / 2 * (1 + _erf(x / math.sqrt(2))),
+    "gelu_tanh": _gelu_tanh,
+    "hard_sigmoid": _gate,
+    "hard_swish": lambda x, a: x * _gate(x, a),
+    "mish": lambda x, _: x * np.tanh(np.logaddexp(0, x)),
+    "elu": lambda x, a: np.where(x < 0, a.slope * np.expm1(x), x),
+    "exp": lambda x, _: np.exp(x),
+    "abs": lambda x, _: np.abs(x),
+    "square": lambda x, _: np.square(x),
+    "reciprocal": lambda x, _: 1 / x,
+    "sqrt": lambda x, _: np.sqrt(x),
+    "log": lambda x, _: np.log(x),
+    "erf": lambda x, _: _erf(x),
+    "softplus": lambda x, _: np.logaddexp(0, x),
+    "power": lambda x, a: x**a.slope,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(SameRank):
+    activation: Activation
+
+    @property
+    def label(self) -> str:
+        return self.activation.kind
+
+    def compute(self, *arrays: Any) -> Array:
+        x = np.asarray(arrays[0], order="C")  # NumPy's functions round otherwise on other strides
+        return np.asarray(_FORMULAS[self.activation.kind](x, self.activation), x.dtype)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return 3 * value.size_bytes
+
+    def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        if own is not None or value.size < _LEAST_LONE_ELEMENTS:
+            return super().wanted_axes(value, own)
+        own = completed((), value.shape)
+        return () if own is None else [(value, own), *super().wanted_axes(value, own)]
+
+    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value:
+        x = bands.image(value.inputs[0], axes)
+        return images.applied(band_ops.Activate(self.activation), x, name=value.name)
+
+
+def activate(x: Value, kind: str, label: str = "", **scalars: Any) -> Value:
+    return Value(Activate(Activation(kind, label or kind, **scalars)), (x,), x.shape, x.dtype)
+
+
+def _per_channel(value: Value, axes: Axes) -> Array | None:
+    if not value.is_fixed or not set(trimmed(axes, value.shape)) <= {None, C}:
+        return None
+    return known(value).ravel()
+
+
+class PRelu(SameRank):
+    def compute(self, *arrays: Any) -> Any:
+        x, slope = arrays
+        return np.where(x < 0, x * slope, x)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return 2 * value.size_bytes
+
+    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
+        if (slopes := _per_channel(value.inputs[1], axes)) is None:
+            return None
+        op, x = band_ops.Activate(Activation("prelu", "prelu")), bands.image(value.inputs[0], axes)
+        parameters = Parameters(activation=UserActivation(slopes))
+        return images.applied(op, x, parameters=parameters, name=value.name)
+
+
+def broadcast(shapes: Sequence[Sizes]) -> Sizes:
+    """As NumPy's, without its bound on the size."""
+    rank, result = max(map(len, shapes)), []
+    for sizes in zip(*(padded(shape, rank) for shape in shapes), strict=True):
+        first, *others = [size for size in sizes if size != 1] or [1]
+        if any(size != first for size in others):
+            raise GeometryError(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(first)
+    return tuple(result)
+
+
+def mapped(
+    name: str, call: Callable[..., Any], *inputs: Value, dtype: Any = None, **fields: Any
+) -> Value:
+    """An elementwise function that runs only in NumPy."""
+    fields.setdefault("temporaries", 0 if isinstance(call, np.ufunc) else 2)
+    shape = broadcast([each.shape for each in inputs])
+    return computed_by(name, call, inputs, shape, dtype or inputs[-1].dtype, **fields)
+
+
+class Where(Op):
+    def compute(self, *arrays: Any) -> Any:
+        return np.where(*arrays)
+
+    def on_sizes(self, *arrays: Array) -> Any:
+        return np.where(*arrays)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return 2 * value.size_bytes
+
+
+def where(condition: Value, a: Value, b: Value) -> Value:
+    inputs = condition, a, cast(b, a.dtype)
+    return Value(Where(), inputs, broadcast([each.shape for each in inputs]), a.dtype)
+
+
+def _divide_integers(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _divide_sizes(a: int, b: int) -> int:
+    """Towards zero."""
+    return b and (a // b if (a < 0) == (b < 0) else -(-a // b))
+
+
+_ON_SIZES: dict[str, Any] = {
+    **_BINARY,
+    "divide": np.frompyfunc(_divide_sizes, 2, 1),
+    "maximum": np.frompyfunc(functools.partial(derived, max), 2, 1),
+    "minimum": np.frompyfunc(functools.partial(derived, min), 2, 1),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(SameRank):
+    mode: str
+    truncates: bool = False  # a division of integers
+
+    @property
+    def label(self) -> str:
+        return self.mode
+
+    def compute(self, *arrays: Any) -> Any:
+        return _divide_integers(*arrays) if self.truncates else _BINARY[self.mode](*arrays)
+
+    def function(self, plan: Any, threads: int) -> Callable[..., Any]:
+        return self.compute if self.truncates else _BINARY[self.mode]
+
+    def on_sizes(self, *arrays: Array) -> Any:
+        return _ON_SIZES[self.mode](*arrays)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return 2 * value.size_bytes * self.truncates
+
+    def _with_constant(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
+        mode, name, (a, b) = self.mode, value.name, value.inputs
+        x, other = (b, a) if a.is_fixed else (a, b)
+        numbers, bound = _per_channel(other, axes), scalar(other)
+        if numbers is None or not np.isfinite(numbers).all():
+            return None
+        image = images.spread(name, bands.operand(x, value, axes), image_shape(axes, value.shape))
+        if mode in ("maximum", "minimum"):
+            side = "low" if mode == "maximum" else "high"
+            return None if bound is None else images.activated(name, image, "clip", **{side: bound})
+        if mode == "divide" and x is b:
+            image = images.activated(name, image, "reciprocal")
+        elif mode == "divide":
+            numbers = 1 / numbers
+            if not (np.isfinite(numbers) & (abs(numbers) >= np.finfo(FLOAT32).tiny)).all():
+                return None
+        scale, shift = {
+            "add": (1.0, numbers),
+            "subtract": (1.0, -numbers) if x is a else (-1.0, numbers),
+        }.get(mode, (numbers, -0.0))
+        return images.scaled(name, image, scale, shift, bands.uses[x] == 1)
+
+    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value:
+        if (image := self._with_constant(value, axes, bands)) is not None:
+            return image
+        shape = image_shape(axes, value.shape)
+        # The engine itself spreads one pixel over an image.
+        pair = [
+            images.spread(value.name, x, (*shape[:H], 1, 1) if x.shape[H:] == (1, 1) else shape)
+            for x in [bands.operand(each, value, axes) for each in value.inputs]
+        ]
+        op = band_ops.Arithmetic(self.mode)
+        return images.applied(op, *bands.on_one_level(pair), name=value.name)
+
+
+def binary(mode: str, a: Value, b: Value | float) -> Value:
+    b = cast(b, a.dtype) if isinstance(b, Value) else constant(b, a.dtype)
+    op = Binary(mode, mode == "divide" and a.dtype.kind != "f")
+    return Value(op, (a, b), broadcast([a.shape, b.shape]), a.dtype)
+
+
+add, subtract, multiply, divide = (
+    functools.partial(binary, mode) for mode in ("add", "subtract", "multiply", "divide")
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Op):
+    dtype: np.dtype[Any]
+
+    def compute(self, *arrays: Any) -> Any:
+        return arrays[0].astype(self.dtype)
+
+    def on_sizes(self, *arrays: Array) -> Any:
+        (sizes,) = arrays
+        fits = self.dtype == INT64 or all(-(2**31) <= size < 2**31 for size in sizes.flat)
+        return sizes if fits else None
+
+    def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
+        """The engine reads any real type."""
+        (x,) = value.inputs
+        return (x, axes) if isinstance(x.op, Cast) else x.op.read_through(x, axes)
+
+
+def cast(x: Value, dtype: Any) -> Value:
+    return x if x.dtype == dtype else Value(Cast(np.dtype(dtype)), (x,), x.shape, np.dtype(dtype))
+
+
+def saturated(result: Any, dtype: np.dtype[Any]) -> Any:
+    """Rounded in place and held to an integer type's range, as the engine stores values."""
+    result = np.asarray(result)
+    if result.dtype.kind != "f" or dtype.kind == "f":
+        return result
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if int(top := result.dtype.type(high)) > high:
+        top = np.nextafter(top, -top)
+    np.rint(result, result).clip(low, top, result)
+    return np.nan_to_num(result, copy=False)
+
+
+def rounded(x: Value, dtype: np.dtype[Any]) -> Value:
+    """A cast that takes the nearest number of the type."""
+
+    def function(x: Array) -> Any:
+        return saturated(np.array(x), dtype).astype(dtype)
+
+    return mapped("round", function, x, dtype=dtype)

@@ -1,0 +1,22 @@
+"""Normalisations over the pixels of an image, in operators that stay on bands."""
+
+import numpy as np
+
+from rowband._graph.ops.elementwise import activate, add, divide, subtract
+from rowband._graph.ops.reductions import reduce
+from rowband._graph.ops.windows import convolved
+from rowband._graph.values import FLOAT32, Value
+from rowband.planner.geometry import Window
+
+
+def standardise_groups(x: Value, groups: int, epsilon: float) -> Value:
+    """A group's mean is that of its channels' means."""
+    channels = int(x.shape[1])
+    size = channels // groups
+    averaging = np.full((channels, size, 1, 1), 1 / size, FLOAT32)
+
+    def mean(image: Value) -> Value:
+        return convolved(reduce(image, "mean", range(2, x.rank)), averaging, (Window(), Window()))
+
+    y = subtract(x, mean(x))
+    return divide(y, activate(add(mean(activate(y, "square")), epsilon), "sqrt"))

@@ -1,0 +1,143 @@
+"""Resizing along any axes."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from rowband._graph import images
+from rowband._graph.axes import Axes, H, W
+from rowband._graph.ops.elementwise import cast, rounded
+from rowband._graph.ops.same_rank import SameRank
+from rowband._graph.ops.tables import Sampling, Table, repeating, repeats
+from rowband._graph.values import FLOAT32, Value
+from rowband.engine.weights import Parameters
+from rowband.machine.errors import CapacityError, GeometryError
+from rowband.planner.geometry import Reach
+from rowband.planner.ops import resizing
+from rowband.planner.sizes import derived, exact_quotient
+
+if TYPE_CHECKING:
+    from rowband._graph.passes.banding import Banding
+
+_MOST_TABLE_ENTRIES = 1 << 25
+
+# A table that repeats so many inputs evenly does so for any number, if it has no end to meet.
+_PROBE_SIZE = 7
+
+
+class Target(NamedTuple):
+    """Of one axis."""
+
+    size: int
+    scale: float | None = None  # if it is not that of the sizes
+    roi: tuple[float, float] = 0, 1
+
+
+def scaled_size(size: int, scale: float) -> int:
+    """In float32, as exporters' own shapes are: 10 * 0.7 is 7."""
+    if scale % 1:
+        return derived(lambda n: int(np.float32(scale) * np.float32(n)), size)
+    return int(scale) * size
+
+
+def _table(sampling: Sampling, given: int, target: Target, dtype: np.dtype[Any]) -> Table:
+    places, factors = sampling.table(given, *target)
+    return Table(places, factors.astype(dtype))
+
+
+def _band_facts(table: Table, given: int) -> tuple[int, ...]:
+    """Its taps, its repeats, and the narrowest reach that covers it."""
+    places, common = table.places, math.gcd(given, len(table.places))
+    num, den = given // common, len(places) // common
+    line = np.arange(len(places)) * num
+    high = int((places.max(1) * den - line).max())
+    low = min(int((places.min(1) * den + den - 1 - line).min()), high)
+    return places.shape[1], repeats(table, given), num, den, low, high
+
+
+def _parameters(rows: Table, columns: Table) -> Parameters:
+    places, factors = (np.concatenate(each, None) for each in zip(rows, columns, strict=True))
+    return Parameters(factors, places=places.astype(np.int32))
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(SameRank):
+    sampling: Sampling
+    targets: tuple[tuple[int, Target], ...]  # by axis
+
+    def compute(self, *arrays: Any) -> Any:
+        (x,) = arrays
+        precision = x.dtype if x.dtype.kind == "f" else FLOAT32
+        for axis, target in self.targets:
+            places, factors = _table(self.sampling, x.shape[axis], target, precision)
+            shape = -1, *(1,) * (x.ndim - axis - 1)
+            source, x = x, x.take(places[:, 0], axis)
+            if places.shape[1] > 1:
+                x *= factors[:, 0].reshape(shape)
+            for tap in range(1, places.shape[1]):
+                x += source.take(places[:, tap], axis) * factors[:, tap].reshape(shape)
+        return x
+
+    def scratch_bytes(self, value: Value) -> int:
+        sizes = (
+            derived(max, *pair) for pair in zip(value.shape, value.inputs[0].shape, strict=True)
+        )
+        return 3 * math.prod(sizes) * value.dtype.itemsize
+
+    def _always_repeats(self, given: int, target: Target | None) -> int:
+        if target is None:
+            return 1
+        times, sampling = exact_quotient(target.size, given), self.sampling
+        meets_end = sampling.placing in ("align_corners", "tf_crop_and_resize")
+        if type(times) is not int or sampling.mode != "nearest" or meets_end:
+            return 0
+        if target.scale not in (None, times):
+            return 0
+        return repeats(sampling.table(_PROBE_SIZE, times * _PROBE_SIZE, *target[1:]), _PROBE_SIZE)
+
+    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
+        targets = {axes[axis]: target for axis, target in self.targets}
+        if not targets.keys() <= {H, W}:
+            return None
+        x = bands.image(value.inputs[0], axes)
+        down, across = (self._always_repeats(x.shape[i], targets.get(i)) for i in (H, W))
+        if down and across:
+            return images.applied(resizing.Upsample((down, across)), x, name=value.name)
+        tables, facts = [], []
+        for given, target in ((x.shape[axis], targets.get(axis)) for axis in (H, W)):
+            if target is None:
+                table = derived(repeating, given)
+            else:
+                table = derived(_table, self.sampling, given, target, FLOAT32)
+            found = derived(_band_facts, table, given)
+            numbers: list[Any] = [derived(operator.getitem, found, i) for i in range(6)]
+            taps, times, *reach = numbers
+            tables.append(table)
+            facts.append((given if target is None else target.size, taps, Reach(*reach), times))
+        op = resizing.Resample(*zip(*facts, strict=True))
+        return images.applied(op, x, parameters=derived(_parameters, *tables), name=value.name)
+
+
+def resize(x: Value, sampling: Sampling, targets: Mapping[int, Target]) -> Value:
+    changed = {}
+    for axis, target in targets.items():
+        given, (size, scale, roi) = x.shape[axis], target
+        if scale in (None, 1) and roi == (0, 1) and size == given:
+            continue
+        if size < 1 or not given:
+            raise GeometryError(f"axis {axis} of {x.shape} cannot be resized to {size}")
+        if 4 * size > _MOST_TABLE_ENTRIES or 4 * given > _MOST_TABLE_ENTRIES:
+            raise CapacityError(f"axis {axis} of {x.shape} is too long to resize to {size:,}")
+        changed[axis] = target
+    if not changed:
+        return x
+    op = Resample(sampling, tuple(changed.items()))
+    shape = x.resized({axis: target.size for axis, target in changed.items()})
+    if sampling.mode == "nearest" or x.dtype.kind == "f":
+        return Value(op, (x,), shape, x.dtype)
+    wide = cast(x, FLOAT32 if x.dtype.itemsize < 2 else float)
+    return rounded(Value(op, (wide,), shape, wide.dtype), x.dtype)

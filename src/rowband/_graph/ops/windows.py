@@ -1,0 +1,27 @@
+"""Convolutions and pools. They run only on bands, in 2-D: a 1-D signal is one row."""
+
+from rowband._graph import images
+from rowband._graph.ops.elementwise import cast
+from rowband._graph.ops.movement import squeeze, unsqueeze
+from rowband._graph.values import FLOAT32, Array, Value
+from rowband.engine.weights import Parameters
+from rowband.planner.geometry import Window
+from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.convolution import Conv
+
+
+def planes(x: Value) -> Value:
+    return unsqueeze(x, [2]) if x.rank == 3 else x
+
+
+def windowed(op: BandOp, x: Value, parameters: Parameters = images.NO_PARAMETERS) -> Value:
+    """On a signal or an image of any type."""
+    y = images.applied(op, planes(cast(x, FLOAT32)), parameters=parameters)
+    return cast(squeeze(y, [2]) if x.rank == 3 else y, x.dtype)
+
+
+def convolved(x: Value, weight: Array, windows: tuple[Window, Window]) -> Value:
+    """With an OIHW weight, and as many groups as it implies."""
+    channels = int(x.shape[1])
+    op = Conv(channels, len(weight), channels // weight.shape[1], windows)
+    return windowed(op, x, Parameters(weight))

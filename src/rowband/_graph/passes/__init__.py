@@ -1,0 +1,1 @@
+"""From a graph to its parts: folding, fusions, banding, pipelines and the partition, in order."""

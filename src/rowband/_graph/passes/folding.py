@@ -1,0 +1,92 @@
+"""Settling new values as a graph is built: each is named, folded if it is constant, and fused."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.passes.fusions import fused
+from rowband._graph.values import (
+    CONSTANT,
+    Array,
+    Op,
+    Value,
+    constant,
+    in_order,
+    known,
+    sizes_constant,
+)
+from rowband.planner.sizes import Symbol, derived, slots_in
+
+# A constant that outgrows its inputs and this is not kept: each call makes it, in its workspace.
+MOST_GROWN_BYTES = 16 << 20
+MOST_FOLDED_BYTES = 1 << 30
+
+# Arrays of up to so many integers or truths are taken to be shapes, and tests of shapes.
+_LONGEST_SHAPE = 64
+
+
+def _computed(op: Op, dtype: np.dtype[Any], *arrays: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.asarray(op.compute(*arrays), dtype)
+
+
+def _is_short(value: Value) -> bool:
+    return not slots_in(value.shape) and value.size <= _LONGEST_SHAPE
+
+
+def _as_sizes(value: Value) -> Value | None:
+    """Shape arithmetic is done on the formulas, so that equal sizes are seen to be equal."""
+    arrays: Any = [each.formula if each.data is None else each.data for each in value.inputs]
+    if value.dtype.kind != "i" or value.dtype.itemsize < 4 or slots_in((value.op, arrays)):
+        return None
+    if not _is_short(value) or any(each.dtype.kind not in "Oib" for each in arrays):
+        return None
+    sizes = value.op.on_sizes(*(each.astype(object) for each in arrays))
+    return None if sizes is None else sizes_constant(sizes, value.dtype)
+
+
+class Builder:
+    def __init__(self, given: Mapping[str, Array]) -> None:
+        """`given` has the data of some values, by their keys."""
+        self.given, self._folded_bytes = given, 0
+
+    def _fold(self, value: Value) -> Value | None:
+        inputs = value.inputs
+        if value.is_empty and all(each.is_fixed or not each.is_empty for each in inputs):
+            return constant(np.empty(value.shape, value.dtype))
+        if not value.op.in_numpy or not all(each.is_fixed for each in inputs):
+            return None
+        if any(each.data is None for each in inputs) and (sizes := _as_sizes(value)):
+            return sizes
+        size = value.size_bytes
+        if size > MOST_GROWN_BYTES and size > 2 * sum(each.size_bytes for each in inputs):
+            return None
+        if not value.op.is_view:
+            if self._folded_bytes + size > MOST_FOLDED_BYTES:
+                return None
+            self._folded_bytes += size
+        found: Any = derived(_computed, value.op, value.dtype, *(each.contents for each in inputs))
+        if not isinstance(found, Symbol):
+            return constant(found)
+        folded = Value(CONSTANT, (), value.shape, value.dtype, formula=found)
+        return constant(known(folded)) if value.dtype.kind == "b" and _is_short(value) else folded
+
+    def settle(self, values: Iterable[Value], name: str) -> None:
+        """Those that are new, and the new ones that they are made from."""
+        for value in in_order(values, lambda value: () if value.name else value.inputs):
+            if value.name:
+                continue
+            value.name = name or "unnamed"
+            if value.is_fixed:
+                continue
+            if (better := self._fold(value)) is None and (better := fused(value)) is not None:
+                self.settle(better.inputs, name)
+            if better is not None:
+                value.become(better)
+
+    def identify(self, value: Value, key: str) -> None:
+        """By its key, a value that steers the graph is given to the trace that follows."""
+        value.key = value.key or key
+        if value.key in self.given:
+            value.become(constant(self.given[value.key]))

@@ -1,0 +1,156 @@
+"""A graph as a list of parts: pipelines, and operators that are computed on whole arrays."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from rowband._graph.axes import N, Sizes, reshaped, trimmed
+from rowband._graph.ops.movement import Copy, Reshape
+from rowband._graph.passes.banding import Banding, Entry, ImageView
+from rowband._graph.passes.pipelines import Pipeline
+from rowband._graph.values import INPUT, Op, Value, in_order
+from rowband._graph.weights import Store
+from rowband.planner.sizes import Slots, active_trace, resolved, slots_in
+
+
+class Whole:
+    """An operator on whole arrays. Its sizes are known by their slots."""
+
+    def __init__(self, value: Value, store: Store) -> None:
+        self.value, self.name, self.reads, self.writes = value, value.name, value.inputs, [value]
+        self.op, slot = value.op.with_weights(store), active_trace().slot
+        self._varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(value)
+        self.scratch_bytes = slot(scratch)
+        self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *value.inputs)))
+
+    def op_at(self, slots: Slots) -> Op:
+        return resolved(self.op, slots) if self._varies else self.op
+
+
+Part: TypeAlias = Pipeline | Whole
+
+
+class Partition:
+    """A model for all the sizes that its trace's guards allow. It is made under that trace."""
+
+    def __init__(
+        self, inputs: Mapping[str, Value], outputs: Mapping[str, Value], store: Store, last: bool
+    ) -> None:
+        """`last` is the caller's channels_last."""
+        self.inputs, self.outputs, self.channels_last = dict(inputs), dict(outputs), last
+        self._store, banding, seen = store, Banding(list(outputs.values()), store), set[Value]()
+        for name, value in outputs.items():
+            # No result shares its memory with an input, a constant or another result.
+            fresh = banding.made_by(value) or (value.inputs and not value.op.is_view)
+            if not fresh or value in seen:
+                self.outputs[name] = Value(
+                    Copy(), (value,), value.shape, value.dtype, name=value.name
+                )
+            seen.add(value)
+        self.parts = self._divide(banding)
+        # The whole arrays, the inputs first. A run holds them in a list in this order.
+        touched = (value for part in self.parts for value in (*part.reads, *part.writes))
+        self.arrays = list(dict.fromkeys([*inputs.values(), *touched]))
+        self.place = {value: place for place, value in enumerate(self.arrays)}
+        self.constants = [value.contents if value.is_fixed else None for value in self.arrays]
+        slot = active_trace().slot
+        self._shapes = {value: list(map(slot, value.shape)) for value in self.arrays}
+        self._bytes = {value: slot(value.size_bytes) for value in self.arrays}
+        wholes = [part for part in self.parts if isinstance(part, Whole)]
+        # The inputs that cannot be streamed, and the outputs that can.
+        self.read_whole = {each for part in wholes for each in part.reads if each.op is INPUT}
+        pipelines = [part for part in self.parts if isinstance(part, Pipeline)]
+        self.written_directly = {value for part in pipelines for value in part.writes}
+        self.written_directly -= {value for part in self.parts for value in part.reads}
+        self._lives = self._find_lives()
+        self.is_quiet = all(part.op.is_quiet for part in wholes)
+        # For each part, the places of the arrays that no later one needs.
+        self.spent: list[list[int]] = [[] for _ in self.parts]
+        kept = {*inputs.values(), *self.outputs.values()}
+        last_uses = {x: i for i, part in enumerate(self.parts) for x in (*part.reads, *part.writes)}
+        for value, number in last_uses.items():
+            if value not in kept:
+                self.spent[number].append(self.place[value])
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """The only part, if it is a pipeline that takes the caller's arrays as they are."""
+        only = self.parts[0]
+        if len(self.parts) > 1 or not isinstance(only, Pipeline) or not only.is_plain:
+            return None
+        sides = [list(side.values()) for side in (self.inputs, self.outputs)]
+        return only if [only.reads, only.writes] == sides else None
+
+    def _divide(self, banding: Banding) -> list[Part]:
+        def needs(value: Value) -> Sequence[Value]:
+            if isinstance(value.op, Entry):
+                return [value.op.view.value]
+            return [image] if (image := banding.made_by(value)) else value.inputs
+
+        levels: dict[int, list[Part]] = defaultdict(list)
+        groups: dict[int, list[tuple[int, dict[ImageView, Value]]]] = defaultdict(list)
+        order = in_order(self.outputs.values(), needs)
+        images = set(in_order(filter(None, map(banding.made_by, order)), lambda each: each.inputs))
+        for value in order:
+            if image := banding.made_by(value):
+                # Sizes can be compared, but to hash one would pin it.
+                group = groups[banding.level(image)]
+                if not any(batch == image.shape[N] for batch, _ in group):
+                    group.append((image.shape[N], {}))
+                exits = next(exits for batch, exits in group if batch == image.shape[N])
+                exits[ImageView(value, banding.placed[value].axes)] = image
+            elif value not in images and not value.is_fixed and value.op is not INPUT:
+                levels[banding.level(value)].append(Whole(value, self._store))
+        ends = [*self.inputs.values(), *self.outputs.values()]
+        for level, group in groups.items():
+            levels[level] += [
+                Pipeline(each, ends, self._store, self.channels_last) for _, each in group
+            ]
+        return [part for level in sorted(levels) for part in levels[level]]
+
+    def _find_lives(self) -> dict[Value, list[int]]:
+        """For each array that owns memory: the part that makes it, and the last that needs it."""
+        lives: dict[Value, list[int]] = {}
+        owners: dict[Value, list[Value]] = defaultdict(list)
+        contiguous: set[Value] = set()
+        for number, part in enumerate(self.parts):
+            for value in (owner for each in part.reads for owner in owners[each]):
+                lives[value][1] = number
+            for value in part.writes:
+                is_view = isinstance(part, Whole) and part.op.is_view
+                if is_view:
+                    owners[value] += owners[value.inputs[0]]
+                if not is_view or _may_copy(value, contiguous):
+                    lives[value] = [number, number]
+                    owners[value].append(value)
+            contiguous.update(part.writes if isinstance(part, Pipeline) else ())
+        return lives
+
+    def shape(self, value: Value, slots: Slots) -> Sizes:
+        return tuple([slots[slot] for slot in self._shapes[value]])
+
+    def size_bytes(self, value: Value, slots: Slots) -> Any:
+        return slots[self._bytes[value]]
+
+    def held_bytes(self, slots: Slots, streamed: bool, copied_out: bool) -> list[int]:
+        """For each part, the whole arrays that are alive beside the caller's."""
+        end, lives = len(self.parts), dict(self._lives)
+        if streamed:
+            lives |= {value: [0, end] for value in self.read_whole}
+        for value in self.outputs.values():
+            copied = copied_out and value not in self.written_directly
+            lives[value] = [lives[value][0], end if copied else -1]
+        changes = [0] * (end + 2)
+        for value, (first, last) in lives.items():
+            if first <= last:
+                changes[first] += slots[self._bytes[value]]
+                changes[last + 1] -= slots[self._bytes[value]]
+        return list(itertools.accumulate(changes[:end]))
+
+
+def _may_copy(value: Value, contiguous: set[Value]) -> bool:
+    (x,) = value.inputs
+    if not isinstance(value.op, Reshape) or x in contiguous:
+        return False
+    return reshaped(trimmed([0] * x.rank, x.shape), x.shape, value.shape) is None

@@ -1,0 +1,132 @@
+"""The images of one level as a band graph, with its weights and the arrays at its two ends."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.axes import NCHW, C, H, N, W, trimmed
+from rowband._graph.images import NO_PARAMETERS, band_op
+from rowband._graph.passes.banding import Entry, ImageView
+from rowband._graph.values import Value, in_order
+from rowband._graph.weights import Store
+from rowband.engine.weights import Parameters
+from rowband.planner.geometry import Shape
+from rowband.planner.graph import BandGraph, Node
+from rowband.planner.ops.base import Source
+from rowband.planner.ops.convolution import ConvTranspose, Filter
+from rowband.planner.ops.elementwise import Affine
+from rowband.planner.ops.resizing import Upsample
+from rowband.planner.sizes import Slots, Symbol, resolved
+
+# The arrays that the engine takes as they are, by whether their channels are last.
+_FORMS = {False: (NCHW, (C, H, W)), True: ((N, H, W, C), (H, W, C))}
+
+
+def distinct(names: Iterable[str]) -> list[str]:
+    """Names that repeat are numbered from 1."""
+    names = list(names)
+    counts, numbers, taken = Counter(names), Counter[str](), set(names)
+    for index, name in enumerate(names):
+        while counts[name] > 1 and names[index] in taken:
+            numbers[name] += 1
+            names[index] = f"{name}_{numbers[name]}"
+        taken.add(names[index])
+    return names
+
+
+def _needs(image: Value) -> list[Value]:
+    """An image is enlarged just before it is read, so that a cut stores the small one."""
+    small = (x.inputs[0] if isinstance(band_op(x), Upsample) else x for x in image.inputs)
+    return [*small, *image.inputs]
+
+
+def _folded(op: Filter, conv: Any, affine: Any) -> Parameters | None:
+    """The convolution followed by a scale and shift, unless float32 cannot hold the products."""
+    scale = np.broadcast_to(affine.weight, op.out_channels)
+    with np.errstate(all="ignore"):
+        if isinstance(op, ConvTranspose):
+            grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
+            weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
+        else:
+            weight = conv.weight * scale.reshape(-1, 1, 1, 1)
+        bias = (0.0 if conv.bias is None else conv.bias) * scale.astype(np.float64) + affine.bias
+    if not np.isfinite(weight).all() or not scale.all():
+        return None
+    return Parameters(weight, bias.astype(np.float32))
+
+
+class Pipeline:
+    def __init__(
+        self, exits: Mapping[ImageView, Value], ends: Sequence[Value], store: Store, last: bool
+    ) -> None:
+        """`ends` are the model's inputs and outputs in order; `last` is its channels_last."""
+        rank = {value: place for place, value in enumerate(ends)}
+
+        def ordered(views: Iterable[ImageView]) -> list[ImageView]:
+            return sorted(views, key=lambda view: rank.get(view.value, len(rank)))
+
+        self.exits = ordered(exits)
+        outputs = [exits[view] for view in self.exits]
+        order = in_order(outputs, _needs)
+        entries = {image.op.view: image for image in order if isinstance(image.op, Entry)}
+        self.entries, self.batch = ordered(entries), outputs[0].shape[N]
+        self.reads = [view.value for view in self.entries]
+        self.writes = [view.value for view in self.exits]
+        self.name = self.writes[0].name
+        self.parameters: list[Any] = []  # of each node
+        self.attachments: dict[Any, Any] = {}  # their forms for the kernels, kept by the engine
+        inner = [image for image in order if image.inputs]
+        self.graph = self._graph([entries[view] for view in self.entries], inner, outputs, store)
+        self._varies = any(isinstance(each, Symbol) for each in self.parameters)
+        forms = ((form, each) for each in (last, not last) for form in _FORMS[each])
+        form, self.channels_last = next(filter(self._has_form, forms), (None, False))
+        # Then its arrays need no views.
+        self.is_plain, self.batched = form is not None, form is None or N in form
+
+    def parameters_at(self, slots: Slots) -> list[Parameters]:
+        return (
+            [resolved(each, slots) for each in self.parameters] if self._varies else self.parameters
+        )
+
+    def _has_form(self, pair: tuple[Sequence[int], bool]) -> bool:
+        form, views = pair[0], [*self.entries, *self.exits]
+        return all(x.rank == len(form) and axes == trimmed(form, x.shape) for x, axes in views)
+
+    def _graph(
+        self, entries: list[Value], inner: list[Value], outputs: list[Value], store: Store
+    ) -> BandGraph:
+        uses = Counter([*outputs, *(source for image in inner for source in image.inputs)])
+        nodes = [Node(x.name, Source(), (), Shape(*x.shape[C:])) for x in entries]
+        index_of = {image: index for index, image in enumerate(entries)}
+        self.parameters += [NO_PARAMETERS] * len(entries)
+        for image in inner:
+            band: Any = image.op
+            sources, own = tuple(index_of[source] for source in image.inputs), band.parameters
+            host = nodes[sources[0]].op
+            scales = isinstance(band.op, Affine) and uses[image.inputs[0]] == 1
+            if scales and isinstance(host, Filter) and host.activation is None:
+                conv = self.parameters[sources[0]]
+                folded = store.made_from(
+                    [own.weight, own.bias],
+                    conv,
+                    lambda: _folded(host, conv, own),  # noqa: B023
+                )
+                if folded is not None:
+                    index_of[image], self.parameters[sources[0]] = sources[0], folded
+                    continue
+            if isinstance(band.op, Filter) and band.op.activation is None:
+                kind = isinstance(band.op, ConvTranspose), band.op.groups
+                own = store.made_from([own.weight, own.bias], kind, lambda: own)  # noqa: B023
+            index_of[image] = len(nodes)
+            nodes.append(Node(image.name, band.op, sources, Shape(*image.shape[C:])))
+            self.parameters.append(own)
+        count = len(entries)
+        names = (
+            name
+            for part in (nodes[:count], nodes[count:])
+            for name in distinct(n.name for n in part)
+        )
+        nodes = [node._replace(name=name) for node, name in zip(nodes, names, strict=True)]
+        return BandGraph(nodes, [index_of[image] for image in outputs])

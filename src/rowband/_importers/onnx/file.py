@@ -1,0 +1,136 @@
+"""From a file or bytes to ONNX's protocol buffers, and from its tensors to arrays."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.values import Array
+from rowband._importers.onnx.nodes import ELEMENTS
+from rowband.machine.errors import FormatError, UnsupportedError, import_extra
+
+_LFS_POINTER = b"version https://git-lfs"
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"\x80\x02": "a pickle, such as an old PyTorch checkpoint",
+    b"\x80\x04": "a pickle",
+    b"\x89HDF": "an HDF5 file, such as a Keras model",
+    b"\x1f\x8b": "a gzip archive",
+    b"\x89PNG": "a PNG picture",
+    b"\xff\xd8\xff": "a JPEG picture",
+    b"\x93NUMPY": "a NumPy array",
+    b"<": "a web page or XML",
+}
+
+
+def onnx_package() -> Any:
+    return import_extra("onnx", "onnx", "Reading ONNX models")
+
+
+def as_text(value: Any) -> Any:
+    """Protocol buffers give bytes for an attribute's string, and for a name that is not UTF-8."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+class File:
+    def __init__(self, source: Any) -> None:
+        self.path: Path | None = None
+        if isinstance(source, str | os.PathLike):
+            path = Path(os.fsdecode(source))
+            data, self.label, self.path = path.read_bytes(), repr(str(path)), path
+        elif isinstance(source, bytes | bytearray | memoryview):
+            data, self.label = bytes(source), "the data"
+        else:
+            raise TypeError(
+                f"load takes the path or the bytes of an ONNX file, not {type(source).__name__}"
+            )
+        self.model = self._parse(data)
+
+    def _parse(self, data: bytes) -> Any:
+        if not data:
+            raise FormatError(f"{self.label} is empty, so it is not an ONNX model")
+        if data.startswith(_LFS_POINTER):
+            raise FormatError(
+                f"{self.label} is a Git LFS pointer, not the model; fetch it with `git lfs pull`"
+            )
+        for start, kind in _OTHER_FORMATS.items():
+            if data.startswith(start):
+                raise FormatError(f"{self.label} is not an ONNX model: it looks like {kind}")
+        model = onnx_package().ModelProto()
+        errors = import_extra("google.protobuf.message", "onnx", "Reading ONNX models")
+        try:
+            model.ParseFromString(data)
+        except (errors.DecodeError, UnicodeDecodeError):
+            raise FormatError(
+                f"{self.label} is not an ONNX model, or is truncated, corrupt or nested too deeply"
+            ) from None
+        if not model.graph.output or not model.opset_import:
+            raise FormatError(
+                f"{self.label} is not an ONNX model, or is truncated: it lacks a graph with "
+                "outputs, or an opset"
+            )
+        return model
+
+    def _external(self, tensor: Any, size_bytes: int) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = str(entries.get("location", ""))
+        what = f"external data {location!r} of tensor {tensor.name!r}"
+        if self.path is None:
+            raise FormatError(f"{what} cannot be found from bytes; pass the model's path")
+        # Links are followed first, so that none leads out of the folder. If the model is itself a
+        # link, as in the Hugging Face cache, its data may be one into the same folder.
+        folder = self.path.parent.resolve()
+        path, leaves = Path(os.path.realpath(folder / location)), ".." in Path(location).parts
+        inside = path.is_relative_to(folder) or (
+            not leaves and path.parent == self.path.resolve().parent
+        )
+        if Path(location).is_absolute() or not inside:
+            raise FormatError(f"{what} is outside the model's folder, and is refused")
+        if not os.path.isfile(path):
+            raise FormatError(f"{what} is missing; it must be in the same folder as the model")
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", size_bytes))
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise FormatError(f"{what} is a Git LFS pointer; fetch it with `git lfs pull`")
+            if length < size_bytes or not 0 <= offset <= path.stat().st_size - size_bytes:
+                raise FormatError(f"{what} is truncated: {size_bytes} bytes at {offset} are needed")
+            file.seek(offset)
+            return file.read(size_bytes)
+
+    def array(self, tensor: Any) -> Array:
+        """Read-only, with 16-bit floats widened."""
+        onnx = onnx_package()
+        if tensor.data_type not in ELEMENTS:
+            raise UnsupportedError(f"tensors of type {element_name(tensor.data_type)}")
+        name, dtype = ELEMENTS[tensor.data_type]
+        stored = np.dtype({"float16": "<f2", "bfloat16": "<u2"}.get(name, dtype))
+        shape = tuple(tensor.dims)
+        try:
+            if min(shape, default=0) < 0:
+                raise ValueError(f"its shape is {shape}")
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                data = self._external(tensor, math.prod(shape) * stored.itemsize)
+                array = np.frombuffer(data, stored)
+            elif tensor.HasField("raw_data"):
+                array = np.frombuffer(tensor.raw_data, stored)
+            elif name.endswith("float16"):
+                array = np.array(tensor.int32_data).astype(np.uint16).view(stored)
+            else:
+                array = onnx.numpy_helper.to_array(tensor)
+            array = array.reshape(shape)
+        except FormatError:
+            raise
+        except ValueError as error:
+            raise FormatError(f"tensor {tensor.name!r} is corrupt: {error}") from None
+        if name == "bfloat16":
+            array = np.asarray(array.astype(np.uint32) << 16).view(np.float32)
+        array = array.astype(dtype, copy=False)
+        array.flags.writeable = False
+        return array
+
+
+def element_name(number: int) -> str:
+    names = {value: key for key, value in onnx_package().TensorProto.DataType.items()}
+    return str(names.get(number, number)).lower()

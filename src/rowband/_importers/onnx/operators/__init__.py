@@ -1,0 +1,15 @@
+"""The table of ONNX's operators, each a function from the graph's values to its values."""
+
+from rowband._importers.onnx.operators import (  # noqa: F401
+    elementwise,
+    indexing,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    shapes,
+    windows,
+)
+from rowband._importers.onnx.registry import OPERATORS
+
+__all__ = ["OPERATORS"]

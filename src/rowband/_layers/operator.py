@@ -1,0 +1,115 @@
+"""What layers and models share: they are called, planned and pickled alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rowband._allocation import FLOAT32, new_result
+from rowband._layers.tensors import Tensor, as_tensors
+from rowband._requests import Options, by_name, conditions
+from rowband._session.session import Session
+from rowband.engine._executor import run_whole
+from rowband.machine.caching import CachedProperty
+from rowband.machine.documents import FilePath
+from rowband.machine.errors import GeometryError
+from rowband.machine.limits import Machine
+from rowband.planner.costs import Costs
+from rowband.planner.plan import Plan
+
+
+def _is_symbolic(x: Any) -> bool:
+    if type(x) is dict or isinstance(x, Mapping):
+        x = list(x.values())
+    return isinstance(x[0] if isinstance(x, list | tuple) and x else x, Tensor)
+
+
+class Operator(ABC):
+    @abstractmethod
+    def _new_session(self) -> Session: ...
+
+    @abstractmethod
+    def _outputs_for(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Extend a graph."""
+
+    @property
+    def _input_names(self) -> Sequence[str]:
+        return ("input",)
+
+    @CachedProperty
+    def _session(self) -> Session:
+        return self._new_session()
+
+    def __call__(
+        self,
+        x: Any,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        out: Any = None,
+        channels_last: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        plan: Plan | None = None,
+    ) -> Any:
+        """Run on an array, or extend the graph if `x` is one of its tensors.
+
+        `x` is CHW or NCHW (HWC or NHWC with `channels_last`), or a dict or list of several inputs.
+        The result is float32 in the same axis order, or `out`; several outputs come as a tuple.
+        `threads` and `memory_limit` are ceilings that never change the result. `progress` is
+        called with (done, total). `plan` runs a plan made earlier, once it is checked.
+        For a Dask array, and no `out`, the result is a lazy one; the ceilings are each task's.
+        """
+        key: Any = None
+        plain = out is None and progress is None and plan is None
+        if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
+            # The types are part of the key because True and 1.0 equal 1, yet are refused.
+            key = x.shape, threads, type(threads), memory_limit, type(memory_limit), channels_last
+            try:
+                shortcut = self._session.shortcuts.find(key)
+            except TypeError:
+                shortcut = key = None
+            if shortcut is not None:
+                program, shape, size_bytes = shortcut
+                result = new_result(shape, size_bytes)
+                run_whole(program, (x,), (result,))
+                return result
+        elif _is_symbolic(x):
+            given = as_tensors(by_name(x, self._input_names, "the input"), "the inputs")
+            outputs = self._outputs_for(given)
+            return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        options = Options(threads, memory_limit, out, channels_last, progress, plan)
+        results = self._session.call(self, x, options, key)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def plan(
+        self,
+        shape: Sequence[int] | Mapping[str, Sequence[int]],
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        machine: Machine | FilePath | None = None,
+        costs: Costs | FilePath | None = None,
+        channels_last: bool = False,
+        *,
+        streamed: bool = False,
+        mesh: int | Sequence[int] | None = None,
+        input_mapping: Sequence[int] | None = None,
+        output_mapping: Sequence[int] | None = None,
+    ) -> Plan:
+        """A dry run from the input's shape, or a dict of shapes: no array is allocated.
+
+        `streamed` plans for arrays that are read or written by slices, such as zarr's. `mesh` is
+        a number of workers, each like `machine`, or the shape of a grid of them. The mappings say
+        how the inputs arrive on it, and how the outputs are wanted. Where the values of an input
+        matter, give its array for its shape.
+        """
+        session = self._session.feeding(shape)
+        sized, signature = session.sized(shape, channels_last)
+        under = conditions(threads, memory_limit, machine, costs)
+        if mesh is not None:
+            from rowband._session.meshes import plan_on_mesh
+
+            mapped = mesh, input_mapping, output_mapping
+            return plan_on_mesh(session, sized, signature, under, bool(streamed), *mapped)
+        if input_mapping is not None or output_mapping is not None:
+            raise GeometryError("input_mapping and output_mapping need a mesh")
+        return session.plan(sized, signature, under, bool(streamed))

@@ -1,0 +1,1 @@
+"""The private modules that pickles of earlier releases name. They are found as `rowband.<name>`."""

@@ -1,0 +1,1 @@
+from rowband._api import *  # noqa: F403

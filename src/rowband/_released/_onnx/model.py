@@ -1,0 +1,3 @@
+from rowband._api import Model
+
+LoadedModel = Model

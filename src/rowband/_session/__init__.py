@@ -1,0 +1,1 @@
+"""The one road of every call to a layer or model: check, trace, plan, allocate, run."""

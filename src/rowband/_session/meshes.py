@@ -1,0 +1,80 @@
+"""A model on several workers. One pipeline of images is cut into pieces; any other, by batch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rowband._arrays import as_input
+from rowband._dask.graphs import check_lazy, check_no_progress
+from rowband._graph.passes.partition import Partition
+from rowband._requests import Options, limit_bytes, thread_ceiling
+from rowband._session.batches import Batching
+from rowband._session.compiler import Signature, Sized
+from rowband._session.session import Session, check_plan, signature_of
+from rowband.machine.errors import GeometryError, UnsupportedError
+from rowband.planner.plan import Plan, fit_parts
+from rowband.planner.requests import Conditions
+from rowband.planner.schedule.schedules import Schedule, explained_schedule
+from rowband.planner.sharding.chunks import Sizes
+from rowband.planner.sharding.pieces import Splitting
+from rowband.planner.sharding.placement import Placement
+
+_NEEDS_PIPELINE = "this needs a model that is one pipeline from images to images"
+
+
+def plan_on_mesh(
+    session: Session,
+    sized: Sized,
+    signature: Signature,
+    under: Conditions,
+    streamed: bool,
+    *mesh: Any,
+) -> Plan:
+    """`mesh` is its shape, and the mappings of the inputs and the outputs."""
+    partition, pipeline = sized.partition, sized.partition.pipeline
+    if pipeline is None:
+        if mesh[1] is not None or mesh[2] is not None:
+            raise UnsupportedError(_NEEDS_PIPELINE)
+        return Batching(session, sized, signature).plan(mesh[0], under, streamed)
+    request = sized.request(pipeline, under, streamed)
+    found = Splitting(pipeline.graph, sized.slots, request)
+    placement = Placement(found, list(partition.inputs), list(partition.outputs), *mesh)
+    (part,) = fit_parts(
+        [lambda _: explained_schedule(found.network, placement.request)], [""], [0], under
+    )
+    assert isinstance(part, Schedule)
+    plan = sized.plan_of([dataclasses.replace(part, request=request)], [0], under)
+    return dataclasses.replace(plan, sharding=placement.sharding(part))
+
+
+def lazy_call(
+    operator: Any,
+    session: Session,
+    given: Sequence[Any],
+    options: Options,
+    grain: Sizes | None = None,
+) -> list[Any] | None:
+    """A lazy array for each output. With a `grain`, their chunks are multiples of it."""
+    from rowband._session.pieces import lazy_pieces
+
+    for array, name in zip(given, session.input_names, strict=True):
+        check_lazy(array, name)
+    arrays = list(map(as_input, given, session.input_names))
+    signature = signature_of(arrays, options)
+    partition, slots = session.compiler.at(signature, {})
+    if grain is not None and not (isinstance(partition, Partition) and partition.pipeline):
+        raise UnsupportedError(_NEEDS_PIPELINE)
+    if not isinstance(partition, Partition):
+        return None
+    check_no_progress(options)
+    sized, plan = Sized(partition, slots), options.plan
+    threads, limit = thread_ceiling(options.threads), limit_bytes(options.memory_limit)
+    if partition.pipeline is None:
+        if plan is not None:
+            raise GeometryError("for this model, plan= cannot go with a Dask array; leave it out")
+        return Batching(session, sized, signature).lazy(operator, arrays, threads, limit)
+    if plan is not None:
+        check_plan(plan, sized)
+        threads, limit = plan.threads, limit or plan._under.memory_limit
+    options = Options(threads, limit, plan=plan)
+    return lazy_pieces(operator, sized, signature, arrays, options, grain)

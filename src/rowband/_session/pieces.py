@@ -1,0 +1,195 @@
+"""One pipeline on Dask arrays: a task for each piece of the output."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowband._allocation import FLOAT32
+from rowband._dask import is_dask
+from rowband._dask.graphs import TaskGraph, from_numpy, model_key
+from rowband._dask.mosaic import Mosaic
+from rowband._dask.sources import chunk_shape, source_of
+from rowband._dask.tasks import Limits, task_threads
+from rowband._requests import Options, conditions
+from rowband._session.compiler import Signature, Sized
+from rowband.engine.streaming import run_streamed
+from rowband.planner.geometry import AXES, Pair
+from rowband.planner.plan import fit_parts
+from rowband.planner.requests import Request
+from rowband.planner.sharding.chunks import Chunking, Sizes
+from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
+from rowband.planner.sharding.pieces import Splitting, in_array_order
+
+# Of a task's input and output together: twice the chunk size that Dask aims for.
+_TASK_BYTES = 256 << 20
+
+
+def _schedule(sized: Sized, request: Request) -> Any:
+    assert sized.partition.pipeline is not None
+    graph, under = sized.partition.pipeline.graph, request.under
+    network, scheduler = graph.network(sized.slots, request.images, under.machine)
+    return fit_parts([lambda _: scheduler.schedule(network, request, True)], [""], [0], under)[0]
+
+
+class _Piece(NamedTuple):
+    """What runs on a worker. That plans for its own machine, so workers need not be alike.
+
+    Boxes count images from the piece's first, and all else as in the whole arrays.
+    """
+
+    signature: Signature  # of the whole arrays
+    images: int
+    limits: Limits
+    size: tuple[Pair, Pair] | None  # as in the planner's request
+    rectangles: list[tuple[Pair, Pair]]  # of each stage
+    parts: list[list[Box]]  # of each input
+    outputs: list[Box]
+
+    def _prepare(self, session: Any, threads: int, streamed: bool) -> Any:
+        sized = Sized(*session.compiler.at(self.signature, {}))
+        pipeline, under = sized.partition.pipeline, conditions(threads, self.limits.memory_limit)
+        assert pipeline is not None
+        request = sized.request(pipeline, under, streamed)._replace(
+            images=self.images, piece=self.size
+        )
+        schedule = _schedule(sized, request)
+        return schedule, session.program(pipeline, schedule, sized)
+
+    def compute(self, operator: Any, *given: Sequence[Any]) -> Any:
+        """`given` has the parts of each input. Several outputs come as a list."""
+        session, threads = operator._session, task_threads(self.limits)
+        whole = all(len(parts) == 1 and isinstance(parts[0], np.ndarray) for parts in given)
+        streamed = self.size is not None or not whole
+        key = self.signature, self.images, self.size, threads, self.limits.memory_limit, streamed
+        schedule, program = session.cached(key, lambda: self._prepare(session, threads, streamed))
+        results = [np.empty(box_shape(box), FLOAT32) for box in self.outputs]
+        arrays = [*(parts[0] for parts in given), *results] if not streamed else []
+        if streamed:
+            steps, spec = schedule.network.steps, schedule.network.spec
+            ends = (*range(spec.input_count), *spec.outputs)
+            shapes = (schedule.request.array_shape(steps[index].shape) for index in ends)
+            boxes, held = (
+                [*self.parts, *([box] for box in self.outputs)],
+                [*given, *([y] for y in results)],
+            )
+            arrays = list(map(Mosaic, shapes, boxes, held))
+        run_streamed(schedule, program, arrays, None, self.rectangles if self.size else None)
+        return results[0] if len(results) == 1 else results
+
+
+def _divisions(
+    found: Splitting, inputs: Sequence[Any], options: Options, grain: Sizes | None
+) -> list[list[Pair]]:
+    """The pieces' spans along the batch, the rows and the columns."""
+    chunking = Chunking(found, _TASK_BYTES, grain)
+    extents = found.request.images, *found.cutter.extents
+    if not found.request.images:
+        return [[(0, extent)] for extent in extents]
+    if options.plan is not None and options.plan.sharding:
+        return list(map(even_split, extents, options.plan.sharding.splits.values()))
+    chunks = (chunk_shape(array, found.request.channels_last) for array in inputs)
+    arriving = [chunking.arriving(index, chunk) for index, chunk in enumerate(chunks) if chunk]
+    wanted = min(arriving, key=math.prod, default=chunking.grain)
+    return [list(cells(0, *each)) for each in zip(extents, chunking.choose(wanted), strict=True)]
+
+
+def _rebased(box: Box, first_image: int | None) -> Box:
+    if first_image is None:
+        return box
+    return (box[0][0] - first_image, box[0][1] - first_image), *box[1:]
+
+
+class _Job:
+    def __init__(
+        self,
+        operator: Any,
+        sized: Sized,
+        signature: Signature,
+        arrays: Sequence[Any],
+        options: Options,
+        grain: Sizes | None,
+    ) -> None:
+        pipeline, self.signature = sized.partition.pipeline, signature
+        assert pipeline is not None
+        inputs = [
+            from_numpy(np.asarray(x), arrays) if isinstance(x, np.ndarray) else x for x in arrays
+        ]
+        self.request = sized.request(pipeline, conditions(1, options.memory_limit), True)
+        self.found = found = Splitting(pipeline.graph, sized.slots, self.request)
+        self.divisions = _divisions(found, inputs, options, grain)
+        images, rows, columns = (spans[0][1] for spans in self.divisions)
+        largest = found.piece_request(images, (rows, columns))
+        _schedule(sized, largest)  # so that too low a limit is refused here and now
+        self.size, channels_last = largest.piece, self.request.channels_last
+        tasks = math.prod(map(len, self.divisions))
+        self.limits = Limits(options.threads, options.memory_limit, tasks)
+        self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
+        self.model = self.graph.hold(model_key(operator._session), operator)
+        cut = self.size is not None
+        self.sources = [source_of(x, channels_last, cut, self.graph) for x in inputs]
+        self.regions = [
+            {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
+            for axis in AXES
+        ]
+
+    def _box(self, images: Pair, channels: int, rows: Pair, columns: Pair) -> Box:
+        return tuple(in_array_order(self.request, images, (0, channels), rows, columns))
+
+    def task(self, images: Pair, rows: Pair, columns: Pair) -> tuple[Any, ...]:
+        count, first = images[1] - images[0], images[0] if self.request.batched else None
+        down, across = map(self.found.cutter.spans, AXES, (rows, columns))
+        regions = [self.regions[0][rows], self.regions[1][columns]]
+        if self.size is None:
+            # The worker's plan is then free to cut the network anywhere.
+            regions = [[(0, shape.extents[axis]) for shape in self.found.inputs] for axis in AXES]
+        parts = [
+            source.parts(self._box(images, shape.channels, *region))
+            for source, shape, *region in zip(
+                self.sources, self.found.inputs, *regions, strict=True
+            )
+        ]
+        piece = _Piece(
+            self.signature,
+            count,
+            self.limits,
+            self.size,
+            list(zip(down.stages, across.stages, strict=True)),
+            [[_rebased(box, first) for box in boxes] for boxes in parts],
+            [
+                self._box((0, count), shape.channels, *spans)
+                for shape, *spans in zip(
+                    self.found.outputs, down.outputs, across.outputs, strict=True
+                )
+            ],
+        )
+        return piece.compute, self.model, *(list(each.values()) for each in parts)
+
+    def output(self, index: int) -> Any:
+        batch, *spatial = self.divisions
+        rows, columns = (
+            [self.found.cutter.spans(axis, span).outputs[index] for span in spans]
+            for axis, spans in enumerate(spatial)
+        )
+        channels = [(0, self.found.outputs[index].channels)]
+        axes = in_array_order(self.request, batch, channels, rows, columns)
+        chunks = tuple(map(box_shape, axes))
+        return self.graph.array(chunks, entry=index if len(self.found.outputs) > 1 else None)
+
+
+def lazy_pieces(
+    operator: Any,
+    sized: Sized,
+    signature: Signature,
+    arrays: Sequence[Any],
+    options: Options,
+    grain: Sizes | None,
+) -> list[Any]:
+    job = _Job(operator, sized, signature, arrays, options, grain)
+    for numbered in itertools.product(*map(enumerate, job.divisions)):
+        (image, row, column), spans = zip(*numbered, strict=True)
+        place = in_array_order(job.request, image, 0, row, column)
+        job.graph.tasks[job.graph.name, *place] = job.task(*spans)
+    return [job.output(index) for index in range(len(job.found.outputs))]

@@ -1,0 +1,52 @@
+"""What the calling thread does while a long run pauses: report progress and release file pages."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from rowband._arrays import mapping_of
+from rowband.planner.schedule.schedules import Schedule
+
+Progress: TypeAlias = Callable[[int, int], object]
+
+_LARGE_MAPPING_BYTES = 16 << 20
+
+
+def _shared_mappings(arrays: Sequence[Any]) -> list[mmap.mmap]:
+    """Large file mappings whose pages can be dropped without loss. Copy-on-write ones cannot."""
+    mappings: list[Any] = [mapping_of(array) for array in arrays]
+    return [
+        mapping.base
+        for mapping in mappings
+        if mapping is not None
+        and mapping.mode != "c"
+        and mapping.nbytes >= _LARGE_MAPPING_BYTES
+        and isinstance(mapping.base, mmap.mmap)
+    ]
+
+
+class Watcher:
+    def __init__(
+        self, schedule: Schedule, arrays: Sequence[Any], progress: Progress | None
+    ) -> None:
+        self._progress, self._mappings = progress, _shared_mappings(arrays)
+        models = (stage.model for stage in schedule.outcome.stages)
+        pixels = sum(model.rows.extent * model.columns.extent for model in models)
+        self._total, self._reported = schedule.request.images * pixels, -1
+
+    @property
+    def on_pause(self) -> Callable[[int], None] | None:
+        return self._pause if self._progress is not None or self._mappings else None
+
+    def _pause(self, done: int) -> None:
+        for mapping in self._mappings:
+            # The pages stay in the file cache, but leave this process's resident memory.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_DONTNEED)
+        if self._progress is not None and done > self._reported:
+            self._reported = done
+            self._progress(done, self._total)
+
+    def finish(self) -> None:
+        self._pause(self._total)

@@ -1,0 +1,196 @@
+"""Running a plan's parts in order. Whole arrays pass between them through a list."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from rowband._allocation import make_room, new_result
+from rowband._graph.ops.elementwise import saturated
+from rowband._graph.passes.partition import Part, Whole
+from rowband._graph.passes.pipelines import Pipeline
+from rowband._session.compiler import Sized
+from rowband._session.progress import Progress, Watcher
+from rowband._session.views import SlicedView, all_of, read_whole, viewer
+from rowband.engine._executor import run_whole
+from rowband.engine._program import Program
+from rowband.engine.streaming import run_streamed
+from rowband.machine.errors import GeometryError, RowbandError
+from rowband.planner.plan import Plan
+from rowband.planner.report.text import printable
+from rowband.planner.schedule.schedules import Schedule
+from rowband.planner.sizes import resolved
+
+Action: TypeAlias = Callable[[list[Any]], None]
+Shortcut: TypeAlias = tuple[Program, tuple[int, ...], int]  # with its result's shape and bytes
+
+# So much spare memory may lie idle beyond the plan, within the slack of its promise.
+_IDLE_BYTES = 2 << 20
+
+
+def _whole_action(
+    function: Callable[..., Any], reads: Sequence[int], write: int, name: str
+) -> Action:
+    fetch = itemgetter(*reads) if len(reads) > 1 else lambda arrays: [arrays[i] for i in reads]
+
+    def action(arrays: list[Any]) -> None:
+        try:
+            arrays[write] = function(*fetch(arrays))
+        except RowbandError:
+            raise
+        except (IndexError, ValueError) as error:
+            raise GeometryError(f"{printable(name)}: {error}") from error
+
+    return action
+
+
+def _release(spent: Sequence[int], arrays: list[Any]) -> None:
+    for place in spent:
+        arrays[place] = None
+
+
+def _as_it_is(array: Any) -> Any:
+    return array
+
+
+class _Bands:
+    """A pipeline's program, with the place, the view and the shape of each array at its ends."""
+
+    def __init__(self, part: Pipeline, schedule: Schedule, program: Program, sized: Sized) -> None:
+        self.part, self.schedule, self.program = part, schedule, program
+        partition, slots, ends = sized.partition, sized.slots, []
+        for value, axes in (*part.entries, *part.exits):
+            shape = partition.shape(value, slots)
+            view = _as_it_is if part.is_plain else viewer(axes, shape)
+            ends.append((partition.place[value], view, shape, partition.size_bytes(value, slots)))
+        self.entries, self.exits = ends[: len(part.entries)], ends[len(part.entries) :]
+
+    def __call__(self, arrays: list[Any]) -> None:
+        outputs = []
+        for place, view, shape, size_bytes in self.exits:
+            arrays[place] = result = new_result(shape, size_bytes)
+            outputs.append(view(result))
+        run_whole(
+            self.program, [view(arrays[place]) for place, view, _, _ in self.entries], outputs
+        )
+
+    def run_watched(self, arrays: list[Any], progress: Progress | None, limit_bytes: int) -> None:
+        """`limit_bytes` is what the call's limit leaves beside the whole arrays."""
+        for place, _, shape, size_bytes in self.exits:
+            if arrays[place] is None:
+                arrays[place] = new_result(shape, size_bytes)
+        seen, views = list[Any](), (*self.part.entries, *self.part.exits)
+        for (place, view, _, _), (_, axes) in zip(self.entries + self.exits, views, strict=True):
+            in_memory = self.part.is_plain or isinstance(arrays[place], np.ndarray | np.generic)
+            seen.append(view(arrays[place]) if in_memory else SlicedView(arrays[place], axes))
+        watcher, count = Watcher(self.schedule, seen, progress), len(self.entries)
+        if all(isinstance(array, np.ndarray) for array in seen):
+            run_whole(self.program, seen[:count], seen[count:], watcher.on_pause)
+        else:
+            spare_bytes = max(limit_bytes - self.schedule.workspace_bytes, 0)
+            run_streamed(self.schedule, self.program, seen, watcher.on_pause, None, spare_bytes)
+        watcher.finish()
+
+
+class Runner:
+    """Immutable, so any number of threads may run it at once."""
+
+    def __init__(
+        self, sized: Sized, plan: Plan, program_of: Callable[[Pipeline, Schedule, Sized], Program]
+    ) -> None:
+        """This is where weights are reordered, so it comes after every check."""
+        self.plan, self.partition = plan, sized.partition
+        partition, slots = sized.partition, sized.slots
+        self._rest = [x if x is None else resolved(x, slots) for x in partition.constants]
+        del self._rest[: len(partition.inputs)]
+        self._results = [partition.place[value] for value in partition.outputs.values()]
+        self._actions: list[list[Action]] = []  # of each part: its own, and those around it
+        allowed, spare_bytes = plan.workspace_bytes + _IDLE_BYTES, 0
+        for part, own, held, spent in zip(
+            partition.parts, plan._parts, plan._held_bytes, partition.spent, strict=True
+        ):
+            actions = [self._action(part, own, sized, program_of)]
+            # What earlier parts have freed stays resident as spares, though no plan counts it.
+            in_engine = isinstance(part, Pipeline) or not part.op.in_numpy
+            results = [partition.size_bytes(value, slots) for value in part.writes] * in_engine
+            idle_bytes, workspace = (
+                allowed - held - own.workspace_bytes,
+                own.workspace_bytes * in_engine,
+            )
+            if spare_bytes > idle_bytes:
+                actions.insert(0, functools.partial(_make_room, idle_bytes, results, workspace))
+            spare_bytes += sum(results) + workspace
+            self._actions.append(
+                [*actions, functools.partial(_release, spent)] if spent else actions
+            )
+        self._flat = [action for actions in self._actions for action in actions]
+
+    def _action(self, part: Part, plan: Any, sized: Sized, program_of: Any) -> Action:
+        if not isinstance(part, Whole):
+            return _Bands(part, plan, program_of(part, plan, sized), sized)
+        function = part.op_at(sized.slots).function(plan, self.plan._under.threads)
+        place = sized.partition.place
+        return _whole_action(function, [place[x] for x in part.reads], place[part.value], part.name)
+
+    @property
+    def shortcut(self) -> Shortcut | None:
+        """All that a call needs, if it is one program from one array to one array."""
+        only = self._flat[0]
+        if self.partition.pipeline and isinstance(only, _Bands) and len(self.partition.arrays) == 2:
+            return only.program, *only.exits[0][2:]
+        return None
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        """On plain arrays, with no progress or `out`."""
+        arrays = inputs + self._rest
+        if self.partition.is_quiet:
+            for action in self._flat:
+                action(arrays)
+        else:
+            with np.errstate(all="ignore"):
+                for action in self._flat:
+                    action(arrays)
+        return [np.asarray(arrays[place], order="C") for place in self._results]
+
+    def run_watched(
+        self, inputs: list[Any], outs: Sequence[Any], progress: Progress | None, limit_bytes: int
+    ) -> list[Any]:
+        """On any arrays. Progress is in pixels or, over several parts, predicted microseconds."""
+        partition, arrays = self.partition, inputs + self._rest
+        for value in partition.read_whole:
+            arrays[partition.place[value]] = read_whole(arrays[partition.place[value]])
+        for value, out in zip(partition.outputs.values(), outs, strict=False):
+            if value in partition.written_directly:
+                arrays[partition.place[value]] = out
+        shares = [math.ceil(1e6 * part.predicted_seconds) or 1 for part in self.plan._parts]
+        finished, reported, total = 0, -1, sum(shares)
+
+        def report(done: int, of: int) -> None:
+            nonlocal reported
+            if progress and (now := finished + (share * done // of if of else share)) > reported:
+                progress(reported := now, total)
+
+        alone = len(shares) == 1 and isinstance(partition.parts[0], Pipeline)
+        for actions, share, held in zip(self._actions, shares, self.plan._held_bytes, strict=True):
+            for action in actions:
+                if isinstance(action, _Bands):
+                    action.run_watched(
+                        arrays, progress if alone else progress and report, limit_bytes - held
+                    )
+                else:
+                    with np.errstate(all="ignore"):
+                        action(arrays)
+            if not alone:
+                report(1, 1)
+            finished += share
+        for value, place, out in zip(partition.outputs.values(), self._results, outs, strict=False):
+            if value not in partition.written_directly and 0 not in out.shape:
+                out[all_of(out)] = saturated(arrays[place], np.dtype(out.dtype))
+        return list(outs) or [np.asarray(arrays[place], order="C") for place in self._results]
+
+
+def _make_room(idle_bytes: int, results: Sequence[int], workspace: int, _: list[Any]) -> None:
+    make_room(idle_bytes, results, workspace)
