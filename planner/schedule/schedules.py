@@ -176,7 +176,13 @@ class Scheduler:
         search, under, size = Search(network, request), request.under, network.steps[0].shape
         if request.streamed or request.piece:
             return Schedule(network, request, _best(search))
-        conditions = request.images, request.channels_last, under.threads, under.machine, under.costs
+        conditions = (
+            request.images,
+            request.channels_last,
+            under.threads,
+            under.machine,
+            under.costs,
+        )
         limit = under.limit_bytes
         if not thorough:
             alike = [
@@ -190,6 +196,8 @@ class Scheduler:
                 return quick
         outcome, self._unsearched_seconds = _best(search), 0.0
         tilings = [stage.tiling for stage in outcome.stages]
-        found = _Precedent(conditions, size, limit, (outcome.sections, outcome.pass_images, tilings))
+        found = _Precedent(
+            conditions, size, limit, (outcome.sections, outcome.pass_images, tilings)
+        )
         self._precedents = [found, *self._precedents[: _MOST_PRECEDENTS - 1]]
         return Schedule(network, request, outcome)

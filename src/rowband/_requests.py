@@ -24,6 +24,17 @@ class Options(NamedTuple):
     progress: Callable[[int, int], object] | None = None
     plan: Any = None
 
+    def limits(self) -> "Options":
+        """Those that any work for the call must keep to."""
+        return Options(self.threads, self.memory_limit)
+
+    def limits_key(self) -> tuple[Any, ...]:
+        """With their types, because True and 1.0 equal 1, yet are refused."""
+        return self.threads, type(self.threads), self.memory_limit, type(self.memory_limit)
+
+    def conditions(self) -> Conditions:
+        return conditions(self.threads, self.memory_limit)
+
 
 def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
     """One value for each name, from a mapping, a sequence or, for a single name, the value."""

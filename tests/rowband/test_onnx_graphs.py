@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import reference
 from drafting import Draft, Sliced
-from scaffold import noise, other_plans
+from scaffold import other_plans
 
 import rowband as rb
 

@@ -21,8 +21,9 @@ from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Value
 from rowband._graph.weights import same_array
 from rowband._requests import Options, conditions
-from rowband._session.compiler import Signature, Sized
+from rowband._session.compiler import Signature
 from rowband._session.session import Session
+from rowband._session.sized import Sized
 from rowband.machine.errors import GeometryError
 from rowband.machine.limits import this_machine
 from rowband.planner.plan import Plan

@@ -9,8 +9,9 @@ from rowband._dask.graphs import check_lazy, check_no_progress
 from rowband._graph.passes.partition import Partition
 from rowband._requests import Options, limit_bytes, thread_ceiling
 from rowband._session.batches import Batching
-from rowband._session.compiler import Signature, Sized
+from rowband._session.compiler import Signature
 from rowband._session.session import Session, check_plan, signature_of
+from rowband._session.sized import Sized
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.planner.plan import Plan, fit_parts
 from rowband.planner.requests import Conditions

@@ -14,7 +14,8 @@ from rowband._dask.mosaic import Mosaic
 from rowband._dask.sources import chunk_shape, source_of
 from rowband._dask.tasks import Limits, task_threads
 from rowband._requests import Options, conditions
-from rowband._session.compiler import Signature, Sized
+from rowband._session.compiler import Signature
+from rowband._session.sized import Sized
 from rowband.engine.streaming import run_streamed
 from rowband.planner.geometry import AXES, Pair
 from rowband.planner.plan import fit_parts

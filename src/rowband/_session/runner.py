@@ -12,8 +12,8 @@ from rowband._allocation import make_room, new_result
 from rowband._graph.ops.elementwise import saturated
 from rowband._graph.passes.partition import Part, Whole
 from rowband._graph.passes.pipelines import Pipeline
-from rowband._session.compiler import Sized
 from rowband._session.progress import Progress, Watcher
+from rowband._session.sized import Sized
 from rowband._session.views import SlicedView, all_of, read_whole, viewer
 from rowband.engine._executor import run_whole
 from rowband.engine._program import Program

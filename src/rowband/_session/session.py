@@ -14,9 +14,10 @@ from rowband._graph.axes import Sizes
 from rowband._graph.passes.partition import Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Array
-from rowband._requests import Options, by_name, conditions, limit_bytes, thread_ceiling
-from rowband._session.compiler import Compiler, Fork, Signature, Sized
+from rowband._requests import Options, by_name, limit_bytes, thread_ceiling
+from rowband._session.compiler import Compiler, Fork, Signature
 from rowband._session.runner import Runner, Shortcut
+from rowband._session.sized import Sized
 from rowband._session.views import read_whole
 from rowband.engine._program import Program
 from rowband.engine.compilation import compile_schedule
@@ -188,7 +189,9 @@ class Session:
         plan = self.compiler.plans.find(key)
         if plan is None or (effort == "explained" and not plan._is_explained):
             plan = sized.plan(key.under, key.streamed, key.copied_out, effort)
-            if not any(isinstance(part, Schedule) and part.repaying_seconds for part in plan._parts):
+            if not any(
+                isinstance(part, Schedule) and part.repaying_seconds for part in plan._parts
+            ):
                 self.compiler.plans.keep(key, plan)
         return plan
 
@@ -206,7 +209,7 @@ class Session:
         if options.plan is not None:
             check_plan(options.plan, sized)
             return _Call(sized, None, options.plan)
-        under = conditions(options.threads, options.memory_limit)
+        under = options.conditions()
         key = _plan_key(sized, signature, under, streamed, options.out is not None)
         return _Call(sized, key, self._planned(sized, key, "quick"))
 
@@ -215,7 +218,7 @@ class Session:
         fork = at.fork
         if fork.probe is None:
             return [read_whole(arrays[place]) for place in fork.reads]
-        limits = Options(options.threads, options.memory_limit)
+        limits = options.limits()
         streamed = not all(isinstance(array, np.ndarray) for array in arrays)
         if at.probe is None:
             at.probe = self._call_of(Sized(fork.probe, at.slots), at.signature, limits, streamed)
@@ -250,11 +253,9 @@ class Session:
         return runner.run_watched(arrays, outs, options.progress, limit)
 
     def _find_call(self, arrays: list[Any], options: Options, streamed: bool) -> _Call:
-        threads, limit, out, channels_last, _, plan = options
         forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
-        # The types are part of the key because True and 1.0 equal 1, yet are refused.
-        limits = threads, type(threads), limit, type(limit)
-        key: Any = forms, limits, channels_last, streamed, out is None, plan
+        layout = options.channels_last, streamed, options.out is None
+        key: Any = forms, options.limits_key(), layout, options.plan
         try:
             call = self._calls.find(key)
         except TypeError:

@@ -248,6 +248,15 @@ def expand(x: Value, sizes: Sizes) -> Value:
     return Value(Expand(shape), (x,), shape, x.dtype)
 
 
+def tile(x: Value, counts: Sizes) -> Value:
+    pairs = list(zip(counts, x.shape, strict=True))
+    if all(1 in pair for pair in pairs):
+        return expand(x, tuple(count * size for count, size in pairs))
+    spaced = reshape(x, (n for size in x.shape for n in (1, size)))
+    copies = expand(spaced, tuple(n for pair in pairs for n in pair))
+    return reshape(copies, (count * size for count, size in pairs))
+
+
 @dataclass(frozen=True, eq=False)
 class Concat(Move, SameRank):
     axis: int

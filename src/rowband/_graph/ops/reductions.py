@@ -11,7 +11,7 @@ from rowband._graph import images
 from rowband._graph.axes import Axes, C, H, N, Sizes, W, holds_channels, with_channels
 from rowband._graph.ops.elementwise import activate, add, divide, subtract
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.values import Array, Op, Placed, Value, constant
+from rowband._graph.values import INT64, Array, Op, Placed, Value, computed_by, constant
 from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
@@ -182,3 +182,15 @@ def standardise(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, V
     centred = subtract(x, mean)
     deviation = activate(add(reduce(activate(centred, "square"), "mean", axes), epsilon), "sqrt")
     return divide(centred, deviation), mean, deviation
+
+
+def place_of_extreme(x: Value, mode: str, axis: int, last: bool) -> Value:
+    """`mode` is "argmax" or "argmin". Of equal values it takes the first, or the `last`."""
+    axis = x.axis(axis)
+
+    def function(x: Array) -> Any:
+        if not last:
+            return getattr(x, mode)(axis, keepdims=True)
+        return x.shape[axis] - 1 - getattr(np.flip(x, axis), mode)(axis, keepdims=True)
+
+    return computed_by(mode, function, [x], x.resized({axis: 1}), INT64)

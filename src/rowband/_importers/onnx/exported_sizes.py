@@ -42,6 +42,7 @@ class ExportedSizes:
     def __init__(self, ports: Sequence[Port], inputs: Sequence[Value]) -> None:
         """Each size that differs from its declared one gets a slot of its own, to be followed."""
         self.axes: dict[int, int] = {}  # the declared size, by that slot
+        self.kept: list[int] = []  # the declared sizes that the inputs have
         self._shapes, trace = [], active_trace()
         for port, x in zip(ports, inputs, strict=True):
             if len(port.shape) != x.rank or x.is_fixed:
@@ -50,6 +51,7 @@ class ExportedSizes:
             for axis, (declared, size) in enumerate(zip(port.shape, x.shape, strict=True)):
                 if isinstance(declared, int) and size == declared:
                     shape[axis] = declared
+                    self.kept.append(declared)
                 elif isinstance(declared, int):
                     slot = trace.add(object(), _reader(size), slots_in(size))
                     shape[axis], self.axes[slot] = size_in(slot), declared
@@ -128,24 +130,24 @@ def _reshape(sizes: ExportedSizes, inputs: Inputs, attributes: Any) -> str | Non
     return None
 
 
-def _is_old_size(sizes: ExportedSizes, size: int, made: int) -> bool:
-    """Whether a constant turns an axis into one of the inputs' declared sizes."""
-    return not sizes.origins(made) and made > 1 and made != size and made in sizes.axes.values()
+def _has_old_size(sizes: ExportedSizes, pairs: Iterable[tuple[int, int]]) -> bool:
+    """Whether constants turn some axes into a size that an input had at export, and has lost."""
+    made = [new for old, new in pairs if not sizes.origins(new) and new > 1 and new != old]
+    return any(made.count(size) > sizes.kept.count(size) for size in sizes.axes.values())
 
 
 def _resize(sizes: ExportedSizes, inputs: Inputs, attributes: Any) -> str | None:
     x, target = inputs[0], integers(inputs[3]) if inputs[3:] else ()
-    for axis, made in zip(attributes.get("axes") or range(x.rank), target, strict=False):
-        size = x.shape[axis]
-        if (sizes.differs(size) and not sizes.origins(made)) or _is_old_size(sizes, size, made):
-            return "sizes"
-    return None
+    given = [x.shape[axis] for axis in attributes.get("axes") or range(x.rank)]
+    pairs = list(zip(given, target, strict=False))
+    fixed = any(sizes.differs(old) and not sizes.origins(new) for old, new in pairs)
+    return "sizes" if fixed or _has_old_size(sizes, pairs) else None
 
 
 def _spread(sizes: ExportedSizes, inputs: Inputs, attributes: Any) -> str | None:
     pairs = zip(inputs[0].shape[::-1], integers(inputs[1])[::-1], strict=False)
-    spreads = (_is_old_size(sizes, 1, made) for size, made in pairs if size == 1)
-    return "shape" if not inputs[0].is_fixed and any(spreads) else None
+    spreads = [(old, new) for old, new in pairs if old == 1]
+    return "shape" if not inputs[0].is_fixed and _has_old_size(sizes, spreads) else None
 
 
 def _is_near_an_end(sizes: ExportedSizes, size: int, place: int) -> bool:

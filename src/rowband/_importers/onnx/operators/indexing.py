@@ -4,28 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from rowband._graph.ops.movement import Span, expand, reshape, sliced, take
+from rowband._graph.ops.indexing import SCATTERS, gather, scatter
+from rowband._graph.ops.movement import expand, reshape, squeeze
+from rowband._graph.ops.reductions import place_of_extreme
 from rowband._graph.values import INT64, Array, Value, computed_by, constant, integers, known
 from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import GeometryError
 
-_SCATTERS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-
 
 @operator("Gather")
 def _gather(x: Value, indices: Value, *, axis: int) -> Value:
-    axis = x.axis(axis)
-    size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    if not indices.is_fixed:
-        return computed_by("gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype)
-    places = known(indices).ravel().astype(INT64)
-    low, high = (int(places.min()), int(places.max())) if places.size else (0, -1)
-    if low < -size or high >= size:
-        place = low if low < -size else high
-        raise GeometryError(f"index {place} is outside axis {axis} of {x.shape}")
-    if places.size == 1:
-        return reshape(sliced(x, {axis: Span(low + size * (low < 0), 1)}), shape)
-    return reshape(take(x, places % int(size) if low < 0 else places, axis), shape)
+    return gather(x, indices, axis)
 
 
 @operator("GatherElements")
@@ -53,39 +42,15 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return computed_by("gather", function, (x, indices), shape, x.dtype)
 
 
-@operator("ScatterND", reduction=(*_SCATTERS, "mean"))
+@operator("ScatterND", reduction=(*SCATTERS, "mean"))
 def _scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    def function(x: Array, indices: Array, updates: Array) -> Array:
-        y, key = np.array(x), tuple(np.moveaxis(indices, -1, 0))
-        if reduction == "mean":
-            totals, counts = x.astype(np.longdouble), np.ones(x.shape, INT64)
-            np.add.at(totals, key, updates)
-            np.add.at(counts, key, 1)
-            y[...] = totals / counts if x.dtype.kind == "f" else totals // counts
-        elif (combine := _SCATTERS[reduction]) is None:
-            y[key] = updates
-        else:
-            combine.at(y, key, updates)
-        return y
-
-    extra = 40 * x.size * (reduction == "mean")
-    return computed_by(
-        "scatter", function, (x, indices, updates), x.shape, x.dtype, extra_bytes=extra
-    )
+    return scatter(x, indices, updates, reduction)
 
 
 def _place_of(name: str) -> Any:
     def place(x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
-        axis = x.axis(axis)
-
-        def function(x: Array) -> Any:
-            if not select_last_index:
-                return getattr(x, name)(axis, keepdims=bool(keepdims))
-            flipped = getattr(np.flip(x, axis), name)(axis, keepdims=bool(keepdims))
-            return x.shape[axis] - 1 - flipped
-
-        shape = *x.shape[:axis], *(1,) * bool(keepdims), *x.shape[axis + 1 :]
-        return computed_by(name, function, [x], shape, INT64)
+        y = place_of_extreme(x, name, axis, bool(select_last_index))
+        return y if keepdims else squeeze(y, [axis])
 
     return place
 

@@ -132,11 +132,7 @@ def _expand(x: Value, shape: Value) -> Value:
 
 @operator("Tile")
 def _tile(x: Value, repeats: Value) -> Value:
-    counts = _sizes(repeats)
-    shape = tuple(size * count for size, count in zip(x.shape, counts, strict=True))
-    if all(1 in pair for pair in zip(x.shape, counts, strict=True)):
-        return expand(x, shape)
-    return computed_by("tile", np.tile, [x], shape, x.dtype, arguments=(counts,))
+    return movement.tile(x, _sizes(repeats))
 
 
 @operator("Concat")

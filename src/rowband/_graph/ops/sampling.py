@@ -1,0 +1,77 @@
+"""Sampling an image at the places that another tensor gives."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.ops.tables import cubic_factors
+from rowband._graph.values import Array, Op, Value
+from rowband.machine.errors import GeometryError
+
+
+def _mirrored(places: Array, size: int, align_corners: int) -> Any:
+    edge = 0 if align_corners else 0.5
+    span = size - 1 + 2 * edge
+    return span - edge - abs((places + edge) % (2 * span) - span) if span else 0 * places
+
+
+def _grid_taps(
+    grid: Array, size: int, taps: int, padding: str, align_corners: int
+) -> list[tuple[Array, Array]]:
+    """Along one axis: for each tap, its positions and its factors."""
+    # The grid's own precision says whether a point lies halfway between two pixels.
+    share = (grid.astype(grid.dtype if taps == 1 else np.float64) + 1) / 2
+    centres = share * (size - 1) if align_corners else share * size - 0.5
+    if taps == 1:
+        centres = np.rint(centres)
+    if padding == "reflection":
+        centres = _mirrored(centres, size, align_corners)
+    if padding != "zeros" and taps < 4:
+        centres = centres.clip(0, size - 1)
+    first, found = centres if taps == 1 else np.floor(centres) + 1 - taps // 2, []
+    for tap in range(taps):
+        places = first + tap
+        gap = abs(places - centres) * (taps > 1)
+        factors = cubic_factors(gap, -0.75) if taps == 4 else 1 - gap
+        if padding == "zeros":
+            factors *= (places >= 0) & (places < size)
+        elif padding == "reflection":
+            places = _mirrored(places, size, align_corners)
+        found.append((np.nan_to_num(places).clip(0, size - 1).astype(np.intp), factors))
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class GridSample(Op):
+    taps: int  # along each axis: 1, 2 or 4
+    padding: str  # "zeros", "border" or "reflection"
+    align_corners: int
+
+    @property
+    def label(self) -> str:
+        return "grid sample"
+
+    def compute(self, *arrays: Any) -> Any:
+        x, grid = arrays
+        y = np.zeros((*x.shape[:2], *grid.shape[1:-1]))
+        for image, points, total in zip(x, grid, y, strict=True):
+            axes = (
+                _grid_taps(points[..., -axis], size, self.taps, self.padding, self.align_corners)
+                for axis, size in enumerate(image.shape[1:], 1)
+            )
+            for corner in itertools.product(*axes):
+                places, factors = zip(*corner, strict=True)
+                total += image[(slice(None), *places)] * math.prod(factors)
+        return y.astype(x.dtype)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return 24 * value.size + (16 * self.taps + 48) * value.inputs[1].size
+
+
+def grid_sample(x: Value, grid: Value, op: GridSample) -> Value:
+    if x.rank < 3 or (grid.rank, *grid.shape[:: x.rank - 1]) != (x.rank, x.shape[0], x.rank - 2):
+        raise GeometryError(f"a grid of shape {grid.shape} does not suit {x.shape}")
+    return Value(op, (x, grid), (*x.shape[:2], *grid.shape[1:-1]), x.dtype)
