@@ -78,6 +78,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/sizes.py
 	$(BIN)/python benches/large_images.py
 	$(BIN)/python benches/no_data.py
+	$(BIN)/python benches/files.py
 	$(BIN)/python benches/cluster.py
 	$(BIN)/python benches/predictions.py
 	$(BIN)/python benches/imports.py

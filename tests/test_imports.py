@@ -11,6 +11,7 @@ ALLOWED = {
     "engine": {"machine", "planner", "engine"},
 }
 EXTRAS = {"scipy", "torch", "PIL", "tifffile", "zarr", "h5py", "onnx", "dask", "threadpoolctl"}
+EXTRAS |= {"pyvips", "rasterio", "imagecodecs", "pillow_heif", "tqdm"}
 
 
 def imports(folder):

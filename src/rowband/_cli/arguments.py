@@ -15,6 +15,16 @@ def count(text: str) -> int:
     return int(text)
 
 
+def counts(text: str) -> tuple[int, ...]:
+    return tuple(count(part) for part in text.strip("()[] ").split(","))
+
+
+def index(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, from 0")
+    return int(text)
+
+
 def size(text: str) -> int:
     try:
         return parse_bytes(text, "SIZE")

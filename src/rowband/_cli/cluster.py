@@ -14,10 +14,10 @@ import numpy as np
 
 from rowband._cli import arguments
 from rowband._cli.failures import UsageError
+from rowband._cli.job import Spread
 from rowband._cli.progress import Progress
-from rowband._cli.running import Spread
-from rowband._cli.writing import ZARR_CHUNK_SIDE
 from rowband._dask.graphs import unique_name
+from rowband._io.zarrs import CHUNK_SIDE
 from rowband._requests import Options
 from rowband._session.meshes import lazy_call
 from rowband.machine.errors import import_extra
@@ -107,7 +107,7 @@ def _fill(
     if options.workers:
         share = max(this_machine().cores // options.workers, 1)
         threads = min(threads or share, share)
-    grain = Sizes(1, ZARR_CHUNK_SIDE, ZARR_CHUNK_SIDE)
+    grain = Sizes(1, CHUNK_SIDE, CHUNK_SIDE)  # so that no two tasks write one chunk
     settings = Options(threads, options.memory_limit)
     result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")
@@ -115,7 +115,7 @@ def _fill(
         tempfile.NamedTemporaryFile(dir=folder, prefix=".rowband.", suffix=".tmp") as marker,
         _client(options) as client,
     ):
-        write = functools.partial(_write, target, (os.path.abspath(options.input), marker.name))
+        write = functools.partial(_write, target, (os.path.abspath(options.inputs[0]), marker.name))
         ones, meta = (1,) * result.ndim, np.empty((0,) * result.ndim, bool)
         written = client.persist(result.map_blocks(write, name=name, chunks=ones, meta=meta))
         distributed = import_extra("distributed", "distributed", "a cluster")

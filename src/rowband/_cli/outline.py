@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from rowband._io.arrays import Box
+
 Shape: TypeAlias = tuple[int, ...]
 
 # The result's shape for an image that is larger by so many rows and columns, if the model takes it.
@@ -48,3 +50,36 @@ def result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> st
         return similar[0] if similar else None
     # The channels are far fewer than the pixels of a side, so the wrong order is far out of shape.
     return min(orders, key=lambda axes: distortion(axes) + (axes != model_axes))
+
+
+def covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | None:
+    """The middle of the input that is left if a model loses a border, or None if it loses none.
+
+    `before` is the input's rows and columns, and `after` the result's shape in `axes`.
+    """
+    size = _size(after, axes)
+    if is_scaled(before, size):
+        return None
+    if larger := probe(_GROWTH, _GROWTH):
+        scales = [(b - a) / _GROWTH for a, b in zip(size, _size(larger, axes), strict=True)]
+    else:
+        # A model of one size: it is taken to lose a border if that is the same on every side.
+        scale = math.ceil(size[0] / before[0])
+        lost = {scale * b - a for a, b in zip(size, before, strict=True)}
+        scales = [scale if len(lost) == 1 and not min(lost) % 2 else 0] * 2
+    if not all(scales):
+        return None
+    height, width = (count / scale for count, scale in zip(size, scales, strict=True))
+    margins = (before[0] - height) / 2, (before[1] - width) / 2
+    # Less than one pixel of the result is only the rounding of a size.
+    if all(abs(2 * margin * scale) < 1 for margin, scale in zip(margins, scales, strict=True)):
+        return None
+    return *margins, height, width
+
+
+def is_scaled(before: Shape, after: Shape) -> bool:
+    """Whether a model enlarges or shrinks a picture by a whole factor."""
+    up, down = round(after[0] / before[0]), round(max(before) / max(after))
+    pairs = list(zip(after, before, strict=True))
+    enlarges = all(a == up * b for a, b in pairs)
+    return enlarges or (down > 1 and all(abs(a * down - b) < down for a, b in pairs))

@@ -7,7 +7,7 @@ import os
 from rowband._cli import arguments
 from rowband._cli.failures import Subparsers, UsageError
 from rowband._cli.ports import load_model
-from rowband._cli.staging import Staged
+from rowband.machine.documents import check_writable
 
 
 def _mesh(text: str) -> int | tuple[int, ...]:
@@ -92,8 +92,5 @@ def _plan(options: argparse.Namespace) -> None:
     if options.svg is None:
         print(json.dumps(plan.to_dict(), indent=2) if options.json else plan)
         return
-    with Staged(options.svg) as staged:
-        with staged.writing(), open(staged.temporary, "x", encoding="utf-8") as file:
-            file.write(plan.to_svg())
-        staged.flush()
-        staged.commit()
+    check_writable(options.svg)
+    plan.to_svg(options.svg)

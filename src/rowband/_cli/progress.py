@@ -1,44 +1,72 @@
-"""A progress bar on standard error."""
+"""What the command says on standard error as it works: one progress bar, and warnings."""
 
+import argparse
 import contextlib
-import shutil
 import sys
-import time
+import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from rowband._cli.failures import one_line
+from rowband.io import ImageWarning, StreamingWarning
+from rowband.machine.errors import import_extra
 
 Progress: TypeAlias = Callable[[int, int], None] | None
 
-_REDRAW_SECONDS = 0.1
-_WIDEST_BAR, _TEXT_WIDTH = 40, 32
+_FORMAT = "{desc}{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes}:{seconds:02}"
+def is_shown(options: argparse.Namespace) -> bool:
+    if options.progress is None:
+        return sys.stderr.isatty() and not options.quiet
+    return bool(options.progress)
 
 
-@contextlib.contextmanager
-def progress_bar(shown: bool) -> Iterator[Progress]:
-    """Gives the function to call with (done, total), or None."""
-    start, drawn = time.monotonic(), None
-    width = max(min(_WIDEST_BAR, shutil.get_terminal_size().columns - _TEXT_WIDTH), 5)
+class Console:
+    """The bar appears with the first work, so that a job which is refused shows none."""
 
-    def draw(done: int, total: int) -> None:
-        nonlocal drawn
-        now, share = time.monotonic(), min(done / total, 1) if total else 1
-        if drawn is not None and share < 1 and now - drawn < _REDRAW_SECONDS:
-            return
-        drawn, elapsed = now, now - start
-        left = f", {_clock(elapsed / share - elapsed)} left" if 0 < share < 1 else ""
-        bar = ("#" * int(share * width)).ljust(width, ".")
-        times = f"{_clock(elapsed)}{left}"
-        print(f"\r[{bar}] {int(100 * share):3}% {times:22}", end="", file=sys.stderr, flush=True)
+    def __init__(self, shown: bool) -> None:
+        self._bars = import_extra("tqdm", "tqdm", "a progress bar").tqdm if shown else None
+        self._bar: Any = None
+        self._files, self._finished, self._said = 1, 0, set[str]()
 
-    try:
-        if shown:
-            draw(0, 1)
-        yield draw if shown else None
-    finally:
-        if shown:
-            print(file=sys.stderr)
+    def _draw(self, share: float) -> None:
+        if self._bar is None:
+            assert self._bars is not None
+            self._bar = self._bars(total=self._files, bar_format=_FORMAT, smoothing=0, miniters=0)
+        if self._files > 1:
+            self._bar.set_description(f"{self._finished} of {self._files}", refresh=False)
+        self._bar.update(min(self._finished + share, self._files) - self._bar.n)
+
+    def progress(self) -> Progress:
+        """The function that the next file's work calls with (done, total), if there is a bar."""
+        if self._bars is None:
+            return None
+        self._draw(0)
+        return lambda done, total: self._draw(min(done / total, 1) if total else 1)
+
+    def finish_file(self) -> None:
+        self._finished += 1
+        if self._bar is not None:
+            self._draw(0)
+
+    def say(self, kind: str, text: str) -> None:
+        line = f"rowband: {kind}: {one_line(text)}"
+        if line not in self._said:
+            self._said.add(line)
+            (print if self._bar is None else self._bar.write)(line, file=sys.stderr)
+
+    @contextlib.contextmanager
+    def open(self, files: int, has_limit: bool) -> Iterator[None]:
+        """Within this, Python's warnings become lines. Without a limit, nothing need stream."""
+        self._files = files
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="PIL|rasterio|tifffile|zarr|affine")
+            warnings.simplefilter("always", ImageWarning)
+            warnings.simplefilter("always" if has_limit else "ignore", StreamingWarning)
+            warnings.showwarning = lambda message, *_, **__: self.say("warning", str(message))
+            try:
+                yield
+            finally:
+                if self._bar is not None:
+                    self._bar.close()

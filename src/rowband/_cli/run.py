@@ -4,19 +4,20 @@ import argparse
 
 from rowband._cli import arguments, cluster
 from rowband._cli.failures import Subparsers
-from rowband._cli.running import run
-from rowband._cli.storing import DEPTHS
+from rowband._cli.folders import run
+from rowband._cli.levels import DEPTHS
 
 _DESCRIPTION = """\
-Run a model on a picture or an array. A picture reaches the model upright, as
-gray or RGB from 0 to 1; an array reaches it as it is. .npy, .zarr and
-uncompressed TIFF are streamed, whatever their size. The output appears only
-when it is complete, so a failed or interrupted run leaves an old one intact."""
+Run a model on a picture, a map, a microscope's stack or an array, or on a
+folder of them. A picture reaches the model upright, as gray or RGB from 0 to 1;
+an array reaches it as it is. Files are streamed, whatever their size. An output
+appears only when it is complete, so a failed run leaves an old one intact."""
 
 _EXAMPLES = """\
 examples:
   rowband run denoiser.onnx photo.jpg -o clean.png
-  rowband run upscaler.onnx scan.tif -o large.tif --memory-limit 256MiB
+  rowband run upscaler.onnx photos/ -o large/ --format webp --memory-limit 256MiB
+  rowband run landcover.onnx scene.tif -o classes.tif --bands 3,2,1 --labels
   rowband run resnet.onnx cat.png -o scores.npy --mean .485,.456,.406 --std .229,.224,.225
   rowband run two.onnx left.npy --input right=right.npy -o depth=d.npy -o mask=m.png"""
 
@@ -75,6 +76,20 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         metavar="N|all|channels",
         help="of a file with several pages: page N, from 1; all, as a batch; or as channels",
     )
+    add("--series", type=arguments.count, metavar="N", help="of an OME file with several, from 1")
+    add(
+        "--level",
+        type=arguments.index,
+        default=0,
+        metavar="N",
+        help="of a pyramid, from 0, the finest (default: 0)",
+    )
+    add(
+        "--bands",
+        type=arguments.counts,
+        metavar="B[,B...]",
+        help="the bands or channels to use, in this order, counted from 1",
+    )
     add(
         "--input",
         dest="further_inputs",
@@ -98,21 +113,45 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
     add("--denormalise", "--denormalize", action="store_true", help="first undo --mean and --std")
     add("--depth", choices=tuple(DEPTHS), help="bits per sample (default: the input's)")
     add("--drop-alpha", action="store_true", help="leave out the input's transparency")
-    add("--quality", type=_quality, default=95, metavar="N", help="of a JPEG (default: 95)")
+    add("--keep-gray", action="store_true", help="a gray picture comes out of a colour model gray")
+    add("--labels", action="store_true", help="write the number of each pixel's largest channel")
+    add(
+        "--quality",
+        type=_quality,
+        default=95,
+        metavar="N",
+        help="of JPEG, WebP and AVIF; for the last two 100 is lossless (default: 95)",
+    )
+    add(
+        "--compression",
+        type=str.lower,
+        choices=("none", "deflate", "lzw", "zstd", "jpeg"),
+        help="of a TIFF (default: deflate if the input is compressed)",
+    )
+    add(
+        "--tile",
+        type=arguments.index,
+        metavar="N",
+        help="the side of a TIFF's tiles, or 0 for strips (default: 256 if it is compressed)",
+    )
+    add("--overviews", action="store_true", help="add smaller levels to a TIFF, for a GIS")
 
 
 def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "run",
-        help="run a model on a picture or an array",
-        usage="%(prog)s MODEL INPUT -o OUTPUT [options]",
+        help="run a model on pictures or arrays",
+        usage="%(prog)s MODEL INPUT... -o OUTPUT [options]",
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("model", metavar="MODEL", help="an .onnx file")
     parser.add_argument(
-        "input", metavar="INPUT", help=".npy, .zarr, PNG, JPEG, TIFF, BMP, GIF or WebP"
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help=".npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP or GIF, or a folder of them",
     )
     parser.add_argument(
         "-o",
@@ -121,8 +160,17 @@ def add_parser(subparsers: Subparsers) -> None:
         action="append",
         required=True,
         metavar="OUTPUT",
-        help=".npy, .zarr, .png, .jpg or .tif; for a model with several outputs, NAME=FILE for "
-        "each that is wanted",
+        help=".npy, .zarr, .png, .jpg, .webp, .avif or .tif, or a folder; for a model with several "
+        "outputs, NAME=FILE for each that is wanted",
+    )
+    parser.add_argument(
+        "--format",
+        type=lambda text: text.lower().lstrip("."),
+        metavar="SUFFIX",
+        help="of the results in a folder, such as webp or ome.tif (default: each input's own)",
+    )
+    parser.add_argument(
+        "--overwrite", action="store_true", help="in a folder, do not skip results that exist"
     )
     arguments.add_limits(parser)
     parser.add_argument(

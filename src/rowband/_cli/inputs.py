@@ -1,17 +1,32 @@
 """From an opened input to the values that a model takes: axes, channels and scale."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rowband._cli.lazy import Array, arranged, arranged_shape, channels_as_images, per_pixel
-from rowband._cli.picture import Picture
+from rowband._cli.alpha import bled
 from rowband._cli.ports import axes_of, channels_of, dtype_of
 from rowband._graph.bodies import Port
+from rowband._io.arrays import (
+    ALL,
+    Array,
+    Lazy,
+    Window,
+    arranged,
+    arranged_shape,
+    blocks,
+    chosen,
+    chunks_of,
+    extents,
+    per_pixel,
+    within,
+)
+from rowband.io import Image
 from rowband.machine.errors import GeometryError
 
-_LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601
+LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601
 _KINDS = {1: "gray", 3: "RGB"}
 
 
@@ -43,6 +58,31 @@ class Conversion:
         return mean, std
 
 
+class Picture:
+    """An opened picture, with all its arrays as NCHW."""
+
+    def __init__(self, image: Image) -> None:
+        assert image.metadata is not None
+        self.image, self.metadata, self.dtype = image, image.metadata, image.dtype
+        self.pixels: Any
+        self.pixels, self.mask, self.alpha = (
+            None if array is None else arranged(array, "NCHW"[-image.ndim :], "NCHW")
+            for array in (image, image.mask, image.alpha)
+        )
+        self.has_alpha = self.metadata.has_alpha
+        self.colours: int = image.shape[-3] - self.has_alpha
+
+    def is_transparent(self) -> bool:
+        alpha, white = self.alpha, self.metadata.white
+        return alpha is not None and any((alpha[block] != white).any() for block in blocks(alpha))
+
+    def looks_gray(self) -> bool:
+        if self.colours != 3:
+            return self.colours == 1
+        parts = (self.pixels[block] for block in blocks(self.pixels))
+        return all((values[:, 1:3] == values[:, :1]).all() for values in parts)
+
+
 @dataclasses.dataclass(frozen=True)
 class Feed:
     path: str
@@ -64,8 +104,44 @@ def swap_red_and_blue(values: Array) -> Array:
     return values[:, [2, 1, 0, *range(3, values.shape[1])]]
 
 
-def _scaled(image: Any, white: float, conversion: Conversion, port: Port) -> Any:
-    channels, (low, high) = image.shape[1], conversion.range
+def channels_as_images(image: Any) -> Lazy:
+    """(N, C, H, W) as (N * C, 1, H, W)."""
+    images, channels, height, width = image.shape
+
+    def parts(window: Window) -> Iterator[tuple[slice, Window]]:
+        start, stop = window[0].start, window[0].stop
+        for number in range(start // channels, -(-stop // channels)):
+            first, end = max(start, number * channels), min(stop, (number + 1) * channels)
+            own = slice(first % channels, first % channels + end - first)
+            yield slice(first - start, end - start), (slice(number, number + 1), own, *window[2:])
+
+    def read(window: Window) -> Array:
+        return np.concatenate([image[part].swapaxes(0, 1) for _, part in parts(window)])
+
+    def write(window: Window, values: Array) -> None:
+        for own, part in parts(window):
+            image[part] = values[own].swapaxes(0, 1)
+
+    chunks = channels, 1, *chunks_of(image)[2:]
+    return Lazy((images * channels, 1, height, width), image.dtype, read, write, chunks)
+
+
+def _without_missing(image: Any, mask: Any) -> Lazy:
+    """Missing pixels become 0, which is what a model is given beyond the border too."""
+
+    def read(window: Window) -> Array:
+        values = np.empty(extents(window), image.dtype)
+        for block in blocks(image, window):
+            values[within(block, window)] = np.where(
+                mask[block[0], ALL, *block[2:]], image[block], 0
+            )
+        return values
+
+    return Lazy(image.shape, image.dtype, read, chunks=chunks_of(image))
+
+
+def _scaled(image: Any, white: float, conversion: Conversion, port: Port, split: int = 1) -> Any:
+    channels, (low, high) = image.shape[1] // split, conversion.range
     mean, std = conversion.statistics(channels)
     if conversion.bgr and channels not in (3, 4):
         raise GeometryError(f"--bgr needs a model of 3 or 4 channels, not {channels}")
@@ -73,6 +149,7 @@ def _scaled(image: Any, white: float, conversion: Conversion, port: Port) -> Any
     if dtype.kind in "iu" and abs(high - low) <= 2:
         raise GeometryError(f"the input {port.name!r} takes {dtype}; give --range, such as 0 255")
 
+    @np.errstate(all="ignore")  # a marker of missing data may be as large as floats get
     def convert(stored: Array) -> Array:
         values: Array = (swap_red_and_blue(stored) if conversion.bgr else stored).astype(np.float32)
         values /= np.float32(white / (high - low))
@@ -84,60 +161,60 @@ def _scaled(image: Any, white: float, conversion: Conversion, port: Port) -> Any
             return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         return values
 
-    return per_pixel(image, channels, dtype, convert)
+    return per_pixel(image, image.shape[1], dtype, convert)
 
 
-def _luma(values: Array) -> Array:
-    return np.asarray((values[:, :3] * _LUMA).sum(axis=1, keepdims=True))
+def luma(values: Array) -> Array:
+    return np.asarray((values[:, :3] * LUMA).sum(axis=1, keepdims=True))
 
 
-def _fit_channels(path: str, picture: Picture, wanted: int, gray: str | None) -> tuple[Any, int]:
-    """The image with the channels that the model wants, and the number of images made of each."""
-    pixels, colours = picture.pixels, picture.colours
-
-    def chosen(*channels: int) -> Any:
-        return per_pixel(pixels, len(channels), pixels.dtype, lambda values: values[:, channels])
-
-    if wanted == pixels.shape[1]:
-        return pixels, 1
-    if wanted == colours:
-        return chosen(*range(colours)), 1
+def _fit_channels(picture: Picture, pixels: Any, wanted: int, gray: str | None) -> tuple[Any, int]:
+    """The image with the channels that the model wants, and the number of images to make of each."""
+    colours, path = picture.colours, picture.image.path
+    if wanted in (pixels.shape[1], colours):
+        return chosen(pixels, range(wanted)), 1
     if colours == 1 and wanted in (3, 3 + picture.has_alpha):
-        return chosen(*[0, 0, 0, 1][:wanted]), 1
+        return chosen(pixels, [0, 0, 0, 1][:wanted]), 1
     if wanted == 1 and gray == "each":
-        return channels_as_images(chosen(*range(colours))), colours
+        return chosen(pixels, range(colours)), colours
     if (wanted, colours, gray) == (1, 3, "luma"):
-        return per_pixel(pixels, 1, np.float32, _luma), 1
-    if (wanted, colours) == (1, 3) and picture.looks_gray():
-        return chosen(0), 1
+        return per_pixel(pixels, 1, np.float32, luma), 1
+    if wanted == 1 and picture.looks_gray():
+        return chosen(pixels, [0]), 1
     kind = _KINDS.get(colours, f"{colours} channels") + " with alpha" * picture.has_alpha
     advice = "; give --gray each to run it on each channel" * (wanted == 1)
     advice += ", or --gray luma to run it on the brightness" * (wanted == 1 and colours == 3)
+    advice += "; --bands chooses among them" * (colours > wanted)
     raise GeometryError(
         f"{path} is {kind}, but the model takes {wanted} channel{'s' * (wanted > 1)}{advice}"
     )
 
 
-def _from_picture(path: str, picture: Picture, port: Port, conversion: Conversion) -> Feed:
+def _from_picture(picture: Picture, port: Port, conversion: Conversion, bleeds: bool) -> Feed:
+    path = picture.image.path
     if len(port.shape or ()) not in (0, 4):
         raise GeometryError(
             f"{path} is a picture, but the input {port.name!r} has shape {port.shape}; give a .npy"
         )
-    white = conversion.white or picture.white
+    white = conversion.white or picture.metadata.white
     if white is None:
         raise GeometryError(
-            f"{path} holds {picture.depth}, in which white has no usual value; give it with "
+            f"{path} holds {picture.dtype}, in which white has no usual value; give it with "
             "--white, or --white 1 to take the values as they are"
         )
     wanted = channels_of(port) or picture.colours
-    image, split = _fit_channels(path, picture, wanted, conversion.gray)
+    pixels = bled(picture.pixels, picture.alpha) if bleeds else picture.pixels
+    image, split = _fit_channels(picture, pixels, wanted, conversion.gray)
+    image = _scaled(image, white, conversion, port, split)
+    if picture.mask is not None:
+        image = _without_missing(image, picture.mask)
     takes_alpha = (
         picture.has_alpha and wanted in (picture.colours + 1, 4) and wanted != picture.colours
     )
     axes = axes_of(port)
-    values = arranged(_scaled(image, white, conversion, port), "NCHW", axes)
+    values = arranged(channels_as_images(image) if split > 1 else image, "NCHW", axes)
     file_axes = "NHWC" if conversion.channels_last else axes
-    return Feed(path, values, axes, file_axes, picture, takes_alpha, split, picture.notes)
+    return Feed(path, values, axes, file_axes, picture, takes_alpha, split)
 
 
 def _array_axes(path: str, shape: tuple[int, ...], port: Port, channels_last: bool) -> str:
@@ -180,6 +257,7 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
     return Feed(path, values, axes, file_axes, notes=tuple(notes))
 
 
-def make_feed(path: str, opened: Any, port: Port, conversion: Conversion) -> Feed:
-    feed = _from_picture if isinstance(opened, Picture) else _from_array
-    return feed(path, opened, port, conversion)
+def make_feed(image: Image, port: Port, conversion: Conversion, bleeds: bool = False) -> Feed:
+    if image.metadata is None:
+        return _from_array(image.path, image, port, conversion)
+    return _from_picture(Picture(image), port, conversion, bleeds)

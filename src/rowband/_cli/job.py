@@ -1,29 +1,25 @@
-"""`rowband run`: check everything, run, and only then put the outputs in place."""
+"""One input through a model: check everything, run, and only then put the outputs in place."""
 
 import argparse
 import contextlib
 import functools
 import math
 import os
-import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rowband._cli.arguments import split_name
-from rowband._cli.failures import UsageError, one_line
-from rowband._cli.feeding import Conversion, Feed, make_feed
-from rowband._cli.lazy import Array, Lazy
-from rowband._cli.picture import Picture
-from rowband._cli.ports import dtype_of, load_model
-from rowband._cli.progress import Progress, progress_bar
-from rowband._cli.reading import open_input
-from rowband._cli.staging import Staged
-from rowband._cli.storing import Output, Rendering, kind_of
+from rowband._cli.failures import UsageError
+from rowband._cli.inputs import Conversion, Feed, make_feed
+from rowband._cli.levels import Rendering
+from rowband._cli.outputs import Output
+from rowband._cli.ports import channels_of, dtype_of
+from rowband._cli.progress import Console, Progress
+from rowband._io.arrays import Array, Lazy
+from rowband.io import Image, format_of, open_image
 from rowband.machine.errors import RowbandError
-from rowband.planner.report.text import format_seconds
 
 # Fills a target from a source in other processes: (model, source, target, progress).
 Spread: TypeAlias = Callable[[Any, Any, Any, Progress], None]
@@ -32,7 +28,7 @@ Spread: TypeAlias = Callable[[Any, Any, Any, Progress], None]
 _HELD_BYTES = 16 << 20
 
 
-def _settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
+def settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
     scale, output_scale = tuple(options.range), tuple(options.output_range or options.range)
     for name, (black, white) in (("--range", scale), ("--output-range", output_scale)):
         if black == white:
@@ -46,13 +42,24 @@ def _settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
         options.gray,
         options.channels_last,
     )
+    encoding = {
+        key: getattr(options, key) for key in ("quality", "compression", "tile", "overviews")
+    }
     rendering = Rendering(
-        output_scale, options.denormalise, options.depth, options.drop_alpha, options.quality
+        output_scale,
+        options.denormalise,
+        options.depth,
+        options.drop_alpha,
+        options.keep_gray,
+        options.labels,
+        encoding,
     )
+    if (options.tile or 0) % 16:
+        raise UsageError(f"--tile {options.tile} must be a multiple of 16, or 0 for strips")
     return conversion, rendering
 
 
-def _input_paths(options: argparse.Namespace, names: Sequence[str]) -> dict[str, str]:
+def input_paths(options: argparse.Namespace, source: str, names: Sequence[str]) -> dict[str, str]:
     """By name, with INPUT first. That goes to the input that no --input names."""
     further = dict(split_name(text, names) for text in options.further_inputs)
     left = [name for name in names if name not in further]
@@ -61,10 +68,10 @@ def _input_paths(options: argparse.Namespace, names: Sequence[str]) -> dict[str,
             f"the model's inputs are {list(names)}; INPUT is one of them, and each other needs "
             "one --input NAME=FILE"
         )
-    return {left[0]: options.input, **{name: further[name] for name in names if name in further}}
+    return {left[0]: source, **{name: further[name] for name in names if name in further}}
 
 
-def _output_paths(texts: Sequence[str], names: Sequence[str]) -> dict[str, str]:
+def output_paths(texts: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     pairs = [split_name(text, names) for text in texts]
     if len(pairs) == len(names) and all(name is None for name, _ in pairs):
         pairs = list(zip(names, texts, strict=True))
@@ -94,32 +101,42 @@ def _check_apart(
             raise UsageError(f"{path} holds, or lies inside, another file of this run")
         if target in sources and isinstance(options.page, int):
             raise UsageError(f"{path} would lose its other pages; name another file")
+        if target in sources and (options.bands or options.series or options.level):
+            raise UsageError(f"{path} would lose the parts that are not used; name another file")
 
 
-def _check_shared(model: Any, source: str, target: str) -> None:
+def _check_shared(model: Any, source: Image, target: str, labels: bool) -> None:
     """Other processes can share only arrays that are stored in chunks."""
     if len(model.get_inputs()) > 1 or len(model.get_outputs()) > 1:
         raise UsageError("a cluster runs models with one input and one output")
-    if os.path.isfile(source) or kind_of(target, None) != "zarr":
-        raise UsageError("a cluster reads and writes zarr arrays, as in: in.zarr -o out.zarr")
+    if os.path.isfile(source.path) or source.metadata or format_of(target) != "zarr" or labels:
+        raise UsageError("a cluster reads and writes plain zarr arrays, as in: in.zarr -o out.zarr")
 
 
-def _open_feeds(
+def _open_first(path: str, port: Any, options: argparse.Namespace, scratch: str) -> Image:
+    choice = {key: getattr(options, key) for key in ("page", "series", "level")}
+    image = open_image(path, bands=options.bands, scratch=scratch, **choice)
+    has_alpha = image.metadata and image.metadata.georeference and image.metadata.has_alpha
+    # A map of classes has one band, so an alpha that the model does not take becomes its mask.
+    if options.labels and has_alpha and channels_of(port) != image.shape[-3]:
+        image.close()
+        return open_image(path, bands=range(1, image.shape[-3]), scratch=scratch, **choice)
+    return image
+
+
+def _open_inputs(
     paths: Mapping[str, str],
-    model: Any,
-    conversion: Conversion,
-    page: int | str | None,
+    ports: Mapping[str, Any],
+    options: argparse.Namespace,
+    scratch: str,
     files: contextlib.ExitStack,
-) -> dict[str, Feed]:
-    ports, feeds = {port.name: port for port in model.get_inputs()}, {}
-    for index, (name, path) in enumerate(paths.items()):
-        opened = open_input(path, page, files)
-        converted = index == 0 or isinstance(opened, Picture)
-        if index == 0 and page is not None and not isinstance(opened, Picture):
-            raise UsageError(f"--page is for pictures, but {path} is an array")
-        own = conversion if converted else Conversion()
-        feeds[name] = make_feed(path, opened, ports[name], own)
-    return feeds
+) -> dict[str, Image]:
+    (first, path), *further = paths.items()
+    images = {first: files.enter_context(_open_first(path, ports[first], options, scratch))}
+    for name, path in further:
+        page = None if path.endswith((".npy", ".zarr", ".zarr/")) else options.page
+        images[name] = files.enter_context(open_image(path, page=page, scratch=scratch))
+    return images
 
 
 def _float_bytes(*shapes: Sequence[int]) -> int:
@@ -139,7 +156,7 @@ class _Job:
     """A model and its inputs, planned. Large images are streamed, and all else is held."""
 
     def __init__(self, model: Any, feeds: Mapping[str, Feed], options: argparse.Namespace) -> None:
-        self.model, self.feeds = model, feeds
+        self.model, self.feeds = model, dict(feeds)
         self.limits = {"threads": options.threads, "memory_limit": options.memory_limit}
         self.dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
         # Streaming needs the more memory, so a limit that an error suggests serves both ways.
@@ -162,84 +179,68 @@ class _Job:
         except RowbandError:
             return None
 
-    def results(self, shown: bool) -> dict[str, Array]:
+    def _results(self, progress: Progress) -> dict[str, Array]:
         inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
-        with progress_bar(shown) as progress:
-            results = self.model(inputs, **self.limits, progress=progress)
+        results = self.model(inputs, **self.limits, progress=progress)
         return dict(zip(self.dtypes, results if len(self.dtypes) > 1 else [results], strict=True))
 
-    def stream(self, arrays: Mapping[str, Any], shown: bool) -> None:
+    def fill(self, arrays: Mapping[str, Any], progress: Progress) -> None:
+        if not self.streamed:
+            results = self._results(progress)
+            for name, array in arrays.items():
+                array[...] = results[name]
+            return
         unwanted = {
             name: Lazy(shape, self.dtypes[name], write=lambda *_: None)
             for name, shape in self.shapes.items()
         }
         inputs = {name: feed.values for name, feed in self.feeds.items()}
-        with progress_bar(shown) as progress:
-            self.model(inputs, **self.limits, out={**unwanted, **arrays}, progress=progress)
+        self.model(inputs, **self.limits, out={**unwanted, **arrays}, progress=progress)
 
 
-def _warn(notes: Sequence[str]) -> None:
-    for note in notes:
-        print(f"rowband: warning: {one_line(note)}", file=sys.stderr)
-
-
-def run(options: argparse.Namespace, spread: Spread | None = None) -> None:
-    start = time.perf_counter()
-    conversion, rendering = _settings(options)
-    for text in options.outputs:
-        kind_of(text, rendering.depth)
-    model = load_model(options.model)
-    sources = _input_paths(options, [port.name for port in model.get_inputs()])
-    targets = _output_paths(options.outputs, [port.name for port in model.get_outputs()])
+def run_one(
+    model: Any,
+    sources: Mapping[str, str],
+    targets: Mapping[str, str],
+    options: argparse.Namespace,
+    console: Console,
+    spread: Spread | None,
+) -> str:
+    """Returns a description of what was written."""
+    conversion, rendering = settings(options)
     _check_apart(options, list(sources.values()), list(targets.values()))
-    if spread:
-        _check_shared(model, options.input, options.outputs[0])
-    shown = (
-        sys.stderr.isatty() and not options.quiet if options.progress is None else options.progress
-    )
-
+    ports, target = {port.name: port for port in model.get_inputs()}, next(iter(targets.values()))
+    # The output's disk must have room anyway, where the folder for temporary files may be memory.
+    folder = os.path.dirname(os.path.realpath(target))
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"{target} cannot be written: there is no folder {folder}")
     with contextlib.ExitStack() as files:
-        staged = {
-            name: files.enter_context(Staged(path, kind_of(path, None) == "zarr"))
-            for name, path in targets.items()
-        }
-        feeds = _open_feeds(sources, model, conversion, options.page, files)
-        job, first = _Job(model, feeds, options), next(iter(feeds.values()))
-        outputs = {
-            name: Output(
-                path,
-                job.shapes[name],
-                job.dtypes[name],
-                first,
-                conversion,
-                rendering,
-                functools.partial(job.probe, name),
+        images = _open_inputs(sources, ports, options, folder, files)
+        first = next(iter(images))
+        if spread:
+            _check_shared(model, images[first], target, options.labels)
+        feeds = {
+            name: make_feed(
+                image, ports[name], conversion if name == first or image.metadata else Conversion()
             )
-            for name, path in targets.items()
+            for name, image in images.items()
         }
-        with contextlib.ExitStack() as unfinished:
-            arrays = {}
-            for name, output in outputs.items():
-                unfinished.enter_context(staged[name].writing())
-                arrays[name] = unfinished.enter_context(output.open(staged[name].temporary))
-            # These come before the work, which may be long and which they may show to be in vain.
-            _warn([note for feed in feeds.values() for note in feed.notes])
-            _warn([note for output in outputs.values() for note in output.notes])
-            if spread:
-                with progress_bar(shown) as progress:
-                    spread(model, first.values, next(iter(arrays.values())), progress)
-            elif job.streamed:
-                job.stream(arrays, shown)
-            else:
-                results = job.results(shown)
-                for name, array in arrays.items():
-                    array[...] = results[name]
-        for place in staged.values():
-            place.flush()
-        for place in staged.values():
-            place.commit()
-
-    _warn([note for output in outputs.values() for note in output.losses()])
-    if not options.quiet:
-        written = ", ".join(map(str, outputs.values()))
-        print(one_line(f"wrote {written} in {format_seconds(time.perf_counter() - start)}"))
+        job, outputs = _Job(model, feeds, options), {}
+        for name, path in targets.items():
+            result = job.shapes[name], job.dtypes[name], functools.partial(job.probe, name)
+            outputs[name] = Output(path, *result, feeds[first], conversion, rendering)
+        if any(output.shows_outlines for output in outputs.values()):
+            job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
+        arrays = {name: output.open(files) for name, output in outputs.items()}
+        # These come before the work, which may be long and which they may show to be in vain.
+        for note in (note for each in (*feeds.values(), *outputs.values()) for note in each.notes):
+            console.say("warning", note)
+        if spread:
+            spread(model, feeds[first].values, next(iter(arrays.values())), console.progress())
+        else:
+            job.fill(arrays, console.progress())
+        for output in outputs.values():
+            output.target.finish()
+    for note in (note for output in outputs.values() for note in output.losses()):
+        console.say("warning", note)
+    return ", ".join(map(str, outputs.values()))

@@ -7,7 +7,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 
-from rowband._cli.reading import is_zarr_array
+from rowband._io.zarrs import is_one_image
 from rowband.machine.errors import GeometryError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -55,9 +55,11 @@ class Staged:
         if not is_zarr and not stat.S_ISREG(mode):
             raise GeometryError(f"{path} is a folder, a pipe or a device; name a file")
         if is_zarr and not (
-            stat.S_ISDIR(mode) and (not os.listdir(self.target) or is_zarr_array(self.target))
+            stat.S_ISDIR(mode) and (not os.listdir(self.target) or is_one_image(self.target))
         ):
-            raise GeometryError(f"{path} exists and is not a zarr array, so it is not replaced")
+            raise GeometryError(
+                f"{path} exists and is not just one zarr image, so it is not replaced"
+            )
 
     def __enter__(self) -> "Staged":
         return self
@@ -72,7 +74,7 @@ class Staged:
             yield
         except OSError as error:
             if error.errno is None:
-                raise OSError(f"{self.path}: {error}") from error
+                raise OSError(f"{self.path}: {error.__cause__ or error}") from error
             raise OSError(error.errno, error.strerror, self.path) from error
 
     def flush(self) -> None:

@@ -1,0 +1,115 @@
+"""From stored samples to a picture as it is meant to be seen: upright, as gray or RGB."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rowband._io.arrays import Array, arranged, flipped, per_pixel
+from rowband._io.image import Raster, warn
+from rowband.machine.errors import FormatError, import_extra
+
+# By EXIF orientation: whether rows and columns swap, then the NCHW axes that are reversed.
+_ORIENTATIONS = {
+    2: (False, (3,)),
+    3: (False, (2, 3)),
+    4: (False, (2,)),
+    5: (True, ()),
+    6: (True, (3,)),
+    7: (True, (2, 3)),
+    8: (True, (2,)),
+}
+
+
+def upright(raster: Raster, orientation: object) -> Raster:
+    """As viewers do, this leaves alone a picture whose orientation is not a known one."""
+    if not isinstance(orientation, int) or orientation not in _ORIENTATIONS:
+        return raster
+    swaps, reversed_axes = _ORIENTATIONS[orientation]
+    pixels, dpi = raster.pixels, raster.metadata.dpi
+    if swaps:
+        pixels, dpi = arranged(pixels, "NCWH", "NCHW"), dpi and dpi[::-1]
+    for axis in reversed_axes:
+        pixels = flipped(pixels, axis)
+    return raster.changed(pixels, dpi=dpi)
+
+
+def _converted(
+    raster: Raster,
+    colours: int,
+    convert: Callable[[Array, Array], Array],
+    dtype: Any = None,
+    **fields: Any,
+) -> Raster:
+    """`convert` takes the colours and the alpha, which may have no channel, and gives colours."""
+    dtype = np.dtype(dtype or raster.pixels.dtype)
+    white = fields.get("white", raster.metadata.white)
+
+    def pixel(values: Array) -> Array:
+        alpha = values[:, raster.colours :]
+        made = convert(values[:, : raster.colours], alpha)
+        if made.dtype.kind == "f" and dtype.kind != "f":
+            made = np.rint(made).clip(0, white)
+        return np.concatenate([made, alpha * (white // (raster.metadata.white or 1))], axis=1)
+
+    pixels = per_pixel(raster.pixels, colours + raster.metadata.has_alpha, dtype, pixel)
+    # A value that marked missing data is another now, so only a mask can mark them.
+    per_band: Any = dict.fromkeys(("names", "scales", "offsets", "units"), ())
+    return raster.changed(pixels, nodata=None, masked=raster.mask is not None, **per_band, **fields)
+
+
+def inverted(raster: Raster) -> Raster:
+    white: Any = raster.metadata.white
+    return _converted(raster, raster.colours, lambda ink, _: white - ink)
+
+
+def unmultiplied(raster: Raster) -> Raster:
+    """From colours that are stored multiplied by their alpha."""
+    white = np.float32(raster.metadata.white or 1)
+
+    def divide(colours: Array, alpha: Array) -> Array:
+        return colours / np.where(alpha > 0, alpha / white, np.inf)
+
+    return _converted(raster, raster.colours, divide, white=raster.metadata.white or 1)
+
+
+def from_palette(raster: Raster, entries: Array) -> Raster:
+    """`entries` is TIFF's (3, count) of 16 bits, which most writers fill from 8 in some way."""
+    units = (1,) if entries.max() < 256 else (257, 256)
+    unit = next((unit for unit in units if not (entries % unit).any()), None)
+    palette = (entries // unit).astype(np.uint8) if unit else entries
+    rows = palette[:1] if (palette == palette[0]).all() else palette
+
+    def look_up(indices: Array, _: Array) -> Array:
+        return rows[:, indices[:, 0]].swapaxes(0, 1)
+
+    return _converted(raster, len(rows), look_up, rows.dtype, white=np.iinfo(rows.dtype).max)
+
+
+def from_cmyk(raster: Raster, path: str) -> Raster:
+    white, profile = np.float32(raster.metadata.white or 1), raster.metadata.icc_for(4)
+    if not profile:
+        way = "to RGB by the plain formula, since it has no CMYK profile"
+
+        def convert(inks: Array, _: Array) -> Array:
+            return (white - inks[:, :3]) * (1 - inks[:, 3:] / white)
+
+    else:
+        way = "to 8-bit sRGB through its profile"
+        images = import_extra("PIL.Image", "pillow", "converting CMYK")
+        cms = import_extra("PIL.ImageCms", "pillow", "converting CMYK")
+        try:
+            profiles = io.BytesIO(profile), cms.createProfile("sRGB")
+            transform = cms.buildTransform(*profiles, "CMYK", "RGB")
+        except cms.PyCMSError as error:
+            raise FormatError(f"{path}: its CMYK profile cannot be used: {error}") from error
+
+        def convert(inks: Array, _: Array) -> Array:
+            levels = np.rint(inks[0].transpose(1, 2, 0) * (255 / white)).clip(0, 255)
+            image = images.frombytes("CMYK", levels.shape[1::-1], levels.astype(np.uint8).tobytes())
+            colours: Array = np.asarray(transform.apply(image)) * (white / 255)
+            return colours.transpose(2, 0, 1)[None]
+
+    warn(f"{path} is CMYK; it was converted {way}")
+    return _converted(raster, 3, convert, icc=None)

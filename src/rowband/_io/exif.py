@@ -1,0 +1,64 @@
+"""EXIF in a TIFF, where it is part of the file's own directories. Pillow converts the two forms."""
+
+from typing import Any
+
+from rowband.machine.errors import import_extra
+
+# Of the first directory, those that describe the photograph and not its storage: the description,
+# the make, the model, the time, the artist and the copyright.
+_TEXT_TAGS = (270, 271, 272, 306, 315, 33432)
+_DIRECTORIES = {34665: "ExifTag", 34853: "GPSTag"}
+_STALE_TAGS = (40962, 40963, 40965)  # the picture's size, and a pointer into the old file
+
+
+def _exif() -> Any:
+    return import_extra("PIL.Image", "pillow", "keeping EXIF").Exif()
+
+
+def read_exif(page: Any, path: str) -> bytes | None:
+    if not any(code in page.tags for code in (*_TEXT_TAGS[1:], *_DIRECTORIES)):
+        return None
+    stored, kept = _exif(), _exif()
+    stored.bigtiff, stored.endian = page.parent.is_bigtiff, page.parent.byteorder
+    with open(path, "rb") as file:
+        stored.load_from_fp(file, page.offset)
+        kept.update({code: stored[code] for code in _TEXT_TAGS if code in stored})
+        for code in _DIRECTORIES.keys() & set(stored):
+            kept[code] = {k: v for k, v in stored.get_ifd(code).items() if k not in _STALE_TAGS}
+    return bytes(kept.tobytes())
+
+
+def _parsed(data: bytes) -> Any:
+    exif = _exif()
+    exif.load(data)
+    return exif
+
+
+def exif_tags(data: bytes) -> list[tuple[Any, ...]]:
+    """For tifffile to write. The pointers among them are set by `append_directories`."""
+    exif = _parsed(data)
+    texts = {
+        code: str(exif[code]).encode("latin-1", "replace") for code in _TEXT_TAGS if code in exif
+    }
+    pointers = [
+        (name, "I", 1, 0, True) for code, name in _DIRECTORIES.items() if exif.get_ifd(code)
+    ]
+    return [(code, "s", 0, text, True) for code, text in texts.items()] + pointers
+
+
+def append_directories(path: str, data: bytes) -> None:
+    tifffile = import_extra("tifffile", "tifffile", "writing TIFF")
+    plugin, exif = import_extra("PIL.TiffImagePlugin", "pillow", "keeping EXIF"), _parsed(data)
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        file, tags = tiff.filehandle, tiff.pages[0].tags
+        file.seek(0)
+        header = file.read(16 if tiff.is_bigtiff else 8)
+        for code in filter(exif.get_ifd, _DIRECTORIES):
+            directory = plugin.ImageFileDirectory_v2(header, group=code)
+            directory.update({k: v for k, v in exif.get_ifd(code).items() if k not in _STALE_TAGS})
+            file.seek(0, 2)
+            file.write(b"\0" * (file.tell() % 2))
+            offset = file.tell()
+            file.write(directory.tobytes(offset))
+            file.seek(tags[code].offset + (12 if tiff.is_bigtiff else 8))
+            file.write(offset.to_bytes(8 if tiff.is_bigtiff else 4, "little"))

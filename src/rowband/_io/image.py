@@ -1,0 +1,168 @@
+"""An opened image, and what the readers and writers of all formats share."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+
+from rowband._io.arrays import Lazy, arranged, chunks_of, tiled
+from rowband._io.metadata import Metadata
+from rowband.machine.errors import CapacityError, FormatError, GeometryError, RowbandError
+from rowband.machine.sizes import format_bytes
+from rowband.machine.system import available_memory
+
+_Item = TypeVar("_Item")
+
+# Pixels of up to this size are held in memory without a word.
+SMALL_BYTES = 16 << 20
+
+
+class ImageWarning(UserWarning):
+    """Something of a file was changed or left out."""
+
+
+class StreamingWarning(ImageWarning):
+    """A file's format holds it whole in memory, beyond any memory limit."""
+
+
+def warn(message: str, category: type[ImageWarning] = ImageWarning) -> None:
+    warnings.warn(message, category, stacklevel=2)
+
+
+def check_held(what: str, size_bytes: int) -> None:
+    advice = "tiled TIFF, plain PNG, baseline JPEG, .npy and .zarr are streamed"
+    if size_bytes <= SMALL_BYTES:
+        return
+    need = f"{what} cannot stream: it is held whole in memory, about {format_bytes(size_bytes)}"
+    if size_bytes > (available := available_memory()):
+        raise CapacityError(f"{need}, but {format_bytes(available)} is available; {advice}")
+    warn(f"{need} beyond the limit; {advice}", StreamingWarning)
+
+
+@contextlib.contextmanager
+def decoding(path: str) -> Iterator[None]:
+    """Decoders report damage with exceptions of many kinds, none of which names the file."""
+    try:
+        yield
+    except (RowbandError, ImportError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, error.strerror, error.filename or path) from error
+        reason = " ".join(str(error.__cause__ or error).split())
+        raise FormatError(f"{path} is damaged or truncated: {reason}") from error
+
+
+def full_scale(dtype: np.dtype[Any]) -> float | None:
+    """White in a type, if there is a convention."""
+    if dtype.kind in "fb":
+        return 1
+    return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Raster:
+    pixels: Any  # NCHW: gray, RGB or other bands, then alpha if there is one; 0 is black
+    metadata: Metadata
+    mask: Any = None  # N1HW, true where a pixel has data
+    alpha: Any = None  # N1HW, if it is worth having apart from the pixels
+
+    @property
+    def colours(self) -> int:
+        return int(self.pixels.shape[1]) - self.metadata.has_alpha
+
+    def changed(self, pixels: Any, **fields: Any) -> "Raster":
+        return Raster(pixels, dataclasses.replace(self.metadata, **fields), self.mask, self.alpha)
+
+
+class Encoding(NamedTuple):
+    """As `create_image` takes it."""
+
+    quality: int
+    compression: str | None
+    tile: int | None
+    overviews: bool | str
+
+
+def pick(items: Sequence[_Item], number: int, what: str, path: str, first: int = 0) -> _Item:
+    if not first <= number < first + len(items):
+        raise GeometryError(
+            f"there is no {what} {number}: {path} has {len(items)}, counted from {first}"
+        )
+    return items[number - first]
+
+
+class Choice(NamedTuple):
+    """Which part of a file is wanted, as `open_image` takes it."""
+
+    page: int | str | None
+    series: int | None
+    level: int
+
+    def pick_series(self, every: Sequence[_Item], path: str) -> _Item:
+        if self.series is None and len(every) > 1:
+            raise GeometryError(f"{path} has {len(every)} series; choose one with --series N")
+        return pick(every, 1 if self.series is None else self.series, "series", path, 1)
+
+    def pick_pages(self, count: int, read: Callable[[int], Raster], path: str) -> Raster:
+        if self.page is None and count > 1:
+            raise GeometryError(
+                f"{path} has {count} pages; choose one with --page N, run each with --page all, or "
+                "take them as one image with --page channels"
+            )
+        if not isinstance(self.page, str):
+            return read(pick(range(count), 1 if self.page is None else self.page, "page", path, 1))
+        pages = [read(index) for index in range(count)]
+        first, axis = pages[0].pixels, int(self.page == "channels")
+        forms = {(p.pixels.shape, p.pixels.dtype, p.metadata.white, p.colours) for p in pages}
+        if len(forms) > 1:
+            raise GeometryError(
+                f"the pages of {path} differ in size or type; choose one with --page N"
+            )
+        if axis and first.shape[1] > 1:
+            raise GeometryError(f"--page channels needs gray pages, which {path} does not have")
+        shape = [count if i == axis else size for i, size in enumerate(first.shape)]
+        pixels = tiled(
+            shape, first.dtype, first.shape, lambda at: pages[at[axis]].pixels, chunks_of(first)
+        )
+        return Raster(pixels, pages[0].metadata)
+
+
+class Image(Lazy):
+    """An array-like in a file, made by `open_image` or `create_image`. Use it in a `with` block.
+
+    A picture is CHW, or NCHW if it has several planes, and has `metadata`. `mask`, if the file
+    marks missing data, has one channel that is true where there is data. `alpha` is the last channel
+    of a file with transparency, quick to read in any order. An array file has only its own shape.
+    """
+
+    def __init__(
+        self, path: str, content: Raster | Lazy, axes: str, files: contextlib.ExitStack
+    ) -> None:
+        self.path, self._files, self._content = path, files, content
+        self.metadata: Metadata | None = None
+        self.mask: Lazy | None = None
+        self.alpha: Lazy | None = None
+        array: Any = content
+        if isinstance(content, Raster):
+            self.metadata = content.metadata
+            array = arranged(content.pixels, "NCHW", axes)
+            self.mask, self.alpha = (
+                each and arranged(each, "NCHW", axes) for each in (content.mask, content.alpha)
+            )
+        super().__init__(array.shape, array.dtype, array.__getitem__, chunks=chunks_of(array))
+
+    def close(self) -> None:
+        self._files.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._files.__exit__(*failure)
+
+    def __repr__(self) -> str:
+        return f"<Image {self.path!r}: {self.dtype}, shape {self.shape}>"

@@ -1,0 +1,170 @@
+"""Writing PNG, JPEG, WebP and AVIF with libvips."""
+
+import contextlib
+import math
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from typing import IO, Any
+
+import numpy as np
+
+from rowband._io.arrays import Lazy
+from rowband._io.image import check_held
+from rowband._io.metadata import Metadata
+from rowband._io.photos import BLOBS, INCH_MILLIMETRES, import_vips
+from rowband._io.spools import Rows, encoded
+from rowband.machine.errors import GeometryError, import_extra
+
+_LONGEST_SIDES = {"PNG": 10_000_000, "JPEG": 65_500, "WebP": 16_383, "AVIF": 16_384}
+
+# About what each encoder that cannot stream holds, in copies of the picture.
+_HELD_COPIES = {"WebP": 4, "AVIF": 16}
+
+# What must come first in a file: PNG's signature and IHDR, and JPEG's SOI.
+_HEADER_BYTES = {"PNG": 33, "JPEG": 2}
+
+
+def check_photo(
+    path: str, kind: str, shape: tuple[int, ...], dtype: np.dtype[Any], has_alpha: bool
+) -> None:
+    images, channels, height, width = shape
+    if images > 1 or channels - has_alpha not in (1, 3) or (has_alpha and kind == "JPEG"):
+        raise GeometryError(
+            f"an image of shape {shape} does not fit {kind}, which holds one gray or RGB picture"
+            f"{' without alpha' * (kind == 'JPEG')}; write .npy or .tif"
+        )
+    if dtype != np.uint8 and (dtype != np.uint16 or kind not in ("PNG", "AVIF")):
+        raise GeometryError(f"{kind} cannot hold {dtype}; write .tif")
+    if max(height, width) > _LONGEST_SIDES[kind]:
+        raise GeometryError(
+            f"the image is {width}x{height}, but the sides of a {kind} end at "
+            f"{_LONGEST_SIDES[kind]}; write .png or .tif"
+        )
+    if kind in ("WebP", "AVIF"):
+        check_held(f"{path}, being {kind},", _HELD_COPIES[kind] * math.prod(shape) * dtype.itemsize)
+
+
+def _spooled_image(rows: Rows) -> tuple[Any, Any]:
+    """libvips reads the spool as the TIFF that it is, and each read waits for its rows.
+
+    The source that comes with the image must outlive it.
+    """
+    vips, descriptor, place = import_vips("writing"), rows.file.fileno(), 0
+    _, channels, height, width = rows.pixels.shape
+    row_bytes = channels * width * rows.pixels.dtype.itemsize
+
+    def read(count: int) -> bytes | None:
+        nonlocal place
+        try:
+            rows.wait(min(-(-(place + count - rows.offset) // row_bytes), height))
+            data = os.pread(descriptor, count, place)
+        except (CancelledError, OSError):
+            return None
+        place += len(data)
+        return data
+
+    def seek(offset: int, whence: int) -> int:
+        nonlocal place
+        place = offset + (0, place, rows.offset + height * row_bytes)[whence]
+        return place
+
+    source = vips.SourceCustom()
+    source.on_read(read)
+    source.on_seek(seek)
+    return vips.Image.tiffload_source(source, access="sequential", fail_on="warning"), source
+
+
+def _described(image: Any, metadata: Metadata) -> tuple[Any, int]:
+    """The image with its metadata, and the flags by which libvips keeps those."""
+    vips, dpi = import_vips("writing"), metadata.dpi or (72, 72)
+    image, keep = image.copy(), 0
+    for key, name in BLOBS.items():
+        if data := getattr(metadata, key):
+            image.set_type(vips.GValue.blob_type, name, data)
+            keep |= getattr(vips.enums.ForeignKeep, key.upper())
+    # The pixels are upright by now, and a thumbnail would show the old ones.
+    image.set_type(vips.GValue.gint_type, "orientation", 1)
+    image.set_type(vips.GValue.gstr_type, "resolution-unit", "in")
+    image.remove("jpeg-thumbnail-data")
+    return image.copy(xres=dpi[0] / INCH_MILLIMETRES, yres=dpi[1] / INCH_MILLIMETRES), keep
+
+
+def _omitted(kind: str, metadata: Metadata) -> bytes:
+    """What libvips does not write: PNG's colour chunks, and JPEG's JFIF segment with the dpi."""
+    if kind == "JPEG":
+        density = [min(max(round(side), 1), 65535) for side in metadata.dpi or (1, 1)]
+        return struct.pack(">HH5sHBHH2x", 0xFFE0, 16, b"JFIF", 0x101, bool(metadata.dpi), *density)
+    bodies = (key.encode() + data for key, data in metadata.colour_chunks.items())
+    return b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)
+
+
+def _save(rows: Rows, path: str, kind: str, metadata: Metadata, quality: int) -> None:
+    vips, lossless = import_vips("writing"), quality == 100
+    plain, _source = _spooled_image(rows)
+    image, keep = _described(plain, metadata)
+    saver, options = {
+        # A quarter of the default's time, and with this filter a smaller file too.
+        "PNG": ("png", {"compression": 3, "filter": "up"}),
+        "JPEG": ("jpeg", {"Q": quality, "subsample_mode": "off"}),
+        "WebP": ("webp", {"Q": quality, "lossless": lossless, "exact": lossless}),
+        "AVIF": ("heif", {"Q": quality, "lossless": lossless, "compression": "av1", "effort": 2}),
+    }[kind]
+    failures: list[OSError] = []
+    with open(path, "wb") as file:
+
+        def write(data: Any) -> int:
+            header = _HEADER_BYTES.get(kind, 0) if file.tell() == 0 else 0
+            try:
+                file.writelines(
+                    [data[:header], _omitted(kind, metadata) if header else b"", data[header:]]
+                )
+            except OSError as error:
+                failures.append(error)
+                return -1
+            return len(data)
+
+        target = vips.TargetCustom()
+        target.on_write(write)
+        try:
+            getattr(image, f"{saver}save_target")(target, keep=keep, **options)
+        except vips.Error as error:
+            failures.append(OSError(" ".join(str(error).split())))
+    if failures:
+        raise failures[0]
+
+
+@contextlib.contextmanager
+def create_photo(
+    path: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    metadata: Metadata,
+    kind: str,
+    quality: int,
+) -> Iterator[Lazy]:
+    import_vips(f"writing {kind}")
+    tifffile = import_extra("tifffile", "tifffile", f"writing {kind}")
+    _, channels, height, width = shape
+
+    def write_header(file: IO[bytes]) -> int:
+        offset, _ = tifffile.imwrite(
+            tifffile.FileHandle(file, name="spool.tif"),
+            shape=(height, width, channels)[: 2 + (channels > 1)],
+            dtype=dtype,
+            bigtiff=True,
+            photometric="rgb" if channels > 2 else "minisblack",
+            extrasamples=["unassalpha"] * metadata.has_alpha or None,
+            rowsperstrip=4,
+            metadata=None,
+            returnoffset=True,
+        )
+        return int(offset)
+
+    def save(rows: Rows) -> None:
+        _save(rows, path, kind, metadata, quality)
+
+    with encoded(os.path.dirname(path), shape, dtype, save, write_header) as pixels:
+        yield pixels

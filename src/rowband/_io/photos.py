@@ -1,0 +1,196 @@
+"""Opening photographs: with libvips, and the formats that its wheel lacks with other libraries."""
+
+import functools
+import math
+import os
+import re
+from typing import IO, Any
+
+import numpy as np
+
+from rowband._io.arrays import Array, Lazy, Window, blocks, chosen
+from rowband._io.colours import from_cmyk, unmultiplied, upright
+from rowband._io.image import Choice, Raster, check_held, full_scale, pick
+from rowband._io.metadata import Metadata, valid_dpi
+from rowband._io.spools import Spooler
+from rowband.machine.errors import UnsupportedError, import_extra
+
+_LOADERS = {"png": "PNG", "jpeg": "JPEG", "webp": "WebP", "gif": "GIF", "heif": "HEIF"}
+BLOBS = {"icc": "icc-profile-data", "exif": "exif-data", "xmp": "xmp-data"}
+_TYPES = {"uchar": np.uint8, "ushort": np.uint16}
+INCH_MILLIMETRES = 25.4
+
+# libvips neither reads nor writes these, which say what a PNG's values mean.
+_COLOUR_CHUNKS = ("cICP", "gAMA", "cHRM", "sRGB", "mDCV", "cLLI")
+_PNG_SIGNATURE_BYTES = 8
+
+# About what each codec that cannot stream holds, in copies of the picture.
+_HELD_COPIES = {"JPEG": 2, "PNG": 1, "WebP": 4, "GIF": 3, "HEIF": 4}
+
+
+def import_vips(purpose: str) -> Any:
+    try:
+        return import_extra("pyvips", "pyvips[binary]", purpose)
+    except OSError as error:  # the binding is there, but not the library
+        raise ImportError(f"{purpose} needs libvips: pip install pyvips-binary") from error
+
+
+def _field(image: Any, name: str) -> Any:
+    return image.get(name) if image.get_typeof(name) else None
+
+
+def _png_chunks(file: IO[bytes]) -> dict[str, bytes]:
+    """Those before the pixels. Only short ones are of use, so each is cut to 64 bytes."""
+    chunks, place = {}, _PNG_SIGNATURE_BYTES
+    while (start := os.pread(file.fileno(), 72, place))[4:8] not in (b"IDAT", b""):
+        length = int.from_bytes(start[:4])
+        chunks[start[4:8].decode("latin-1")], place = start[8 : 8 + length], place + 12 + length
+    return chunks
+
+
+def _heif_chunks(file: IO[bytes]) -> dict[str, bytes]:
+    """A colour space other than sRGB as cICP, whose code points HEIF's nclx box shares."""
+    box = re.search(rb"colrnclx\0(.)\0(.)", os.pread(file.fileno(), 1 << 16, 0), re.DOTALL)
+    if not box or (box[1] in b"\1\2" and box[2] in b"\1\2\6\15"):
+        return {}
+    return {"cICP": box[1] + box[2] + b"\0\1"}
+
+
+def _without_idle_channels(pixels: Any) -> Any:
+    """A palette decodes to RGB or RGBA even if it is gray, or if no pixel is transparent."""
+    gray = opaque = True
+    for block in blocks(pixels):
+        values = pixels[block]
+        gray = gray and (values[:, 1:3] == values[:, :1]).all()
+        opaque = opaque and (values[:, 3:] == 255).all()
+    return chosen(pixels, [*range(1 if gray else 3), *([] if opaque else [3])])
+
+
+def _frames(pixels: Any, metadata: Metadata, choice: Choice, path: str) -> Raster:
+    def page(index: int) -> Raster:
+        def read(window: Window) -> Array:
+            return np.asarray(pixels[index : index + 1, *window[1:]])
+
+        return Raster(Lazy((1, *pixels.shape[1:]), pixels.dtype, read), metadata)
+
+    return choice.pick_pages(pixels.shape[0], page, path)
+
+
+def _open_with_pillow(file: IO[bytes], path: str, choice: Choice) -> Raster | None:
+    """BMP, and animated PNG, of which libvips sees one frame. They are decoded whole."""
+    name = f"reading {path}"
+    plugin = import_extra("PIL.Image", "pillow", name)
+    try:
+        image = plugin.open(file, formats=("BMP", "PNG"))
+    except plugin.UnidentifiedImageError:
+        return None
+    except plugin.DecompressionBombError as error:
+        raise UnsupportedError(f"{path} is too large to hold whole; save it as TIFF") from error
+    count, mode = getattr(image, "n_frames", 1), "RGBA" if image.has_transparency_data else "RGB"
+    check_held(f"{path}, a {image.format},", image.width * image.height * 4 * (count + 2))
+    pixels = np.empty((count, len(mode), image.height, image.width), np.uint8)
+    for index in range(count):
+        image.seek(index)
+        pixels[index] = np.asarray(image.convert(mode)).transpose(2, 0, 1)
+    kept = pixels if image.mode in ("RGB", "RGBA") else _without_idle_channels(pixels)
+    dpi = valid_dpi(*map(float, image.info.get("dpi", (0, 0))))
+    metadata = Metadata(
+        255, kept.shape[1] in (2, 4), image.format != "BMP", dpi, image.info.get("icc_profile")
+    )
+    return _frames(kept, metadata, choice, path)
+
+
+def _open_heic(file: IO[bytes], path: str, choice: Choice) -> Raster:
+    """libheif turns the pixels upright itself, whatever EXIF says."""
+    library = import_extra("pillow_heif", "pillow-heif", f"reading {path}, a HEIC,")
+    file.seek(0)
+    pictures = library.open_heif(file, convert_hdr_to_8bit=False)
+
+    def page(index: int) -> Raster:
+        picture, said = pictures[index], pictures[index].info
+        check_held(f"{path}, being HEIC,", _HELD_COPIES["HEIF"] * 3 * math.prod(picture.size))
+        pixels = np.atleast_3d(np.array(picture)).transpose(2, 0, 1)[None]
+        metadata = Metadata(
+            full_scale(pixels.dtype),
+            has_alpha=picture.has_alpha,
+            compressed=True,
+            icc=said.get("icc_profile"),
+            exif=said.get("exif"),
+            xmp=said.get("xmp"),
+            colour_chunks=_heif_chunks(file),
+        )
+        raster = Raster(pixels, metadata)
+        return unmultiplied(raster) if picture.premultiplied_alpha else raster
+
+    return choice.pick_pages(len(pictures), page, path)
+
+
+def _sequential(image: Any, count: int, path: str) -> Lazy:
+    """libvips stacks frames into one tall image, whose rows must be read in order."""
+    vips, height, dtype = import_vips(path), image.height // count, _TYPES[image.format]
+    region = vips.Region.new(image)
+
+    def read(window: Window) -> Array:
+        top, rows = window[0].start * height + window[2].start, window[2].stop - window[2].start
+        data = region.fetch(0, top, image.width, rows)
+        return np.frombuffer(data, dtype).reshape(1, rows, image.width, -1).transpose(0, 3, 1, 2)
+
+    shape = count, image.bands, height, image.width
+    return Lazy(shape, dtype, read, chunks=(1, image.bands, 1, image.width))
+
+
+def _loader(source: Any) -> str | None:
+    """Asked by name, since opening a file would let any loader of libvips parse it, even SVG's."""
+    vips = import_vips("reading")
+    found = vips.vips_lib.vips_foreign_find_load_source(source.pointer)
+    vips.vips_lib.vips_error_clear()
+    name = vips.ffi.string(found).decode().lower() if found else ""
+    # An Ultra HDR file is a JPEG with a gain map.
+    return next((key for key in _LOADERS if key in name.replace("uhdr", "jpeg")), None)
+
+
+def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> Raster | None:
+    """None if the file is of another format."""
+    vips = import_vips(f"reading {path}")
+    os.lseek(file.fileno(), 0, os.SEEK_SET)
+    source = vips.Source.new_from_descriptor(file.fileno())
+    loader = _loader(source)
+    chunks = {"png": _png_chunks, "heif": _heif_chunks}.get(loader or "", lambda _: {})(file)
+    choice.pick_series([file], path)
+    pick([file], choice.level, "level", path)
+    if loader is None or "acTL" in chunks:
+        return _open_with_pillow(file, path, choice)
+    kind, options = _LOADERS[loader], {"access": "sequential", "fail_on": "error"}
+    # The further pictures of a JPEG are previews, gain maps and the like.
+    more: dict[str, Any] = {} if kind in ("WebP", "GIF") else {"unlimited": True}
+    load = functools.partial(getattr(vips.Image, f"{loader}load_source"), **options, **more)
+    image = load(source)
+    if _field(image, "heif-compression") == "hevc":
+        return _open_heic(file, path, choice)
+    if kind != "JPEG" and (_field(image, "n-pages") or 1) > 1:
+        image = load(source, n=-1)
+    count = image.height // (_field(image, "page-height") or image.height)
+    ordered = _sequential(image, count, path)
+    if kind not in ("PNG", "JPEG") or _field(image, "interlaced"):
+        form = {"PNG": "an interlaced PNG", "JPEG": "a progressive JPEG"}.get(kind, kind)
+        frame_bytes = math.prod(ordered.shape[1:]) * ordered.dtype.itemsize
+        check_held(f"{path}, being {form},", _HELD_COPIES[kind] * frame_bytes)
+    pixels = spooler.spooled(ordered)
+    if kind == "GIF":
+        pixels = _without_idle_channels(pixels)
+    is_cmyk, blobs = (
+        image.interpretation == "cmyk",
+        {k: _field(image, f) for k, f in BLOBS.items()},
+    )
+    sized = kind == "JPEG" or "pHYs" in chunks
+    metadata = Metadata(
+        full_scale(pixels.dtype),
+        has_alpha=pixels.shape[1] in (2, 4) and not is_cmyk,
+        compressed=True,
+        dpi=valid_dpi(*(sized * INCH_MILLIMETRES * side for side in (image.xres, image.yres))),
+        colour_chunks={key: data for key, data in chunks.items() if key in _COLOUR_CHUNKS},
+        **blobs,
+    )
+    raster = _frames(pixels, metadata, choice, path)
+    raster = from_cmyk(raster, path) if is_cmyk else raster
+    return upright(raster, _field(image, "orientation"))

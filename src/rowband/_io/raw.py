@@ -1,0 +1,116 @@
+"""Uncompressed arrays in files: .npy, and the pixels of other formats that lie as plainly."""
+
+import contextlib
+import errno
+import math
+import os
+import string
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rowband._io.arrays import Array, Lazy, Window, arranged, extents
+from rowband.machine.errors import FormatError
+
+# A last axis this short holds a pixel's samples, which cost less to move together than apart.
+_SHORT_AXIS = 16
+
+
+class _Stored:
+    """A C-ordered array in a file.
+
+    It is not memory-mapped: mapped pages count as the process's memory, and a full disk or a
+    shrunken file then ends the process with SIGBUS instead of an error.
+    """
+
+    def __init__(self, file: IO[bytes], offset: int, shape: Sequence[int], dtype: Any) -> None:
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, np.dtype(dtype)
+
+    def _runs(self, window: Window, values: Array) -> Iterator[tuple[int, memoryview]]:
+        """Each stretch of the window that is contiguous in the file: its place, and its values."""
+        cut = [axis for axis, size in enumerate(values.shape) if size != self.shape[axis]]
+        inner = cut[-1] if cut else 0
+        places = np.array([self.offset], np.int64)
+        for axis, span in enumerate(window[: inner + 1]):
+            stride = self.dtype.itemsize * math.prod(self.shape[axis + 1 :])
+            steps = np.arange(span.start, span.stop if axis < inner else span.start + 1)
+            places = np.add.outer(places, stride * steps).ravel()
+        data = values.reshape(-1).view(np.uint8).data
+        size = len(data) // len(places)
+        return ((place, data[i * size : (i + 1) * size]) for i, place in enumerate(places.tolist()))
+
+    def _widened(self, window: Window) -> Window | None:
+        if window and extents(window)[-1] < self.shape[-1] <= _SHORT_AXIS:
+            return (*window[:-1], slice(0, self.shape[-1]))
+        return None
+
+    def read(self, window: Window) -> Array:
+        if wide := self._widened(window):
+            return self.read(wide)[..., window[-1]]
+        values, descriptor = np.empty(extents(window), self.dtype), self.file.fileno()
+        for place, run in self._runs(window, values):
+            while run:
+                count = os.preadv(descriptor, [run], place)
+                if not count:
+                    raise FormatError(f"{self.file.name} is truncated: it ends before its data")
+                place, run = place + count, run[count:]
+        return values
+
+    def write(self, window: Window, values: Array) -> None:
+        if wide := self._widened(window):
+            merged = self.read(wide)
+            merged[..., window[-1]] = values
+            window, values = wide, merged
+        descriptor = self.file.fileno()
+        for place, run in self._runs(window, np.asarray(values, self.dtype, order="C")):
+            while run:
+                count = os.pwrite(descriptor, run, place)
+                place, run = place + count, run[count:]
+
+
+def in_file(file: IO[bytes], offset: int, shape: Sequence[int], dtype: DTypeLike) -> Lazy:
+    stored = _Stored(file, offset, shape, dtype)
+    return Lazy(shape, dtype, stored.read, stored.write)
+
+
+def check_length(file: IO[bytes], end: int) -> None:
+    if (size := os.fstat(file.fileno()).st_size) < end:
+        raise FormatError(f"{file.name} is truncated: it has {size:,} bytes of {end:,}")
+
+
+def reserve(file: IO[bytes], size_bytes: int) -> None:
+    """So that a disk that is too small is found before the work, where the system can tell."""
+    file.truncate(size_bytes)
+    try:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size_bytes)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
+            raise
+
+
+def open_npy(file: IO[bytes]) -> Any:
+    """None if the file is of another format."""
+    try:
+        first = np.lib.format.read_magic(file) == (1, 0)
+    except ValueError:
+        return None
+    header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+    shape, fortran_order, dtype = header(file)
+    if not dtype.hasobject:
+        check_length(file, file.tell() + dtype.itemsize * math.prod(shape))
+    if not fortran_order:
+        return in_file(file, file.tell(), shape, dtype)
+    axes = string.printable[: len(shape)]
+    return arranged(in_file(file, file.tell(), shape[::-1], dtype), axes[::-1], axes)
+
+
+@contextlib.contextmanager
+def create_npy(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[Lazy]:
+    with open(path, "x+b") as file:
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        reserve(file, file.tell() + dtype.itemsize * math.prod(shape))
+        yield in_file(file, file.tell(), shape, dtype)

@@ -1,0 +1,302 @@
+"""`create_image`: what is carried over from another image, and which writer a file goes to."""
+
+import contextlib
+import dataclasses
+import math
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from rowband._io import maps
+from rowband._io.arrays import Array, Box, Lazy, Window, arranged, blocks, nearest, within
+from rowband._io.image import Encoding, Image, Raster, full_scale, warn
+from rowband._io.metadata import Georeference, Metadata, Stack
+from rowband._io.photo_writer import check_photo, create_photo
+from rowband._io.raw import create_npy
+from rowband._io.staging import Staged
+from rowband._io.tiff_writer import create_tiff
+from rowband._io.zarrs import create_ome_zarr, create_zarr
+from rowband.machine.documents import FilePath, write_text
+from rowband.machine.errors import GeometryError
+
+FORMATS = {
+    ".npy": "npy",
+    ".zarr": "zarr",
+    ".png": "PNG",
+    ".jpg": "JPEG",
+    ".jpeg": "JPEG",
+    ".webp": "WebP",
+    ".avif": "AVIF",
+    ".tif": "TIFF",
+    ".tiff": "TIFF",
+}
+COMPRESSIONS = ("none", "deflate", "lzw", "zstd", "jpeg")
+_TILE_SIDE, _TILE_UNIT = 256, 16
+_FIRST = slice(0, 1)
+
+
+def format_of(path: str, like: Metadata | None = None) -> str:
+    """By the suffix. A .zarr is an OME-Zarr if it is named so, or made from a microscope's image."""
+    stem, suffix = os.path.splitext(path.rstrip("/").lower())
+    if suffix not in FORMATS:
+        raise GeometryError(f"the output {path!r} must end in one of {', '.join(FORMATS)}")
+    is_ome = stem.endswith(".ome") or (like is not None and like.stack is not None)
+    return "OME-Zarr" if suffix == ".zarr" and is_ome else FORMATS[suffix]
+
+
+def _carried(
+    like: Image | None, shape: tuple[int, ...], dtype: np.dtype[Any], box: Box | None, kind: str
+) -> Raster:
+    """What still holds of `like`, with its mask at the new size."""
+    own: dict[str, Any] = {"white": full_scale(dtype)}
+    if kind not in ("TIFF", "OME-Zarr"):
+        own["has_alpha"] = shape[1] in (2, 4)
+    if like is None or like.metadata is None:
+        return Raster(None, Metadata(**own))
+    box = box or (0, 0, *like.shape[-2:])
+    metadata, mask = like.metadata.moved(box, shape[2:]), None
+    if shape[1] != like.shape[-3]:
+        metadata, own = metadata.of_bands(()), {"has_alpha": False, **own}
+    elif dtype != like.dtype and dtype.kind != "f":
+        own |= {"scales": (), "offsets": (), "units": ()}
+    if shape[0] != math.prod(like.shape[:-3]):
+        own["stack"] = metadata.stack and dataclasses.replace(
+            metadata.stack, axes="ZYX", planes={"Z": shape[0]}
+        )
+    elif like.mask is not None:
+        mask = nearest(arranged(like.mask, "NCHW"[-like.ndim :], "NCHW"), shape[2:], box)
+    if metadata.nodata is not None and not maps.can_hold(dtype, metadata.nodata):
+        own |= {"nodata": None, "masked": True}
+    return Raster(None, dataclasses.replace(metadata, **own), mask)
+
+
+def _stack_for(path: str, kind: str, shape: tuple[int, ...], stack: Stack | None) -> Stack | None:
+    is_named_ome = kind == "OME-Zarr" or os.path.splitext(path.lower())[0].endswith(".ome")
+    if not is_named_ome and (stack is None or stack.format == "ImageJ"):
+        return stack
+    if stack is None:
+        axes = "Z" * (shape[0] > 1) + "YX" + "S" * (shape[1] == 3)
+        stack = Stack(axes, {"Z": shape[0]} if shape[0] > 1 else {})
+    return stack if kind == "OME-Zarr" else dataclasses.replace(stack, format="OME-TIFF")
+
+
+def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> Encoding:
+    """With a TIFF's compression and tile filled in."""
+    compression, tile = encoding.compression, encoding.tile
+    if compression is None:
+        is_imagej = metadata.stack and metadata.stack.format == "ImageJ"
+        compression = "deflate" if metadata.compressed and not is_imagej else "none"
+    if compression not in COMPRESSIONS:
+        raise GeometryError(f"the compression {compression!r} is not one of {COMPRESSIONS}")
+    if compression == "jpeg" and dtype != np.uint8:
+        raise GeometryError(f"the compression jpeg holds 8 bits, and not {dtype}")
+    if tile is None:
+        tile = _TILE_SIDE if compression != "none" or encoding.overviews else 0
+    if tile < 0 or tile % _TILE_UNIT:
+        raise GeometryError(f"the tile is {tile}, but must be a multiple of 16, or 0 for strips")
+    return encoding._replace(compression=compression, tile=tile)
+
+
+def _needs_gdal(shape: tuple[int, ...], metadata: Metadata, encoding: Encoding) -> bool:
+    """tifffile makes no overviews, and takes compressed strips only a whole page at a time."""
+    asked = encoding.overviews or (encoding.compression != "none" and not encoding.tile)
+    is_single = shape[0] == 1 and metadata.stack is None
+    if asked and not is_single:
+        raise GeometryError("overviews and compressed strips are for a TIFF of one plain page")
+    return is_single and bool(asked or metadata.georeference)
+
+
+def _warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> None:
+    # Of PNG's colour chunks, only these two say more than that the picture is about sRGB.
+    chunks, stack = metadata.colour_chunks, metadata.stack
+    gamma = int.from_bytes(chunks.get("gAMA", b"")) or 45455
+    colour = chunks.get("cICP", b"\1\15")[:2] != b"\1\15" or abs(gamma - 45455) > 1000
+    lost = {
+        "the gamma or cICP colour space": colour and kind != "PNG" and not metadata.icc,
+        "the mask of missing data": metadata.masked and not by_gdal,
+        "the microscope's pixel size": stack and stack.spacing and kind not in ("TIFF", "OME-Zarr"),
+    }
+    for what in filter(lost.get, lost):
+        warn(f"{path} cannot hold {what} of its source")
+
+
+class Target(Image):
+    """An image being written. It is put in place when its block ends well, or by `close`."""
+
+    def __init__(
+        self,
+        staged: Staged,
+        content: Raster | Lazy,
+        axes: str,
+        writer: contextlib.ExitStack,
+        sidecars: dict[str, str | None],
+    ) -> None:
+        super().__init__(staged.path, content, axes, writer)
+        self._staged, self._sidecars, self._write = staged, sidecars, self._store
+        self._finished = self._closed = False
+
+    def _fitted(self, values: Array) -> Array:
+        """As a network stores them: rounded and saturated, and 0 for NaN."""
+        if np.can_cast(values.dtype, self.dtype) or self.dtype.kind not in "iu":
+            return values.astype(self.dtype, copy=False)
+        limits, whole = (
+            np.iinfo(self.dtype),
+            np.rint(values) if values.dtype.kind == "f" else values,
+        )
+        fits = (whole >= limits.min) & (whole <= limits.max)
+        if not fits.all():
+            warn(f"{self.path} holds {limits.min} to {limits.max}, and other values were clipped")
+        fitted = np.where(fits, whole, 0).astype(self.dtype)
+        fitted[whole < limits.min], fitted[whole > limits.max] = limits.min, limits.max
+        return fitted
+
+    def _store(self, window: Window, values: Array) -> None:
+        if self._finished:
+            raise ValueError(f"{self.path} is closed")
+        content = self._content
+        with self._staged.writing():
+            if not isinstance(content, Raster):
+                content[window] = self._fitted(values)
+                return
+            window, values = (_FIRST, _FIRST, *window)[-4:], values[(None,) * (4 - values.ndim)]
+            for block in blocks(content.pixels, window):
+                levels, nodata = (
+                    self._fitted(values[within(block, window)]),
+                    content.metadata.nodata,
+                )
+                if content.mask is not None and nodata is not None:
+                    valid = content.mask[block[0], :, *block[2:]]
+                    is_alpha = np.arange(content.pixels.shape[1])[block[1]] >= content.colours
+                    valid = valid | is_alpha[:, None, None]
+                    levels = np.where(valid, levels, self.dtype.type(nodata))
+                content.pixels[block] = levels
+
+    def finish(self) -> None:
+        """Completes the file, still under its hidden name, so that several can appear together."""
+        if not self._finished:
+            self._finished = True
+            try:
+                with self._staged.writing():
+                    self._files.close()
+                self._staged.flush()
+            except BaseException as error:
+                self.__exit__(type(error), error, error.__traceback__)
+                raise
+
+    def close(self) -> None:
+        self.__exit__(None, None, None)
+
+    def __exit__(self, *failure: Any) -> None:
+        if self._closed:
+            return
+        with self._staged:
+            if failure[0] is not None:
+                self._closed = self._finished = True
+                # What a writer says as it is abandoned would hide the cause.
+                with contextlib.suppress(Exception):
+                    self._files.__exit__(*failure)
+                return
+            self.finish()
+            self._closed, replaces = True, os.path.exists(self.path)
+            for name, text in self._sidecars.items():
+                if text is not None:
+                    write_text(name, text)
+                elif replaces and os.path.exists(name):
+                    os.unlink(name)
+            self._staged.commit()
+
+
+def _picture(
+    staged: Staged,
+    kind: str,
+    form: Lazy,
+    result: Raster,
+    encoding: Encoding,
+    writer: contextlib.ExitStack,
+) -> tuple[Raster, dict[str, str | None]]:
+    """Opens the format's writer. `form` has the NCHW shape and the type. Gives the sidecars too."""
+    path, shape, dtype, metadata = staged.path, form.shape, form.dtype, result.metadata
+    metadata = dataclasses.replace(
+        metadata,
+        icc=metadata.icc_for(shape[1] - metadata.has_alpha),
+        masked=metadata.masked and result.mask is not None,
+        stack=_stack_for(path, kind, shape, metadata.stack),
+        georeference=metadata.georeference or (None if metadata.nodata is None else Georeference()),
+    )
+    result, by_gdal = Raster(None, metadata, result.mask), False
+    if kind == "OME-Zarr":
+        pixels: Any = create_ome_zarr(staged.temporary, shape, dtype, metadata)
+    elif kind != "TIFF":
+        check_photo(path, kind, shape, dtype, metadata.has_alpha)
+        photo = create_photo(staged.temporary, shape, dtype, metadata, kind, encoding.quality)
+        pixels = writer.enter_context(photo)
+    elif dtype.kind == "b":
+        raise GeometryError("a TIFF is not written as bool; use uint8")
+    elif by_gdal := _needs_gdal(shape, metadata, encoding := _settled(encoding, metadata, dtype)):
+        pixels = writer.enter_context(
+            maps.create_map(staged.temporary, shape, dtype, result, encoding)
+        )
+    else:
+        pixels = writer.enter_context(
+            create_tiff(staged.temporary, shape, dtype, metadata, encoding)
+        )
+    _warn_of_losses(path, kind, metadata, by_gdal)
+    beside = {} if kind == "OME-Zarr" else maps.sidecars(path, metadata, shape[1], by_gdal)
+    return result.changed(pixels), beside
+
+
+def create_image(
+    path: FilePath,
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    like: Image | None = None,
+    *,
+    box: Box | None = None,
+    axes: str | None = None,
+    quality: int = 95,
+    compression: str | None = None,
+    tile: int | None = None,
+    overviews: bool | str = False,
+    **metadata: Any,
+) -> Target:
+    """A file to fill by slices, in the format of its suffix. It appears when its block ends well.
+
+    `shape` is HW, CHW or NCHW; a .npy or plain .zarr takes any, and `axes` names them for chunking.
+    What still holds of `like` is carried over, and its missing pixels stay missing. The new image
+    covers all of it, or `box`: top, left, height and width in its pixels. Further keywords set
+    fields of `Metadata`. `compression`, `tile` and `overviews` are a TIFF's.
+    """
+    path, shape, dtype = os.fspath(path), tuple(map(operator.index, shape)), np.dtype(dtype)
+    if like is not None and not isinstance(like, Image):
+        raise TypeError(f"like must come from open_image, not be {type(like).__name__}")
+    if dtype.kind not in "fiub":
+        raise TypeError(f"{path} would have dtype {dtype}; it must hold real numbers")
+    if not 1 <= quality <= 100:
+        raise GeometryError(f"quality is {quality}, but must be from 1 to 100")
+    kind = format_of(path, None if like is None else like.metadata)
+    is_array, dtype = kind in ("npy", "zarr"), dtype.newbyteorder("=")
+    if min(shape, default=1) < (not is_array) or not (is_array or 2 <= len(shape) <= 4):
+        raise GeometryError(f"{path} cannot have shape {shape}; a picture is HW, CHW or NCHW")
+    staged, own_axes = Staged(path, "zarr" in kind.lower()), "NCHW"[-len(shape) :]
+    with contextlib.ExitStack() as failing, staged.writing():
+        failing.push(staged)
+        writer = failing.enter_context(contextlib.ExitStack())
+        content: Raster | Lazy
+        beside: dict[str, str | None] = {}
+        if kind == "npy":
+            content = writer.enter_context(create_npy(staged.temporary, shape, dtype))
+        elif kind == "zarr":
+            axes = axes or (own_axes if 2 <= len(shape) <= 4 else None)
+            content = create_zarr(staged.temporary, shape, dtype, axes)
+        else:
+            form = Lazy((1, 1, *shape)[-4:], dtype)
+            result = _carried(like, form.shape, dtype, box, kind).changed(None, **metadata)
+            encoding = Encoding(quality, compression, tile, overviews)
+            content, beside = _picture(staged, kind, form, result, encoding, writer)
+        target = Target(staged, content, own_axes, writer, beside)
+        failing.pop_all()
+    return target

@@ -1,0 +1,19 @@
+"""Image files as array-likes, which a network reads and writes by regions."""
+
+from rowband._io.image import Image, ImageWarning, StreamingWarning
+from rowband._io.metadata import Georeference, Metadata, Stack
+from rowband._io.sources import open_image
+from rowband._io.targets import Target, create_image, format_of
+
+__all__ = [
+    "Georeference",
+    "Image",
+    "ImageWarning",
+    "Metadata",
+    "Stack",
+    "StreamingWarning",
+    "Target",
+    "create_image",
+    "format_of",
+    "open_image",
+]
