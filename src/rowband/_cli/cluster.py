@@ -15,6 +15,7 @@ import numpy as np
 from rowband._cli import arguments
 from rowband._cli.failures import UsageError
 from rowband._cli.job import Spread
+from rowband._cli.models import call_keywords
 from rowband._cli.progress import Progress
 from rowband._dask.graphs import unique_name
 from rowband._io.zarrs import CHUNK_SIDE
@@ -108,7 +109,7 @@ def _fill(
         share = max(this_machine().cores // options.workers, 1)
         threads = min(threads or share, share)
     grain = Sizes(1, CHUNK_SIDE, CHUNK_SIDE)  # so that no two tasks write one chunk
-    settings = Options(threads, options.memory_limit)
+    settings = Options(**call_keywords(options) | {"threads": threads})
     result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")
     with (

@@ -9,8 +9,8 @@ from typing import Any
 
 from rowband._cli.failures import UsageError, describe, one_line
 from rowband._cli.job import Spread, input_paths, output_paths, run_one, settings
+from rowband._cli.models import load_model
 from rowband._cli.outputs import check_format
-from rowband._cli.ports import load_model
 from rowband._cli.progress import Console, is_shown
 from rowband._io.zarrs import is_zarr
 from rowband.io import format_of

@@ -14,6 +14,7 @@ from rowband._cli.arguments import split_name
 from rowband._cli.failures import UsageError
 from rowband._cli.inputs import Conversion, Feed, make_feed
 from rowband._cli.levels import Rendering
+from rowband._cli.models import call_keywords
 from rowband._cli.outputs import Output
 from rowband._cli.ports import channels_of, dtype_of
 from rowband._cli.progress import Console, Progress
@@ -157,14 +158,14 @@ class _Job:
 
     def __init__(self, model: Any, feeds: Mapping[str, Feed], options: argparse.Namespace) -> None:
         self.model, self.feeds = model, dict(feeds)
-        self.limits = {"threads": options.threads, "memory_limit": options.memory_limit}
+        self.keywords = call_keywords(options)
         self.dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
         # Streaming needs the more memory, so a limit that an error suggests serves both ways.
         self._described = described = {
             port.name: _for_planning(feeds[port.name], dtype_of(port))
             for port in model.get_inputs()
         }
-        self.shapes = model.plan(described, **self.limits, streamed=True).output_shapes
+        self.shapes = model.plan(described, **self.keywords, streamed=True).output_shapes
         shapes = *(feed.values.shape for feed in feeds.values()), *self.shapes.values()
         self.streamed = _float_bytes(*shapes) > min(_HELD_BYTES, options.memory_limit or math.inf)
 
@@ -174,14 +175,15 @@ class _Job:
             if feed.model_axes:
                 more = [{"H": rows, "W": columns}.get(axis, 0) for axis in feed.model_axes]
                 described[name] = tuple(map(sum, zip(feed.values.shape, more, strict=True)))
+        unlimited = {**self.keywords, "memory_limit": None}
         try:
-            return tuple(self.model.plan(described, streamed=True).output_shapes[output])
+            return tuple(self.model.plan(described, **unlimited, streamed=True).output_shapes[output])
         except RowbandError:
             return None
 
     def _results(self, progress: Progress) -> dict[str, Array]:
         inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
-        results = self.model(inputs, **self.limits, progress=progress)
+        results = self.model(inputs, **self.keywords, progress=progress)
         return dict(zip(self.dtypes, results if len(self.dtypes) > 1 else [results], strict=True))
 
     def fill(self, arrays: Mapping[str, Any], progress: Progress) -> None:
@@ -195,7 +197,7 @@ class _Job:
             for name, shape in self.shapes.items()
         }
         inputs = {name: feed.values for name, feed in self.feeds.items()}
-        self.model(inputs, **self.limits, out={**unwanted, **arrays}, progress=progress)
+        self.model(inputs, **self.keywords, out={**unwanted, **arrays}, progress=progress)
 
 
 def run_one(

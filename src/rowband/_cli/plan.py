@@ -6,7 +6,7 @@ import os
 
 from rowband._cli import arguments
 from rowband._cli.failures import Subparsers, UsageError
-from rowband._cli.ports import load_model
+from rowband._cli.models import call_keywords, load_model
 from rowband.machine.documents import check_writable
 
 
@@ -81,11 +81,10 @@ def _plan(options: argparse.Namespace) -> None:
     model = load_model(options.model)
     plan = model.plan(
         _shapes(options, {port.name: port.shape for port in model.get_inputs()}),
-        options.threads,
-        options.memory_limit,
-        options.machine,
-        options.costs,
-        options.channels_last,
+        **call_keywords(options),
+        machine=options.machine,
+        costs=options.costs,
+        channels_last=options.channels_last,
         streamed=options.streamed,
         mesh=options.mesh,
     )

@@ -1,18 +1,13 @@
-"""The model named on the command line, and what its inputs and outputs say about themselves."""
+"""What a model's inputs and outputs say about themselves."""
 
 from typing import Any
 
 import numpy as np
 
-import rowband
 from rowband._graph.bodies import Port
 
 _PICTURE_CHANNELS = (1, 3, 4)
 _TYPE_NAMES = {"float": "float32", "double": "float32", "float16": "float32", "bfloat16": "float32"}
-
-
-def load_model(path: str) -> Any:
-    return rowband.load(path)
 
 
 def dtype_of(port: Port) -> np.dtype[Any]:
