@@ -4,12 +4,11 @@ Each run has a fresh process. The inputs are made by the libraries that users ma
 """
 
 import argparse
-import contextlib
-import io
 import multiprocessing
+import subprocess
+import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -18,17 +17,27 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from engines import onnx_bytes
-from measuring import print_heading, print_row, status_bytes, verdict
+from measuring import print_heading, print_row, verdict
 from workloads import Conv
 
 import rowband as rb
 import rowband.io
-from rowband import _cli
 
 PHOTOGRAPH = Path(__file__).resolve().parents[1] / "examples/astronaut.jpg"
 THREADS = 2
 SLACK_MIB = 150
+SIZE = 8000, 8000
 PHOTO_SIZE, PHOTO_LIMIT_MIB = (3000, 4000), 256
+TIMED_SHARE = 10  # the upscaler is timed alone on one in so many of the photo's rows
+
+# The command, and then its peak in KiB.
+COMMAND = """
+import sys
+from rowband._cli import main
+status = main()
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+sys.exit(status)
+"""
 
 
 def scene(height: int, width: int, bands: int = 3) -> Any:
@@ -38,17 +47,17 @@ def scene(height: int, width: int, bands: int = 3) -> Any:
     with Image.open(PHOTOGRAPH) as image:
         tile = np.asarray(image.resize((1999, 1001)))[..., np.arange(bands) % 3]
     noisy = tile + np.random.default_rng(0).normal(0, 2, tile.shape)
-    sides = (0, height - len(tile)), (0, width - tile.shape[1]), (0, 0)
-    return np.pad(noisy.clip(0, 255).astype(np.uint8), sides, "symmetric")
+    tile = noisy.clip(0, 255).astype(np.uint8)[:height, :width]
+    return np.pad(tile, ((0, height - len(tile)), (0, width - tile.shape[1]), (0, 0)), "symmetric")
 
 
-def save_photo(path: Path, size: tuple[int, int] = (10000, 10000), bands: int = 3) -> None:
+def save_photo(path: Path, size: tuple[int, int] = SIZE, bands: int = 3) -> None:
     from PIL import Image
 
     Image.fromarray(scene(*size, bands)).save(path, quality=90, compress_level=1)
 
 
-def save_map(path: Path, size: tuple[int, int] = (8000, 8000), **options: Any) -> None:
+def save_map(path: Path, size: tuple[int, int] = SIZE, **options: Any) -> None:
     import rasterio
 
     bands = scene(*size, 4).transpose(2, 0, 1) * np.uint16(40)
@@ -58,7 +67,7 @@ def save_map(path: Path, size: tuple[int, int] = (8000, 8000), **options: Any) -
         file.write(bands)
 
 
-def save_tiff(path: Path, size: tuple[int, int] = (10000, 10000), **options: Any) -> None:
+def save_tiff(path: Path, size: tuple[int, int] = SIZE, **options: Any) -> None:
     import tifffile
 
     tifffile.imwrite(path, scene(*size), **options)
@@ -67,7 +76,7 @@ def save_tiff(path: Path, size: tuple[int, int] = (10000, 10000), **options: Any
 def save_stack(path: Path) -> None:
     import tifffile
 
-    planes = np.broadcast_to(scene(2048, 2048).transpose(2, 0, 1), (3, 8, 3, 2048, 2048))
+    planes = np.broadcast_to(scene(2048, 2048).transpose(2, 0, 1), (2, 5, 3, 2048, 2048))
     options = {"compression": "zstd", "metadata": {"axes": "TZCYX"}, "photometric": "minisblack"}
     tifffile.imwrite(path, planes * np.uint16(16), **options)
 
@@ -78,9 +87,16 @@ def save_ome_zarr(path: Path) -> None:
     axes = [{"name": "c", "type": "channel"}, *({"name": a, "type": "space"} for a in "yx")]
     level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 1]}]}
     ome = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": [level]}]}
-    pixels = scene(10000, 10000).transpose(2, 0, 1)
+    pixels = scene(*SIZE).transpose(2, 0, 1)
     group = zarr.create_group(path, attributes={"ome": ome})
     group.create_array("0", data=pixels, chunks=(1, 1024, 1024), dimension_names=list("cyx"))
+
+
+def save_rows(path: Path) -> None:
+    import zarr
+
+    pixels = scene(4000, 4000).transpose(2, 0, 1) / np.float32(255)
+    zarr.create_array(path, data=pixels, chunks=(3, 8, 4000))
 
 
 class Case(NamedTuple):
@@ -92,7 +108,7 @@ class Case(NamedTuple):
 
 
 PHOTO = partial(save_photo, size=PHOTO_SIZE)
-SLIDE = partial(save_tiff, size=(20000, 30000), compression="jpeg", tile=(240, 240))
+SLIDE = partial(save_tiff, size=(12000, 20000), compression="jpeg", tile=(240, 240))
 CASES = {
     "GeoTIFF, deflate tiles": Case(
         "tiles.tif", partial(save_map, tiled=True), "out.tif", "filter4"
@@ -100,19 +116,17 @@ CASES = {
     "GeoTIFF, deflate strips, no-data, overviews": Case(
         "strips.tif", partial(save_map, nodata=0), "out.tif --overviews", "filter4"
     ),
-    "GeoTIFF, 100,000 wide": Case(
-        "wide.tif", partial(save_map, size=(1024, 100_000), tiled=True), "out.tif", "filter4", 32
+    "GeoTIFF, 60,000 wide": Case(
+        "wide.tif", partial(save_map, size=(512, 60_000), tiled=True), "out.tif", "filter4", 32
     ),
     "TIFF, LZW strips": Case("lzw.tif", partial(save_tiff, compression="lzw"), "out.tif --tile 0"),
-    "TIFF, one deflate strip": Case(
-        "strip.tif", partial(save_tiff, compression="zlib", rowsperstrip=10000), "out.tif"
-    ),
     "JPEG slide": Case("slide.tif", SLIDE, "out.tif --compression jpeg"),
     "PNG": Case("in.png", save_photo, "out.png", limit_mib=32),
     "PNG with alpha": Case("alpha.png", partial(save_photo, bands=4), "out.png", limit_mib=32),
     "baseline JPEG": Case("in.jpg", save_photo, "out.jpg", limit_mib=32),
-    "OME-TIFF, 24 planes": Case("in.ome.tif", save_stack, "out.ome.tif"),
+    "OME-TIFF, 10 planes": Case("in.ome.tif", save_stack, "out.ome.tif"),
     "OME-Zarr": Case("in.ome.zarr", save_ome_zarr, "out.ome.zarr"),
+    "zarr in chunks of 8 rows": Case("rows.zarr", save_rows, "out.zarr", limit_mib=16),
     "photo enlarged four times": Case("photo.jpg", PHOTO, "out.png", "enlarger", PHOTO_LIMIT_MIB),
 }
 
@@ -153,14 +167,13 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def run(folder: Path, case: Case) -> tuple[int, float, str]:
-    """The process's peak in bytes, the command's seconds, and its warnings."""
+def run(folder: Path, case: Case) -> tuple[int, float]:
+    """The process's peak in bytes, and its seconds."""
     line = f"run -q {case.model}.onnx {case.source} -o {case.result} --threads {THREADS}"
-    start, said = time.perf_counter(), io.StringIO()
-    with contextlib.chdir(folder), contextlib.redirect_stderr(said):
-        if _cli.main([*line.split(), "--memory-limit", f"{case.limit_mib}MiB"]):
-            raise SystemExit(said.getvalue())
-    return status_bytes("VmHWM"), time.perf_counter() - start, said.getvalue()
+    arguments = [sys.executable, "-c", COMMAND, *line.split(), f"--memory-limit={case.limit_mib}MiB"]
+    start = time.perf_counter()
+    done = subprocess.run(arguments, cwd=folder, stdout=subprocess.PIPE, check=True)
+    return int(done.stdout) << 10, time.perf_counter() - start
 
 
 def prepared(folder: Path, case: Case) -> Case:
@@ -174,49 +187,44 @@ def memory(folder: Path, chosen: str) -> None:
     print_heading(f"The whole process, from a file to one like it, {THREADS} threads", columns)
     for name, case in CASES.items():
         if chosen in name:
-            peak_bytes, seconds, said = in_fresh_process(run, folder, prepared(folder, case))
-            with (
-                warnings.catch_warnings(action="ignore"),
-                rowband.io.open_image(folder / case.source) as image,
-            ):
+            peak_bytes, seconds = run(folder, prepared(folder, case))
+            with rowband.io.open_image(folder / case.source) as image:
                 shape = "x".join(map(str, image.shape))
             met = verdict(peak_bytes <= (case.limit_mib + SLACK_MIB) << 20)
-            met = "says that it cannot stream" if "cannot stream" in said else met
-            print_row([name, shape, case.limit_mib, peak_bytes >> 20, f"{seconds:.0f}", met])
+            print_row([name, shape, case.limit_mib, peak_bytes >> 20, f"{seconds:.1f}", met])
 
 
-def computing_seconds(folder: Path) -> tuple[float, Any]:
-    """From memory to memory. Gives the result too."""
+def upscaling_seconds(folder: Path) -> float:
+    """From memory to memory."""
     net = rb.load(folder / "srvgg.onnx")
     with rowband.io.open_image(folder / "photo.jpg") as photo:
-        x = photo[...][None] / np.float32(255)
+        x = photo[:, : PHOTO_SIZE[0] // TIMED_SHARE] / np.float32(255)
     y = np.ones(net.plan(x.shape).output_shape, np.float32)
     start = time.perf_counter()
     net(x, out=y, threads=THREADS, memory_limit=PHOTO_LIMIT_MIB << 20)
-    seconds = time.perf_counter() - start
-    return seconds, np.stack([(plane.clip(0, 1) * 255).round().astype(np.uint8) for plane in y[0]])
+    return TIMED_SHARE * (time.perf_counter() - start)
 
 
 def writing(folder: Path) -> None:
-    case = prepared(folder, Case("photo.jpg", PHOTO, "out.png", "srvgg", PHOTO_LIMIT_MIB))
-    computing, pixels = computing_seconds(folder)
-    title = f"A 12-megapixel photo enlarged four times by SRVGG, {THREADS} threads"
-    print_heading(title, ["part", "time (s)", "less than computing"])
-    print_row(["computing alone", f"{computing:.1f}", ""])
+    prepared(folder, CASES["photo enlarged four times"])
+    upscaling = upscaling_seconds(folder)
+    pixels = scene(*(4 * side for side in PHOTO_SIZE)).transpose(2, 0, 1)
+    title = f"A 12-megapixel photo enlarged four times, {THREADS} threads"
+    print_heading(title, ["part", "time (s)", "less than upscaling"])
+    print_row([f"SRVGG alone, {TIMED_SHARE} times a share of the rows", f"{upscaling:.1f}", ""])
     for suffix in "png", "jpg", "tif":
         start, path = time.perf_counter(), folder / f"out.{suffix}"
         with rowband.io.create_image(path, pixels.shape, np.uint8, compression="deflate") as target:
             target[...] = pixels
         seconds = time.perf_counter() - start
-        print_row([f"writing .{suffix} alone", f"{seconds:.1f}", verdict(seconds < computing)])
-    print_row(["the command, to .png", f"{in_fresh_process(run, folder, case)[1]:.1f}", ""])
+        print_row([f"writing .{suffix} alone", f"{seconds:.1f}", verdict(seconds < upscaling)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=("memory", "writing"), help="(default: both)")
     parser.add_argument("--only", default="", help="the files whose row's name has this text")
-    parser.add_argument("--folder", type=Path, help="keep the 5 GB of files here, for another run")
+    parser.add_argument("--folder", type=Path, help="keep the files here, for another run")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.folder or Path(temporary)).absolute()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
 
 from rowband._cli import main
 
@@ -64,6 +65,20 @@ def save_convolution(path, weight, **attributes):
 def save_mixer(path, matrix):
     """A model that multiplies each pixel by a matrix."""
     save_convolution(path, np.asarray(matrix)[:, :, None, None])
+
+
+def save_enlarger(path, channels=3, mode="nearest"):
+    node = helper.make_node("Resize", ["x", "", "scales"], ["y"], mode=mode)
+    save_model(path, [node], {"x": [1, channels, "h", "w"]}, scales=[1, 1, 2, 2])
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def pixels_of(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
 
 
 def levels(*shape, dtype=np.uint8):

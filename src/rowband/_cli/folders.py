@@ -10,7 +10,7 @@ from typing import Any
 from rowband._cli.failures import UsageError, describe, one_line
 from rowband._cli.job import Spread, input_paths, output_paths, run_one, settings
 from rowband._cli.models import load_model
-from rowband._cli.outputs import check_format
+from rowband._cli.pictures import LOSSY, check_format
 from rowband._cli.progress import Console, is_shown
 from rowband._io.zarrs import is_zarr
 from rowband.io import format_of
@@ -52,7 +52,7 @@ def _listed(folder: str, outputs: Sequence[str], console: Console) -> list[str]:
     ]
 
 
-def _result_names(sources: Sequence[str], wanted: str | None) -> list[str]:
+def _result_names(sources: Sequence[str], wanted: str | None, lossless: bool) -> list[str]:
     """Where a.jpg and a.png would both give a.webp, they give a.jpg.webp and a.png.webp."""
     named = []
     for name in (os.path.basename(source.rstrip(os.sep)) for source in sources):
@@ -60,6 +60,8 @@ def _result_names(sources: Sequence[str], wanted: str | None) -> list[str]:
         suffix = own if _is_writable(name) else _READ_ONLY.get(own.lower(), ".png")
         if wanted:
             stem, suffix = stem.removesuffix(".ome"), f".{wanted}"
+        elif lossless and format_of(name + suffix) in LOSSY:
+            suffix = ".png"
         named.append((name, stem + suffix, suffix))
     takers = collections.Counter(result.lower() for _, result in {each[:2] for each in named})
     return [
@@ -91,7 +93,8 @@ def _run_many(
     further = list(input_paths(options, "", names).values())[1:]
     inputs, taken = set(map(_identity, (*sources, *further))), dict[str, str]()
     jobs, skipped, failed, written = {}, 0, 0, 0
-    for source, name in zip(sources, _result_names(sources, options.format), strict=True):
+    results = _result_names(sources, options.format, options.labels)
+    for source, name in zip(sources, results, strict=True):
         targets = {key: os.path.join(folder, name) for key, folder in folders.items()}
         if clashes := [path for path in targets.values() if _identity(path) in inputs]:
             problem = f"its result would replace the input {clashes[0]}; name another folder"

@@ -70,7 +70,8 @@ class Picture:
             for array in (image, image.mask, image.alpha)
         )
         self.has_alpha = self.metadata.has_alpha
-        self.colours: int = image.shape[-3] - self.has_alpha
+        self.channels: int = image.shape[-3]
+        self.colours = self.channels - self.has_alpha
 
     def is_transparent(self) -> bool:
         alpha, white = self.alpha, self.metadata.white

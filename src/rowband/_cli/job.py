@@ -15,7 +15,8 @@ from rowband._cli.failures import UsageError
 from rowband._cli.inputs import Conversion, Feed, make_feed
 from rowband._cli.levels import Rendering
 from rowband._cli.models import call_keywords
-from rowband._cli.outputs import Output
+from rowband._cli.outputs import ArrayOutput, Output, Result
+from rowband._cli.pictures import PictureOutput
 from rowband._cli.ports import channels_of, dtype_of
 from rowband._cli.progress import Console, Progress
 from rowband._io.arrays import Array, Lazy
@@ -48,6 +49,7 @@ def settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
     }
     rendering = Rendering(
         output_scale,
+        options.denormalise or options.output_range is not None,
         options.denormalise,
         options.depth,
         options.drop_alpha,
@@ -227,10 +229,12 @@ def run_one(
             )
             for name, image in images.items()
         }
-        job, outputs = _Job(model, feeds, options), {}
+        job, outputs = _Job(model, feeds, options), dict[str, Output]()
         for name, path in targets.items():
-            result = job.shapes[name], job.dtypes[name], functools.partial(job.probe, name)
-            outputs[name] = Output(path, *result, feeds[first], conversion, rendering)
+            result = Result(job.shapes[name], job.dtypes[name], functools.partial(job.probe, name))
+            is_array = format_of(path, images[first].metadata) in ("npy", "zarr")
+            kind = ArrayOutput if is_array else PictureOutput
+            outputs[name] = kind(path, result, feeds[first], conversion, rendering)
         if any(output.shows_outlines for output in outputs.values()):
             job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
         arrays = {name: output.open(files) for name, output in outputs.items()}

@@ -27,6 +27,7 @@ class Rendering:
     """The options that stand between a model's values and a picture's."""
 
     range: tuple[float, float]
+    rescales: bool  # an option says that even integers are to be scaled
     denormalise: bool
     depth: str | None
     drop_alpha: bool
@@ -38,12 +39,11 @@ class Rendering:
 class Integers:
     """Classes, counts and the like, which are written as they are."""
 
-    def __init__(self, path: str, dtype: np.dtype[Any], labels: bool, nodata: float | None) -> None:
-        self.path, self.dtype, self.labels, self.nodata = path, dtype, labels, nodata
-        self._not_numbers = self._like_nodata = 0
+    def __init__(self, path: str, dtype: np.dtype[Any], takes_labels: bool) -> None:
+        self.path, self.dtype, self.takes_labels, self._not_numbers = path, dtype, takes_labels, 0
 
     def __call__(self, values: Array, valid: Any) -> Array:
-        if self.labels:
+        if self.takes_labels:
             self._not_numbers += np.count_nonzero(np.isnan(values).any(1, keepdims=True) & valid)
             values = values.argmax(1, keepdims=True)
         values = np.where(valid, values, 0)
@@ -53,14 +53,11 @@ class Integers:
                 f"the result has the value {values[wrong][0]}, which {self.path} cannot hold as "
                 f"{self.dtype}; write .npy, or a .tif without --depth"
             )
-        self._like_nodata += np.count_nonzero((samples == self.nodata) & valid)
         return samples
 
     def losses(self) -> Iterator[str]:
         if self._not_numbers:
             yield f"{self._not_numbers:,} pixels have a score of NaN, so their labels mean nothing"
-        if self._like_nodata:
-            yield f"{self._like_nodata:,} values are {self.nodata}, the no-data value of {self.path}"
 
 
 class Levels:
@@ -71,17 +68,16 @@ class Levels:
         path: str,
         dtype: np.dtype[Any],
         white: float,
-        nodata: float | None,
         grays: bool,
         conversion: Conversion,
         rendering: Rendering,
     ) -> None:
-        self.path, self.dtype, self.nodata, self.grays = path, dtype, nodata, grays
+        self.path, self.dtype, self.grays = path, dtype, grays
         self.conversion, self.rendering = conversion, rendering
         self._gain = white / (rendering.range[1] - rendering.range[0])
         self._top = math.inf if dtype.kind == "f" else np.iinfo(dtype).max
         self._lowest, self._highest, self._clipped = math.inf, -math.inf, 0.0
-        self._count = self._not_numbers = self._nudged = 0
+        self._count = self._not_numbers = 0
 
     def _rounded(self, levels: Array, valid: Any) -> Array:
         counted = levels if valid is True else levels[np.broadcast_to(valid, levels.shape)]
@@ -98,16 +94,6 @@ class Levels:
         np.fmin(np.fmax(levels, 0, out=levels), self._top, out=levels)
         return np.asarray(np.rint(levels, out=levels).astype(self.dtype))
 
-    def _apart_from_nodata(self, samples: Array, valid: Any) -> None:
-        marker = self.dtype.type(self.nodata)
-        same = (samples == marker) & valid
-        self._nudged += np.count_nonzero(same)
-        if self.dtype.kind == "f":
-            tiny = np.finfo(self.dtype).tiny
-            samples[same] = np.nextafter(marker, 0 * marker) if marker else tiny
-        else:
-            samples[same] = marker - 1 if marker else 1
-
     @np.errstate(over="ignore", invalid="ignore")
     def __call__(self, values: Array, valid: Any) -> Array:
         """`valid` is true, or is true for the pixels that have data."""
@@ -121,10 +107,7 @@ class Levels:
             levels = swap_red_and_blue(levels)
         if self.grays:
             levels = np.concatenate([luma(levels), levels[:, 3:]], axis=1, dtype=np.float32)
-        samples = levels if self.dtype.kind == "f" else self._rounded(levels, valid)
-        if self.nodata is not None:
-            self._apart_from_nodata(samples, valid)
-        return samples
+        return levels if self.dtype.kind == "f" else self._rounded(levels, valid)
 
     def losses(self) -> Iterator[str]:
         span = min(self._highest - self._lowest, self._top)
@@ -144,8 +127,3 @@ class Levels:
             )
         if self._not_numbers:
             yield f"{self._not_numbers:,} values are NaN, and are black in {self.path}"
-        if self._nudged:
-            yield (
-                f"{self._nudged:,} values were {self.nodata:g}, the no-data value of {self.path}, "
-                "and were moved by one step"
-            )

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ _FORMAT = "{desc}{percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 def is_shown(options: argparse.Namespace) -> bool:
     if options.progress is None:
-        return sys.stderr.isatty() and not options.quiet
+        return sys.stderr.isatty() and not options.quiet and bool(importlib.util.find_spec("tqdm"))
     return bool(options.progress)
 
 

@@ -1,6 +1,9 @@
 """From stored samples to a picture as it is meant to be seen: upright, as gray or RGB."""
 
+import dataclasses
+import functools
 import io
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +11,7 @@ import numpy as np
 
 from rowband._io.arrays import Array, arranged, flipped, per_pixel
 from rowband._io.image import Raster, warn
+from rowband._io.missing import mask_of
 from rowband.machine.errors import FormatError, import_extra
 
 # By EXIF orientation: whether rows and columns swap, then the NCHW axes that are reversed.
@@ -20,19 +24,25 @@ _ORIENTATIONS = {
     7: (True, (2, 3)),
     8: (True, (2,)),
 }
+# XMP's copy of it, by which a viewer would turn the result once more.
+_XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation(?:=["']|>))[2-8]""")
 
 
-def upright(raster: Raster, orientation: object) -> Raster:
-    """As viewers do, this leaves alone a picture whose orientation is not a known one."""
-    if not isinstance(orientation, int) or orientation not in _ORIENTATIONS:
+def upright(raster: Raster, orientation: Any) -> Raster:
+    """A map stays as it is: GDAL, and so every GIS, lays its rows on the ground as they are stored."""
+    place, dpi, xmp = raster.metadata.georeference, raster.metadata.dpi, raster.metadata.xmp
+    raster = raster.changed(raster.pixels, xmp=xmp and _XMP_ORIENTATION.sub(rb"\g<1>1", xmp))
+    is_known = isinstance(orientation, int) and orientation in _ORIENTATIONS
+    if not is_known or (place and place.is_placed):
         return raster
     swaps, reversed_axes = _ORIENTATIONS[orientation]
-    pixels, dpi = raster.pixels, raster.metadata.dpi
-    if swaps:
-        pixels, dpi = arranged(pixels, "NCWH", "NCHW"), dpi and dpi[::-1]
-    for axis in reversed_axes:
-        pixels = flipped(pixels, axis)
-    return raster.changed(pixels, dpi=dpi)
+
+    def turned(image: Any) -> Any:
+        image = arranged(image, "NCWH", "NCHW") if swaps else image
+        return functools.reduce(flipped, reversed_axes, image)
+
+    raster = dataclasses.replace(raster, mask=raster.mask and turned(raster.mask))
+    return raster.changed(turned(raster.pixels), dpi=dpi and dpi[:: -1 if swaps else 1])
 
 
 def _converted(
@@ -55,8 +65,8 @@ def _converted(
 
     pixels = per_pixel(raster.pixels, colours + raster.metadata.has_alpha, dtype, pixel)
     # A value that marked missing data is another now, so only a mask can mark them.
-    per_band: Any = dict.fromkeys(("names", "scales", "offsets", "units"), ())
-    return raster.changed(pixels, nodata=None, masked=raster.mask is not None, **per_band, **fields)
+    plain = Raster(pixels, raster.metadata.of_bands(()), mask_of(raster))
+    return plain.changed(pixels, nodata=None, masked=plain.mask is not None, **fields)
 
 
 def inverted(raster: Raster) -> Raster:

@@ -34,6 +34,11 @@ def _parsed(data: bytes) -> Any:
     return exif
 
 
+def has_directories(data: bytes) -> bool:
+    """Whether there is more than the texts that any TIFF may have."""
+    return any(map(_parsed(data).get_ifd, _DIRECTORIES))
+
+
 def exif_tags(data: bytes) -> list[tuple[Any, ...]]:
     """For tifffile to write. The pointers among them are set by `append_directories`."""
     exif = _parsed(data)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -10,7 +11,13 @@ import numpy as np
 
 from rowband._io.arrays import Lazy, arranged, chunks_of, tiled
 from rowband._io.metadata import Metadata
-from rowband.machine.errors import CapacityError, FormatError, GeometryError, RowbandError
+from rowband.machine.errors import (
+    CapacityError,
+    FormatError,
+    GeometryError,
+    RowbandError,
+    UnsupportedError,
+)
 from rowband.machine.sizes import format_bytes
 from rowband.machine.system import available_memory
 
@@ -18,6 +25,9 @@ _Item = TypeVar("_Item")
 
 # Pixels of up to this size are held in memory without a word.
 SMALL_BYTES = 16 << 20
+
+# How decoders word a valid feature that they were built without.
+_LACKING = re.compile(r"unsupported|not (supported|implemented)|missing codec|omitted", re.I)
 
 
 class ImageWarning(UserWarning):
@@ -53,6 +63,8 @@ def decoding(path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise OSError(error.errno, error.strerror, error.filename or path) from error
         reason = " ".join(str(error.__cause__ or error).split())
+        if isinstance(error, NotImplementedError) or _LACKING.search(reason):
+            raise UnsupportedError(f"{path} uses what its decoder lacks: {reason}") from error
         raise FormatError(f"{path} is damaged or truncated: {reason}") from error
 
 
@@ -115,6 +127,8 @@ class Choice(NamedTuple):
             )
         if not isinstance(self.page, str):
             return read(pick(range(count), 1 if self.page is None else self.page, "page", path, 1))
+        if count == 1 and self.page == "all":
+            return read(0)
         pages = [read(index) for index in range(count)]
         first, axis = pages[0].pixels, int(self.page == "channels")
         forms = {(p.pixels.shape, p.pixels.dtype, p.metadata.white, p.colours) for p in pages}
@@ -124,11 +138,13 @@ class Choice(NamedTuple):
             )
         if axis and first.shape[1] > 1:
             raise GeometryError(f"--page channels needs gray pages, which {path} does not have")
+        if any(page.metadata.masked for page in pages):
+            raise GeometryError(f"the pages of {path} have masks; choose one with --page N")
         shape = [count if i == axis else size for i, size in enumerate(first.shape)]
         pixels = tiled(
             shape, first.dtype, first.shape, lambda at: pages[at[axis]].pixels, chunks_of(first)
         )
-        return Raster(pixels, pages[0].metadata)
+        return Raster(pixels, pages[0].metadata.of_bands(()) if axis else pages[0].metadata)
 
 
 class Image(Lazy):

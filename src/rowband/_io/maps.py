@@ -8,13 +8,12 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
 
-from rowband._io.arrays import Array, Lazy, Window, blocks, nearest, per_pixel
+from rowband._io.arrays import Array, Lazy, Window, blocks, nearest
 from rowband._io.image import Encoding, Raster
 from rowband._io.metadata import Georeference, Metadata
 from rowband._io.spools import Spooler
@@ -22,11 +21,11 @@ from rowband.machine.errors import import_extra
 
 # GeoTIFF's, then GDAL's for metadata and no-data, then that of RPCs.
 _TAGS = (33550, 33922, 34264, 34735, 42112, 42113, 50844)
-_MASK = 4  # in NewSubfileType
 
 # GDAL's cache is 5% of the machine's memory by default, and windows come in whole blocks anyway.
 _SETTINGS = {"GDAL_CACHEMAX": 8 << 20, "GDAL_TIFF_INTERNAL_MASK": True}
 _SMALLEST_OVERVIEW = 256
+_STORAGE_TAGS = "EXIF_", *(f"TIFFTAG_{start}" for start in ("XRES", "YRES", "RES", "SOFT", "MIN", "MAX"))
 
 # The settings are the whole process's, and a dataset serves one thread at a time.
 _LOCK = threading.RLock()
@@ -43,10 +42,11 @@ def _gdal() -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _dataset(path: str, *mode: str, **options: Any) -> Iterator[Any]:
+def _dataset(name: str, *mode: str, **options: Any) -> Iterator[Any]:
+    """A path must be absolute, or it could be taken for an address."""
     with _gdal() as rasterio, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
-        dataset = rasterio.open(Path(path).absolute(), *mode, **options)
+        dataset = rasterio.open(name, *mode, **options)
     try:
         yield dataset
     finally:
@@ -71,9 +71,13 @@ def has_sidecar(path: str) -> bool:
     return _any_exists(_world_files(path) + others)
 
 
-def is_tagged(tiff: Any) -> bool:
-    has_mask = len(tiff.pages) > 1 and tiff.pages[1].keyframe.subfiletype & _MASK
-    return bool(has_mask) or any(code in tiff.pages[0].tags for code in _TAGS)
+def is_tagged(page: Any) -> bool:
+    return any(code in page.tags for code in _TAGS)
+
+
+def has_driver(name: str) -> bool:
+    with _gdal() as rasterio, rasterio.Env() as environment:
+        return name in environment.drivers()
 
 
 def _pixels(dataset: Any) -> Lazy:
@@ -103,45 +107,24 @@ def _mask(dataset: Any) -> Lazy:
     return Lazy((1, 1, *dataset.shape), bool, read, chunks=(1, 1, *dataset.block_shapes[0]))
 
 
-def can_hold(dtype: np.dtype[Any], value: float) -> bool:
-    if dtype.kind == "f":
-        return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)
-    is_whole = dtype.kind in "iu" and float(value).is_integer()
-    return is_whole and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
+def located(
+    raster: Raster,
+    spooler: Spooler,
+    driver: str,
+    read_pixels: bool = False,
+    directory: int | None = None,
+) -> Raster:
+    """With what GDAL says of the file, or of a TIFF's directory at that offset.
 
-
-def _with_data(raster: Raster) -> Any:
-    """A pixel lacks data if the mask says so, or if any of its bands does."""
-    nodata, pixels, mask = raster.metadata.nodata, raster.pixels, raster.mask
-    if nodata is None or not can_hold(pixels.dtype, nodata):
-        return mask
-    marker = pixels.dtype.type(nodata)
-
-    def compare(values: Array) -> Array:
-        colours = values[:, : raster.colours]
-        missing = np.isnan(colours) if math.isnan(nodata) else colours == marker
-        return np.asarray(~missing.any(axis=1, keepdims=True))
-
-    by_value = per_pixel(pixels, 1, bool, compare)
-    if mask is None:
-        return by_value
-    return Lazy(mask.shape, bool, lambda w: by_value[w] & mask[w], chunks=by_value.chunks)
-
-
-def with_mask(raster: Raster, spooler: Spooler) -> Raster:
-    """The mask is spooled, since an input's windows and those of a result both ask for it."""
-    mask = _with_data(raster)
-    return dataclasses.replace(raster, mask=mask and spooler.spooled(mask))
-
-
-def located(raster: Raster, spooler: Spooler, driver: str | None, read_pixels: bool) -> Raster:
-    """With what GDAL says of the file. `raster` may be a smaller level of it."""
-    path, size = spooler.path, raster.pixels.shape[2:]
-    dataset = spooler.files.enter_context(_dataset(path, driver=driver))
+    `raster` may be a smaller level of it.
+    """
+    path, size = os.path.abspath(spooler.path), raster.pixels.shape[2:]
+    name = f"GTIFF_DIR:off:{directory}:{path}" if directory else path
+    dataset = spooler.files.enter_context(_dataset(name, driver=driver))
     with _gdal() as rasterio, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
         (gcps, gcps_crs), transform = dataset.gcps, dataset.transform
-        tags = {k: v for k, v in dataset.tags().items() if not k.startswith(("TIFFTAG_", "EXIF_"))}
+        tags = {k: v for k, v in dataset.tags().items() if not k.startswith(_STORAGE_TAGS)}
         place = Georeference(
             dataset.crs or gcps_crs,
             None if transform.is_identity else transform,
@@ -198,6 +181,10 @@ def _describe(dataset: Any, metadata: Metadata, rasterio: Any) -> None:
         keys = "TIFFTAG_XRESOLUTION", "TIFFTAG_YRESOLUTION", "TIFFTAG_RESOLUTIONUNIT"
         tags |= dict(zip(keys, map(str, (*metadata.dpi, 2)), strict=True))
     dataset.update_tags(**{k: v for k, v in tags.items() if k not in ("bidx", "ns")})
+    if metadata.xmp:
+        # This domain holds one text, and rasterio joins a key and its value with =.
+        key, _, value = metadata.xmp.decode(errors="replace").partition("=")
+        dataset.update_tags(ns="xml:XMP", **{key: value})
 
 
 def _check_written(path: str) -> None:
@@ -270,7 +257,8 @@ def _auxiliary(metadata: Metadata, place: Georeference, channels: int) -> str:
 def sidecars(path: str, metadata: Metadata, channels: int, embedded: bool) -> dict[str, str | None]:
     """The text of each file beside an image. None marks one that would describe an older image."""
     world_file, place = _world_files(path)[0], metadata.georeference
-    texts: dict[str, str | None] = {f"{path}.{end}": None for end in ("aux.xml", "ovr", "msk")}
+    names = world_file, *(f"{path}.{end}" for end in ("aux.xml", "ovr", "msk"))
+    texts: dict[str, str | None] = dict.fromkeys(names)
     if place and not embedded:
         texts[f"{path}.aux.xml"] = _auxiliary(metadata, place, channels)
     wanted = place and (place.has_world_file or not embedded or os.path.exists(world_file))

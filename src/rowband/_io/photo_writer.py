@@ -13,8 +13,9 @@ import numpy as np
 
 from rowband._io.arrays import Lazy
 from rowband._io.image import check_held
+from rowband._io.libvips import import_vips
 from rowband._io.metadata import Metadata
-from rowband._io.photos import BLOBS, INCH_MILLIMETRES, import_vips
+from rowband._io.photos import BLOBS, INCH_MILLIMETRES
 from rowband._io.spools import Rows, encoded
 from rowband.machine.errors import GeometryError, import_extra
 

@@ -8,12 +8,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from rowband._io import maps
 from rowband._io.arrays import Array, Lazy, Window, blocks, chosen
 from rowband._io.colours import from_cmyk, unmultiplied, upright
-from rowband._io.image import Choice, Raster, check_held, full_scale, pick
+from rowband._io.image import Choice, Raster, check_held, full_scale, pick, warn
+from rowband._io.libvips import import_vips
 from rowband._io.metadata import Metadata, valid_dpi
 from rowband._io.spools import Spooler
-from rowband.machine.errors import UnsupportedError, import_extra
+from rowband.machine.errors import import_extra
 
 _LOADERS = {"png": "PNG", "jpeg": "JPEG", "webp": "WebP", "gif": "GIF", "heif": "HEIF"}
 BLOBS = {"icc": "icc-profile-data", "exif": "exif-data", "xmp": "xmp-data"}
@@ -26,13 +28,6 @@ _PNG_SIGNATURE_BYTES = 8
 
 # About what each codec that cannot stream holds, in copies of the picture.
 _HELD_COPIES = {"JPEG": 2, "PNG": 1, "WebP": 4, "GIF": 3, "HEIF": 4}
-
-
-def import_vips(purpose: str) -> Any:
-    try:
-        return import_extra("pyvips", "pyvips[binary]", purpose)
-    except OSError as error:  # the binding is there, but not the library
-        raise ImportError(f"{purpose} needs libvips: pip install pyvips-binary") from error
 
 
 def _field(image: Any, name: str) -> Any:
@@ -76,16 +71,23 @@ def _frames(pixels: Any, metadata: Metadata, choice: Choice, path: str) -> Raste
     return choice.pick_pages(pixels.shape[0], page, path)
 
 
-def _open_with_pillow(file: IO[bytes], path: str, choice: Choice) -> Raster | None:
+def _located(raster: Raster, spooler: Spooler, kind: str) -> Raster:
+    if not maps.has_sidecar(spooler.path):
+        return raster
+    if maps.has_driver(kind.upper()):
+        return maps.located(raster, spooler, kind.upper())
+    warn(f"the georeferencing beside {spooler.path} is left out, since this GDAL reads no {kind}")
+    return raster
+
+
+def _open_with_pillow(file: IO[bytes], path: str, choice: Choice, kind: str) -> Raster | None:
     """BMP, and animated PNG, of which libvips sees one frame. They are decoded whole."""
-    name = f"reading {path}"
-    plugin = import_extra("PIL.Image", "pillow", name)
+    plugin = import_extra(f"PIL.{kind}ImagePlugin", "pillow", f"reading {path}")
+    file.seek(0)
     try:
-        image = plugin.open(file, formats=("BMP", "PNG"))
-    except plugin.UnidentifiedImageError:
+        image = getattr(plugin, f"{kind}ImageFile")(file)
+    except SyntaxError:  # Pillow's way to say that a file is of another format
         return None
-    except plugin.DecompressionBombError as error:
-        raise UnsupportedError(f"{path} is too large to hold whole; save it as TIFF") from error
     count, mode = getattr(image, "n_frames", 1), "RGBA" if image.has_transparency_data else "RGB"
     check_held(f"{path}, a {image.format},", image.width * image.height * 4 * (count + 2))
     pixels = np.empty((count, len(mode), image.height, image.width), np.uint8)
@@ -159,7 +161,8 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
     choice.pick_series([file], path)
     pick([file], choice.level, "level", path)
     if loader is None or "acTL" in chunks:
-        return _open_with_pillow(file, path, choice)
+        raster = _open_with_pillow(file, path, choice, "Png" if loader else "Bmp")
+        return raster and _located(raster, spooler, "PNG" if loader else "BMP")
     kind, options = _LOADERS[loader], {"access": "sequential", "fail_on": "error"}
     # The further pictures of a JPEG are previews, gain maps and the like.
     more: dict[str, Any] = {} if kind in ("WebP", "GIF") else {"unlimited": True}
@@ -176,12 +179,10 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
         frame_bytes = math.prod(ordered.shape[1:]) * ordered.dtype.itemsize
         check_held(f"{path}, being {form},", _HELD_COPIES[kind] * frame_bytes)
     pixels = spooler.spooled(ordered)
-    if kind == "GIF":
+    if kind == "GIF" or (kind == "PNG" and _field(image, "palette")):
         pixels = _without_idle_channels(pixels)
-    is_cmyk, blobs = (
-        image.interpretation == "cmyk",
-        {k: _field(image, f) for k, f in BLOBS.items()},
-    )
+    is_cmyk = image.interpretation == "cmyk"
+    blobs = {key: _field(image, name) for key, name in BLOBS.items()}
     sized = kind == "JPEG" or "pHYs" in chunks
     metadata = Metadata(
         full_scale(pixels.dtype),
@@ -191,6 +192,6 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
         colour_chunks={key: data for key, data in chunks.items() if key in _COLOUR_CHUNKS},
         **blobs,
     )
-    raster = _frames(pixels, metadata, choice, path)
+    raster = _located(_frames(pixels, metadata, choice, path), spooler, kind)
     raster = from_cmyk(raster, path) if is_cmyk else raster
     return upright(raster, _field(image, "orientation"))

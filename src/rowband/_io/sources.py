@@ -8,9 +8,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from rowband._io import maps
 from rowband._io.arrays import Array, Lazy, Window, chosen, chunks_of, per_pixel
 from rowband._io.image import Choice, Image, Raster, decoding, pick
+from rowband._io.missing import mask_of
 from rowband._io.photos import open_photo
 from rowband._io.raw import open_npy
 from rowband._io.spools import Spooler
@@ -50,8 +50,6 @@ def _open_file(choice: Choice, spooler: Spooler) -> Any:
         return raster
     if not (raster := open_photo(file, path, choice, spooler)):
         raise _refusal(file, path)
-    if maps.has_sidecar(path):
-        return maps.located(raster, spooler, None, read_pixels=False)
     return raster
 
 
@@ -108,12 +106,14 @@ def open_image(
             raise FormatError(f"{path} has dtype {array.dtype}; it must hold real numbers")
         if isinstance(opened, Raster):
             opened = opened if bands is None else _with_bands(opened, bands, path)
-            opened = maps.with_mask(opened, spooler)
+            # The windows of an input and those of a result both ask for these, so they are kept.
+            mask = mask_of(opened)
+            mask = mask and spooler.spooled(mask)
             pixels = _naming_damage(opened.pixels, path)
             alpha = chosen(pixels, [opened.colours]) if opened.metadata.has_alpha else None
             if alpha is not None and max(chunks_of(pixels)[2:]) > 1:
                 alpha = spooler.spooled(alpha)
-            opened = dataclasses.replace(opened, pixels=pixels, alpha=alpha)
+            opened = Raster(pixels, opened.metadata, mask, alpha)
         elif bands is not None or choice != (None, None, 0):
             raise GeometryError(f"{path} is a plain array, with no bands, pages, series or levels")
         batched = page == "all" or (isinstance(opened, Raster) and opened.pixels.shape[0] > 1)

@@ -13,8 +13,10 @@ from numpy.typing import DTypeLike
 
 from rowband._io import maps
 from rowband._io.arrays import Array, Box, Lazy, Window, arranged, blocks, nearest, within
+from rowband._io.exif import has_directories
 from rowband._io.image import Encoding, Image, Raster, full_scale, warn
 from rowband._io.metadata import Georeference, Metadata, Stack
+from rowband._io.missing import can_hold, has_data
 from rowband._io.photo_writer import check_photo, create_photo
 from rowband._io.raw import create_npy
 from rowband._io.staging import Staged
@@ -69,7 +71,7 @@ def _carried(
         )
     elif like.mask is not None:
         mask = nearest(arranged(like.mask, "NCHW"[-like.ndim :], "NCHW"), shape[2:], box)
-    if metadata.nodata is not None and not maps.can_hold(dtype, metadata.nodata):
+    if metadata.nodata is not None and not can_hold(dtype, metadata.nodata):
         own |= {"nodata": None, "masked": True}
     return Raster(None, dataclasses.replace(metadata, **own), mask)
 
@@ -112,12 +114,14 @@ def _needs_gdal(shape: tuple[int, ...], metadata: Metadata, encoding: Encoding) 
 
 def _warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> None:
     # Of PNG's colour chunks, only these two say more than that the picture is about sRGB.
-    chunks, stack = metadata.colour_chunks, metadata.stack
+    chunks, stack, place = metadata.colour_chunks, metadata.stack, metadata.georeference
     gamma = int.from_bytes(chunks.get("gAMA", b"")) or 45455
     colour = chunks.get("cICP", b"\1\15")[:2] != b"\1\15" or abs(gamma - 45455) > 1000
     lost = {
         "the gamma or cICP colour space": colour and kind != "PNG" and not metadata.icc,
         "the mask of missing data": metadata.masked and not by_gdal,
+        "the camera's EXIF": by_gdal and metadata.exif and has_directories(metadata.exif),
+        "the georeferencing": kind == "OME-Zarr" and place and place.is_placed,
         "the microscope's pixel size": stack and stack.spacing and kind not in ("TIFF", "OME-Zarr"),
     }
     for what in filter(lost.get, lost):
@@ -143,16 +147,27 @@ class Target(Image):
         """As a network stores them: rounded and saturated, and 0 for NaN."""
         if np.can_cast(values.dtype, self.dtype) or self.dtype.kind not in "iu":
             return values.astype(self.dtype, copy=False)
-        limits, whole = (
-            np.iinfo(self.dtype),
-            np.rint(values) if values.dtype.kind == "f" else values,
-        )
+        limits = np.iinfo(self.dtype)
+        whole = np.rint(values) if values.dtype.kind == "f" else values
         fits = (whole >= limits.min) & (whole <= limits.max)
         if not fits.all():
             warn(f"{self.path} holds {limits.min} to {limits.max}, and other values were clipped")
         fitted = np.where(fits, whole, 0).astype(self.dtype)
         fitted[whole < limits.min], fitted[whole > limits.max] = limits.min, limits.max
         return fitted
+
+    def _marked(self, result: Raster, block: Window, values: Array) -> Array:
+        """With the no-data value where the source has no data."""
+        nodata, count = result.metadata.nodata, result.colours - block[1].start
+        if result.mask is None or nodata is None or count <= 0:
+            return self._fitted(values)
+        valid = result.mask[block[0], :, *block[2:]]
+        samples = self._fitted(np.where(valid, values, values.dtype.type(0)))
+        samples[:, count:] = self._fitted(values[:, count:])
+        if not math.isnan(nodata) and (valid > has_data(samples[:, :count], nodata)).any():
+            warn(f"some values are {nodata:g}, which {self.path} takes for no-data")
+        np.copyto(samples[:, :count], self.dtype.type(nodata), where=~valid)
+        return samples
 
     def _store(self, window: Window, values: Array) -> None:
         if self._finished:
@@ -164,16 +179,7 @@ class Target(Image):
                 return
             window, values = (_FIRST, _FIRST, *window)[-4:], values[(None,) * (4 - values.ndim)]
             for block in blocks(content.pixels, window):
-                levels, nodata = (
-                    self._fitted(values[within(block, window)]),
-                    content.metadata.nodata,
-                )
-                if content.mask is not None and nodata is not None:
-                    valid = content.mask[block[0], :, *block[2:]]
-                    is_alpha = np.arange(content.pixels.shape[1])[block[1]] >= content.colours
-                    valid = valid | is_alpha[:, None, None]
-                    levels = np.where(valid, levels, self.dtype.type(nodata))
-                content.pixels[block] = levels
+                content.pixels[block] = self._marked(content, block, values[within(block, window)])
 
     def finish(self) -> None:
         """Completes the file, still under its hidden name, so that several can appear together."""
@@ -220,10 +226,12 @@ def _picture(
 ) -> tuple[Raster, dict[str, str | None]]:
     """Opens the format's writer. `form` has the NCHW shape and the type. Gives the sidecars too."""
     path, shape, dtype, metadata = staged.path, form.shape, form.dtype, result.metadata
+    # Lossy coding does not keep the no-data value exactly, so a mask must mark those pixels.
+    smears = kind in ("JPEG", "WebP", "AVIF") or (kind, encoding.compression) == ("TIFF", "jpeg")
     metadata = dataclasses.replace(
         metadata,
         icc=metadata.icc_for(shape[1] - metadata.has_alpha),
-        masked=metadata.masked and result.mask is not None,
+        masked=(metadata.masked or smears) and result.mask is not None,
         stack=_stack_for(path, kind, shape, metadata.stack),
         georeference=metadata.georeference or (None if metadata.nodata is None else Georeference()),
     )

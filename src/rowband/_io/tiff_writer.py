@@ -95,10 +95,8 @@ def create_tiff(
             channels - metadata.has_alpha != 3 or (is_imagej and dtype != np.uint8)
         ):
             stack = Stack(stack.axes[:-1], stack.planes, stack.spacing)
-        (axes, stored), order = (
-            stack.layout(shape, "TZCYXS" if is_imagej else None),
-            stack.plane_axes,
-        )
+        axes, stored = stack.layout(shape, "TZCYXS" if is_imagej else None)
+        order = stack.plane_axes
         options = _imagej_options(axes, stack) if is_imagej else _ome_options(axes, metadata, stack)
         if is_imagej and (dtype.char not in "BHhf" or encoding.tile):
             raise GeometryError("ImageJ opens no tiles, and only some types; write .ome.tif")

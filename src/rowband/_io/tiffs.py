@@ -60,6 +60,10 @@ def _strictly(path: str) -> Iterator[None]:
         raise FormatError(f"{path} is damaged: {lost[0]}")
 
 
+def _is_mask(page: Any) -> bool:
+    return bool(page.keyframe.subfiletype & _MASK)
+
+
 def _pyramids(tiff: Any, path: str) -> list[list[Any]]:
     """Each picture's pages, largest first. Thumbnails count as levels, and masks not at all."""
     if any(getattr(tiff, f"is_{kind}") for kind in _SLIDES):
@@ -67,7 +71,7 @@ def _pyramids(tiff: Any, path: str) -> list[list[Any]]:
     pyramids: list[list[Any]] = [[]]
     for page in (page.aspage() for page in tiff.pages):
         family = [each.aspage() for each in (page, *(page.pages or ()))]
-        family = [each for each in family if not each.subfiletype & _MASK]
+        family = [each for each in family if not _is_mask(each)]
         if all(any(not each.is_reduced for each in pages) for pages in (family, pyramids[-1])):
             pyramids.append([])
         pyramids[-1] += family
@@ -96,21 +100,18 @@ def _in_small_chunks(pixels: Any, spooler: Spooler) -> Any:
 def _open_page(levels: list[Any], level: int, file: IO[bytes], spooler: Spooler) -> Raster:
     path, tiff = spooler.path, levels[0].parent
     page = pick(levels, level, "level", path)
-    is_map = maps.is_tagged(tiff) or maps.has_sidecar(path)
     check_page(page, path)
     pixels = samples_of(page, file)
     raster = Raster(pixels, describe(page, pixels.dtype))
-    if is_map:
-        # GDAL knows what a codec such as LERC does with missing data, but sees only one page.
-        is_own = page.offset == tiff.pages[0].offset and page.photometric != CMYK
-        raster = maps.located(raster, spooler, "GTiff", read_pixels=is_own)
+    # A page that says nothing of its place lies where the first does.
+    placed = levels[0] if maps.is_tagged(levels[0]) else tiff.pages[0]
+    if maps.is_tagged(placed) or any(map(_is_mask, tiff.pages[1:2])) or maps.has_sidecar(path):
+        # GDAL knows what a codec such as LERC does with missing data.
+        is_own = page.offset == placed.offset and page.photometric != CMYK
+        directory = placed.offset if placed.offset != tiff.pages[0].offset else None
+        raster = maps.located(raster, spooler, "GTiff", is_own, directory)
     raster = raster.changed(_in_small_chunks(raster.pixels, spooler), exif=read_exif(page, path))
-    raster = interpreted(page, raster, path)
-    # GDAL, and so every GIS, lays a map's rows on the ground as they are stored.
-    place = raster.metadata.georeference
-    return (
-        raster if place and place.is_placed else upright(raster, page.tags.valueof("Orientation"))
-    )
+    return upright(interpreted(page, raster, path), page.tags.valueof("Orientation"))
 
 
 def _planes(series: Any, file: IO[bytes], path: str) -> Lazy:

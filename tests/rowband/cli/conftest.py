@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from commands import save_mixer
+from commands import save_enlarger, save_mixer
 
 
 @pytest.fixture(autouse=True)
@@ -10,3 +10,8 @@ def folder(tmp_path, monkeypatch):
     for channels in range(1, 5):
         save_mixer(f"same{channels}.onnx", np.eye(channels))
     return tmp_path
+
+
+@pytest.fixture
+def enlarger(folder):
+    save_enlarger("double.onnx")

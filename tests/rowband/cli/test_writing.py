@@ -14,16 +14,16 @@ import zarr
 from commands import (
     STREAMED,
     command,
+    contents,
     fails,
     levels,
+    pixels_of,
     save_convolution,
     save_mixer,
-    save_model,
     seen_by_model,
     succeeds,
 )
 from numpy.testing import assert_allclose, assert_array_equal
-from onnx.helper import make_node
 from PIL import Image, ImageCms
 from scaffold import noise, run_python
 
@@ -31,17 +31,6 @@ import rowband as rb
 
 RGBA = levels(41, 54, 4)
 RGB = RGBA[..., :3]
-
-
-def pixels_of(path):
-    with Image.open(path) as image:
-        return np.asarray(image)
-
-
-@pytest.fixture
-def enlarger():
-    node = make_node("Resize", ["x", "", "scales"], ["y"], mode="nearest")
-    save_model("double.onnx", [node], {"x": [1, 3, "h", "w"]}, scales=[1, 1, 2, 2])
 
 
 @pytest.mark.parametrize("options", ["", STREAMED])
@@ -117,12 +106,12 @@ def test_the_profile_and_the_printed_size_are_kept(enlarger, output):
         assert_allclose(np.array(image.info["dpi"], float), (200, 300), atol=0.1)
 
 
-def test_geotiff_coordinates_stay_while_they_hold(enlarger):
+def test_a_geotiff_s_bare_pixel_scale_follows_the_size(enlarger):
     tifffile.imwrite("in.tif", RGB, extratags=[(33550, "d", 3, (30.0, 30.0, 0.0), True)])
-    succeeds("run same3.onnx in.tif -o out.tif")
-    with tifffile.TiffFile("out.tif") as tiff:
-        assert tiff.pages[0].tags[33550].value == (30, 30, 0)
-    succeeds("run double.onnx in.tif -o out.tif", warning="GeoTIFF")
+    for model, side in ("same3", 30), ("double", 15):
+        succeeds(f"run {model}.onnx in.tif -o out.tif")
+        with tifffile.TiffFile("out.tif") as tiff:
+            assert tiff.pages[0].tags[33550].value == (side, side, 0)
 
 
 def test_many_channels_fit_tiff_but_not_png():
@@ -153,10 +142,6 @@ def test_places_that_are_not_written():
     fails("run same3.onnx in.zarr -o notes.zarr", "not replaced")
     fails("run same3.onnx in.zarr -o in.zarr/out.npy", "inside", status=2)
     assert Path("notes.zarr/notes.txt").read_text() == "mine"
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.tif", "out.png", "out.zarr"])

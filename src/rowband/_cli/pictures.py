@@ -1,0 +1,201 @@
+"""A model's result as a picture: its depth, its alpha and its marker of missing data."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rowband._cli import alpha
+from rowband._cli.failures import UsageError
+from rowband._cli.levels import DEPTHS, Integers, Levels, Rendering
+from rowband._cli.outline import is_scaled
+from rowband._cli.outputs import Output
+from rowband._io.arrays import Array, Window
+from rowband._io.missing import can_hold
+from rowband.io import create_image, format_of
+from rowband.machine.errors import GeometryError
+
+LOSSY = ("JPEG", "AVIF")  # whatever the quality
+_DEPTHS_OF = {"JPEG": ("8",), "WebP": ("8",), "PNG": ("8", "16"), "AVIF": ("8", "16")}
+_NO_UNITS: dict[str, Any] = {"scales": (), "offsets": (), "units": ()}
+
+
+def check_format(path: str, rendering: Rendering) -> None:
+    try:
+        kind = format_of(path)
+    except GeometryError as error:
+        raise UsageError(str(error)) from None
+    if rendering.depth and rendering.depth not in _DEPTHS_OF.get(kind, DEPTHS):
+        raise UsageError(f"{kind} has no --depth {rendering.depth}; write .tif")
+
+
+class PictureOutput(Output):
+    _is_array = False
+    _samples: Levels | Integers
+    _nodata: float | None = None  # that levels are kept apart from
+    _moved = 0
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.shape[3]}x{self.shape[2]}, {self.target.dtype})"
+
+    def _describe(self) -> None:
+        source, feed, rendering = self.source, self.feed, self.rendering
+        self.kind = format_of(self.path, source.metadata if source else None)
+        channels = 1 if self._takes_labels else self.shape[1]
+        self._gives_alpha = feed.takes_alpha and channels == feed.shape[1] and channels > 1
+        colours = channels - self._gives_alpha
+        # A model may also give a picture in integers, which options then say how to render.
+        is_rendered = rendering.rescales or (
+            colours == 3 and (self.conversion.bgr or rendering.keep_gray)
+        )
+        is_integer = rendering.labels or (self.dtype.kind != "f" and not is_rendered)
+        grays = rendering.keep_gray and colours == 3 and source is not None and source.looks_gray()
+        grays = grays and not is_integer
+        self._has_alpha = self._keeps_alpha()
+        self._channels = (1 if grays else colours) + self._has_alpha
+        self._settings: dict[str, Any] = {**rendering.encoding, "has_alpha": self._has_alpha}
+        if is_integer:
+            self._describe_integers()
+        else:
+            self._describe_levels(grays)
+        self._keeps_size = source is not None and self.shape[2:] == source.pixels.shape[2:]
+        self._keeps_form = source is not None and (
+            self._keeps_size and (self._depth, self._channels) == (source.dtype, source.channels)
+        )
+        is_map = source is not None and source.metadata.georeference is not None
+        # If the model handles the alpha, it is left to it, except in enlarging. A map's may be data.
+        is_left = self._gives_alpha and (self._keeps_size or is_map)
+        self.shows_outlines = self._has_alpha and not is_left
+        if self._box and is_map:
+            self.notes.append(
+                f"the model loses a border, so {self.path} is placed on the middle of {feed.path}"
+            )
+
+    def _integer_depth(self) -> np.dtype[Any]:
+        own = self._label_type if self._takes_labels else self.dtype
+        stack = self.source and self.source.metadata.stack
+        if self.rendering.depth:
+            return DEPTHS[self.rendering.depth]
+        if own.itemsize == 1 and own.kind != "i":
+            return DEPTHS["8"]
+        if self.kind in _DEPTHS_OF or (stack and stack.format == "ImageJ"):
+            return DEPTHS[_DEPTHS_OF.get(self.kind, ("16",))[-1]]
+        return np.dtype(np.int32) if own.itemsize == 8 else own  # few programs open 64 bits
+
+    def _describe_integers(self) -> None:
+        settings, depth = self._settings, self._integer_depth()
+        is_lossy = self.kind in LOSSY or settings["compression"] == "jpeg"
+        if is_lossy and self.rendering.labels:
+            raise GeometryError(f"{self.path} is lossy, which would mix the labels; write .png")
+        settings |= {**_NO_UNITS, "names": ()}
+        if self._channels - self._has_alpha == 1:
+            settings |= {"quality": 100, "icc": None, "colour_chunks": {}}
+            settings["overviews"] = settings["overviews"] and "nearest"
+            self.notes += [f"{self.path} is lossy, so it does not keep exact integers"] * is_lossy
+        if self.source and self._mask is not None:
+            nodata = self.source.metadata.nodata
+            # The input's marker may well be a class.
+            if nodata is None or 0 <= nodata < max(self.shape[1], 255) or not can_hold(depth, nodata):
+                is_spare = self._takes_labels or depth.itemsize > 1
+                nodata = np.nan if depth.kind == "f" else np.iinfo(depth).max if is_spare else None
+            settings |= {"nodata": nodata} | ({"masked": True} if nodata is None else {})
+        self._depth, self._samples = depth, Integers(self.path, depth, self._takes_labels)
+
+    def _describe_levels(self, grays: bool) -> None:
+        """The input's depth and white, as far as the format has them."""
+        source, name, white = self.source, self.rendering.depth, self.conversion.white
+        own = None if source is None else source.dtype
+        if name is None:
+            name = next((key for key in DEPTHS if own is not None and DEPTHS[key] == own), "float")
+            if name not in _DEPTHS_OF.get(self.kind, DEPTHS):
+                name = "8" if source is None else _DEPTHS_OF[self.kind][-1]
+                note = f"{self.path} has {name} bits, but {self.feed.path} has {own}"
+                self.notes += [note] * (source is not None)
+        depth = self._depth = DEPTHS[name]
+        given = white or (source and source.metadata.white) or 1
+        if depth.kind == "f":
+            white = 1 if own is not None and own.kind == "u" and own.itemsize < 4 else given
+        elif source and depth == own and (white or given > 255 or source.metadata.georeference):
+            white = given  # such as 12 bits, which keep their values; a fax's one bit is stretched
+        else:
+            white = np.iinfo(depth).max
+        if white != given or self.rendering.range != self.conversion.range:
+            self._settings |= _NO_UNITS
+        if self.rendering.denormalise:
+            self.conversion.statistics(1 if self._joined else self.shape[1])
+        if source and source.metadata.nodata is not None and can_hold(depth, source.metadata.nodata):
+            self._nodata = source.metadata.nodata
+        self._samples = Levels(self.path, depth, white, grays, self.conversion, self.rendering)
+
+    def _keeps_alpha(self) -> bool:
+        source = self.source
+        if source is None or not source.has_alpha or self.rendering.drop_alpha:
+            return False
+        if self.feed.takes_alpha and not self._gives_alpha:
+            return False
+        before = source.pixels.shape
+        covers = is_scaled(before[2:], self.shape[2:]) or (
+            not self._box and min(self.shape[2:]) > 1
+        )
+        if self.kind != "JPEG" and (self._gives_alpha or (covers and self.shape[0] == before[0])):
+            return True
+        if self._gives_alpha or source.is_transparent():
+            reason = "JPEG has none" if self.kind == "JPEG" else "the result has another outline"
+            raise GeometryError(
+                f"{self.feed.path} has transparency, and {reason}; --drop-alpha leaves it out"
+            )
+        return False
+
+    def open(self, files: contextlib.ExitStack) -> Any:
+        shape = self.shape[0], self._channels, *self.shape[2:]
+        like = self.source.image if self.source else None
+        target = create_image(self.path, shape, self._depth, like, box=self._box, **self._settings)
+        self.target = files.enter_context(target)
+        return self._as_result(self._converting(target))
+
+    def _stored(self, window: Window, channels: int) -> Array:
+        """The input's own samples, if the result has its form."""
+        assert self.source is not None
+        own = slice(window[1].start, window[1].start + channels)
+        return np.asarray(self.source.pixels[window[0], own, *window[2:]])
+
+    def _avoid_nodata(self, window: Window, colours: Array, valid: Any) -> None:
+        """As gdalwarp does, a value that would turn into no-data is moved by one step."""
+        marker = self._depth.type(self._nodata)
+        same = (colours == marker) & valid
+        if self._keeps_form and self._depth == np.uint8 and same.any():
+            same &= self._stored(window, colours.shape[1]) != marker
+        self._moved += np.count_nonzero(same)
+        if self._depth.kind == "f":
+            colours[same] = np.nextafter(marker, 0 * marker) if marker else np.finfo(marker).tiny
+        else:
+            colours[same] = marker - 1 if marker else 1
+
+    def _converted(self, window: Window, values: Array, valid: Any) -> Array:
+        source, depth, samples = self.source, self._depth, self._samples(values, valid)
+        if self._nodata is not None:
+            self._avoid_nodata(window, samples[:, : self._channels - self._has_alpha], valid)
+        if self._gives_alpha:
+            return samples[:, : self._channels]
+        if source is None or not self._has_alpha:
+            return samples
+        cover = alpha.resampled(source.alpha, window, self.shape[2:])
+        is_picture = isinstance(self._samples, Levels)
+        if self._keeps_form and is_picture and alpha.near_edge(source.alpha, window):
+            # The colours that were spread for the model give way to those that the input hid.
+            samples = np.where(cover > 0, samples, self._stored(window, samples.shape[1]))
+        if window[1].stop < self.shape[1]:
+            return samples
+        opaque = 1 if depth.kind == "f" else np.iinfo(depth).max
+        cover *= np.float32(opaque / (source.metadata.white or self.conversion.white or 1))
+        cover = cover if depth.kind == "f" else np.rint(cover).clip(0, opaque)
+        return np.concatenate([samples, cover.astype(depth)], axis=1)
+
+    def losses(self) -> Iterator[str]:
+        yield from super().losses()
+        if self._moved:
+            yield (
+                f"{self._moved:,} values were {self._nodata:g}, the no-data value of {self.path}, "
+                "and were moved by one step"
+            )

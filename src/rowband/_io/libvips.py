@@ -1,0 +1,44 @@
+"""libvips, set up to hold few rows.
+
+Each of its loaders and savers keeps up to ten buffers of whole rows. A buffer is as high as a tile,
+or 16 rows for each thread if that is more, so by default a wide picture takes hundreds of MiB.
+Both settings are the whole process's.
+"""
+
+import ctypes
+import ctypes.util
+import functools
+import sys
+from typing import Any
+
+from rowband.machine.errors import import_extra
+
+_THREADS = 2
+_ARGUMENTS = b"rowband", b"--vips-tile-height=16"
+
+
+@functools.cache
+def _set_up(vips: Any) -> None:
+    vips.concurrency_set(min(vips.concurrency_get(), _THREADS))
+    # libvips takes the tile's height only as an option of a command line, and pyvips passes none.
+    name = sys.modules["_libvips"].__file__ if vips.API_mode else ctypes.util.find_library("vips")
+    library, pointer = ctypes.CDLL(name), ctypes.c_void_p
+    library.g_option_context_new.restype = library.g_option_group_new.restype = pointer
+    context = pointer(library.g_option_context_new(None))
+    group = pointer(library.g_option_group_new(b"vips", b"", b"", None, None))
+    library.vips_add_option_entries(group)
+    library.g_option_context_set_main_group(context, group)
+    count, words = ctypes.c_int(len(_ARGUMENTS)), (ctypes.c_char_p * 3)(*_ARGUMENTS)
+    library.g_option_context_parse(
+        context, ctypes.byref(count), ctypes.byref(ctypes.pointer(words)), None
+    )
+    library.g_option_context_free(context)
+
+
+def import_vips(purpose: str) -> Any:
+    try:
+        vips = import_extra("pyvips", "'pyvips[binary]'", purpose)
+    except OSError as error:  # the binding is there, but not the library
+        raise ImportError(f"{purpose} needs libvips: pip install pyvips-binary") from error
+    _set_up(vips)
+    return vips
