@@ -170,7 +170,13 @@ def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 def run(folder: Path, case: Case) -> tuple[int, float]:
     """The process's peak in bytes, and its seconds."""
     line = f"run -q {case.model}.onnx {case.source} -o {case.result} --threads {THREADS}"
-    arguments = [sys.executable, "-c", COMMAND, *line.split(), f"--memory-limit={case.limit_mib}MiB"]
+    arguments = [
+        sys.executable,
+        "-c",
+        COMMAND,
+        *line.split(),
+        f"--memory-limit={case.limit_mib}MiB",
+    ]
     start = time.perf_counter()
     done = subprocess.run(arguments, cwd=folder, stdout=subprocess.PIPE, check=True)
     return int(done.stdout) << 10, time.perf_counter() - start

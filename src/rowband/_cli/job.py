@@ -2,32 +2,24 @@
 
 import argparse
 import contextlib
-import functools
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from rowband._cli.arguments import split_name
 from rowband._cli.failures import UsageError
-from rowband._cli.inputs import Conversion, Feed, make_feed
+from rowband._cli.inputs import Conversion, make_feed
 from rowband._cli.levels import Rendering
 from rowband._cli.models import call_keywords
-from rowband._cli.outputs import ArrayOutput, Output, Result
+from rowband._cli.outputs import ArrayOutput, Output
 from rowband._cli.pictures import PictureOutput
-from rowband._cli.ports import channels_of, dtype_of
+from rowband._cli.planned import Planned
+from rowband._cli.ports import channels_of
 from rowband._cli.progress import Console, Progress
-from rowband._io.arrays import Array, Lazy
 from rowband.io import Image, format_of, open_image
-from rowband.machine.errors import RowbandError
 
 # Fills a target from a source in other processes: (model, source, target, progress).
 Spread: TypeAlias = Callable[[Any, Any, Any, Progress], None]
-
-# Up to this size, inputs and results are simply held, which spares the windows' overlaps.
-_HELD_BYTES = 16 << 20
 
 
 def settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
@@ -142,66 +134,6 @@ def _open_inputs(
     return images
 
 
-def _float_bytes(*shapes: Sequence[int]) -> int:
-    return 4 * sum(map(math.prod, shapes))
-
-
-def _for_planning(feed: Feed, dtype: np.dtype[Any]) -> Any:
-    """A shape, or the values of a small array, since they may decide other shapes."""
-    is_small = feed.model_axes is None and _float_bytes(feed.values.shape) <= _HELD_BYTES
-    if not is_small:
-        return feed.values.shape
-    # plan() takes integers for a shape, unless the input is one of integers.
-    return np.asarray(feed.values[...], dtype if dtype.kind == "f" else None)
-
-
-class _Job:
-    """A model and its inputs, planned. Large images are streamed, and all else is held."""
-
-    def __init__(self, model: Any, feeds: Mapping[str, Feed], options: argparse.Namespace) -> None:
-        self.model, self.feeds = model, dict(feeds)
-        self.keywords = call_keywords(options)
-        self.dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
-        # Streaming needs the more memory, so a limit that an error suggests serves both ways.
-        self._described = described = {
-            port.name: _for_planning(feeds[port.name], dtype_of(port))
-            for port in model.get_inputs()
-        }
-        self.shapes = model.plan(described, **self.keywords, streamed=True).output_shapes
-        shapes = *(feed.values.shape for feed in feeds.values()), *self.shapes.values()
-        self.streamed = _float_bytes(*shapes) > min(_HELD_BYTES, options.memory_limit or math.inf)
-
-    def probe(self, output: str, rows: int, columns: int) -> tuple[int, ...] | None:
-        described = dict(self._described)
-        for name, feed in self.feeds.items():
-            if feed.model_axes:
-                more = [{"H": rows, "W": columns}.get(axis, 0) for axis in feed.model_axes]
-                described[name] = tuple(map(sum, zip(feed.values.shape, more, strict=True)))
-        unlimited = {**self.keywords, "memory_limit": None}
-        try:
-            return tuple(self.model.plan(described, **unlimited, streamed=True).output_shapes[output])
-        except RowbandError:
-            return None
-
-    def _results(self, progress: Progress) -> dict[str, Array]:
-        inputs = {name: np.asarray(feed.values[...]) for name, feed in self.feeds.items()}
-        results = self.model(inputs, **self.keywords, progress=progress)
-        return dict(zip(self.dtypes, results if len(self.dtypes) > 1 else [results], strict=True))
-
-    def fill(self, arrays: Mapping[str, Any], progress: Progress) -> None:
-        if not self.streamed:
-            results = self._results(progress)
-            for name, array in arrays.items():
-                array[...] = results[name]
-            return
-        unwanted = {
-            name: Lazy(shape, self.dtypes[name], write=lambda *_: None)
-            for name, shape in self.shapes.items()
-        }
-        inputs = {name: feed.values for name, feed in self.feeds.items()}
-        self.model(inputs, **self.keywords, out={**unwanted, **arrays}, progress=progress)
-
-
 def run_one(
     model: Any,
     sources: Mapping[str, str],
@@ -229,12 +161,11 @@ def run_one(
             )
             for name, image in images.items()
         }
-        job, outputs = _Job(model, feeds, options), dict[str, Output]()
+        job, outputs = Planned(model, feeds, call_keywords(options)), dict[str, Output]()
         for name, path in targets.items():
-            result = Result(job.shapes[name], job.dtypes[name], functools.partial(job.probe, name))
             is_array = format_of(path, images[first].metadata) in ("npy", "zarr")
             kind = ArrayOutput if is_array else PictureOutput
-            outputs[name] = kind(path, result, feeds[first], conversion, rendering)
+            outputs[name] = kind(path, job.result(name), feeds[first], conversion, rendering)
         if any(output.shows_outlines for output in outputs.values()):
             job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
         arrays = {name: output.open(files) for name, output in outputs.items()}

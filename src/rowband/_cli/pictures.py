@@ -96,7 +96,11 @@ class PictureOutput(Output):
         if self.source and self._mask is not None:
             nodata = self.source.metadata.nodata
             # The input's marker may well be a class.
-            if nodata is None or 0 <= nodata < max(self.shape[1], 255) or not can_hold(depth, nodata):
+            if (
+                nodata is None
+                or 0 <= nodata < max(self.shape[1], 255)
+                or not can_hold(depth, nodata)
+            ):
                 is_spare = self._takes_labels or depth.itemsize > 1
                 nodata = np.nan if depth.kind == "f" else np.iinfo(depth).max if is_spare else None
             settings |= {"nodata": nodata} | ({"masked": True} if nodata is None else {})
@@ -124,7 +128,11 @@ class PictureOutput(Output):
             self._settings |= _NO_UNITS
         if self.rendering.denormalise:
             self.conversion.statistics(1 if self._joined else self.shape[1])
-        if source and source.metadata.nodata is not None and can_hold(depth, source.metadata.nodata):
+        if (
+            source
+            and source.metadata.nodata is not None
+            and can_hold(depth, source.metadata.nodata)
+        ):
             self._nodata = source.metadata.nodata
         self._samples = Levels(self.path, depth, white, grays, self.conversion, self.rendering)
 

@@ -145,6 +145,17 @@ def arranged(array: Any, have: str, want: str) -> Any:
     return Lazy(shape, array.dtype, read, write, chunks)
 
 
+def item(array: Any, index: int, keeps_axis: bool) -> Lazy:
+    """One place of the first axis."""
+    first = (slice(index, index + 1),) if keeps_axis else (index,)
+    shape, chunks = ((1, *each[1:])[not keeps_axis :] for each in (array.shape, chunks_of(array)))
+
+    def write(window: Window, values: Array) -> None:
+        array[first + window[keeps_axis:]] = values
+
+    return Lazy(shape, array.dtype, lambda w: array[first + w[keeps_axis:]], write, chunks)
+
+
 def flipped(array: Any, axis: int) -> Lazy:
     def read(window: Window) -> Array:
         size, span = array.shape[axis], window[axis]

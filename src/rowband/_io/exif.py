@@ -8,6 +8,7 @@ from rowband.machine.errors import import_extra
 # the make, the model, the time, the artist and the copyright.
 _TEXT_TAGS = (270, 271, 272, 306, 315, 33432)
 _DIRECTORIES = {34665: "ExifTag", 34853: "GPSTag"}
+_FIRST_OFFSET = 8  # the lowest that tifffile takes for a pointer
 _STALE_TAGS = (40962, 40963, 40965)  # the picture's size, and a pointer into the old file
 
 
@@ -46,7 +47,9 @@ def exif_tags(data: bytes) -> list[tuple[Any, ...]]:
         code: str(exif[code]).encode("latin-1", "replace") for code in _TEXT_TAGS if code in exif
     }
     pointers = [
-        (name, "I", 1, 0, True) for code, name in _DIRECTORIES.items() if exif.get_ifd(code)
+        (name, "I", 1, _FIRST_OFFSET, True)
+        for code, name in _DIRECTORIES.items()
+        if exif.get_ifd(code)
     ]
     return [(code, "s", 0, text, True) for code, text in texts.items()] + pointers
 

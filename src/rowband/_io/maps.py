@@ -25,7 +25,10 @@ _TAGS = (33550, 33922, 34264, 34735, 42112, 42113, 50844)
 # GDAL's cache is 5% of the machine's memory by default, and windows come in whole blocks anyway.
 _SETTINGS = {"GDAL_CACHEMAX": 8 << 20, "GDAL_TIFF_INTERNAL_MASK": True}
 _SMALLEST_OVERVIEW = 256
-_STORAGE_TAGS = "EXIF_", *(f"TIFFTAG_{start}" for start in ("XRES", "YRES", "RES", "SOFT", "MIN", "MAX"))
+_STORAGE_TAGS = (
+    "EXIF_",
+    *(f"TIFFTAG_{start}" for start in ("XRES", "YRES", "RES", "SOFT", "MIN", "MAX")),
+)
 
 # The settings are the whole process's, and a dataset serves one thread at a time.
 _LOCK = threading.RLock()

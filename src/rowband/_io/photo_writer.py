@@ -7,12 +7,13 @@ import struct
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from typing import IO, Any
 
 import numpy as np
 
 from rowband._io.arrays import Lazy
-from rowband._io.image import check_held
+from rowband._io.image import check_held, warn
 from rowband._io.libvips import import_vips
 from rowband._io.metadata import Metadata
 from rowband._io.photos import BLOBS, INCH_MILLIMETRES
@@ -44,6 +45,8 @@ def check_photo(
             f"the image is {width}x{height}, but the sides of a {kind} end at "
             f"{_LONGEST_SIDES[kind]}; write .png or .tif"
         )
+    if (kind, dtype) == ("AVIF", np.uint16):
+        warn(f"{path} keeps the highest 12 of 16 bits, as AVIF has no more")
     if kind in ("WebP", "AVIF"):
         check_held(f"{path}, being {kind},", _HELD_COPIES[kind] * math.prod(shape) * dtype.itemsize)
 
@@ -94,18 +97,19 @@ def _described(image: Any, metadata: Metadata) -> tuple[Any, int]:
 
 
 def _omitted(kind: str, metadata: Metadata) -> bytes:
-    """What libvips does not write: PNG's colour chunks, and JPEG's JFIF segment with the dpi."""
+    """What libvips does not write: PNG's colour chunks and its XMP as UTF-8, and JPEG's dpi."""
     if kind == "JPEG":
         density = [min(max(round(side), 1), 65535) for side in metadata.dpi or (1, 1)]
         return struct.pack(">HH5sHBHH2x", 0xFFE0, 16, b"JFIF", 0x101, bool(metadata.dpi), *density)
-    bodies = (key.encode() + data for key, data in metadata.colour_chunks.items())
+    bodies = [key.encode() + data for key, data in metadata.colour_chunks.items()]
+    bodies += [b"iTXtXML:com.adobe.xmp" + bytes(5) + metadata.xmp] if metadata.xmp else []
     return b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)
 
 
 def _save(rows: Rows, path: str, kind: str, metadata: Metadata, quality: int) -> None:
     vips, lossless = import_vips("writing"), quality == 100
     plain, _source = _spooled_image(rows)
-    image, keep = _described(plain, metadata)
+    image, keep = _described(plain, replace(metadata, xmp=None) if kind == "PNG" else metadata)
     saver, options = {
         # A quarter of the default's time, and with this filter a smaller file too.
         "PNG": ("png", {"compression": 3, "filter": "up"}),

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from rowband._io import maps
-from rowband._io.arrays import Array, Lazy, Window, blocks, chosen
+from rowband._io.arrays import Array, Lazy, Window, blocks, chosen, item
 from rowband._io.colours import from_cmyk, unmultiplied, upright
 from rowband._io.image import Choice, Raster, check_held, full_scale, pick, warn
 from rowband._io.libvips import import_vips
@@ -52,7 +52,7 @@ def _heif_chunks(file: IO[bytes]) -> dict[str, bytes]:
 
 
 def _without_idle_channels(pixels: Any) -> Any:
-    """A palette decodes to RGB or RGBA even if it is gray, or if no pixel is transparent."""
+    """A palette or an animation decodes to RGB or RGBA even if it is gray, or is all opaque."""
     gray = opaque = True
     for block in blocks(pixels):
         values = pixels[block]
@@ -62,13 +62,7 @@ def _without_idle_channels(pixels: Any) -> Any:
 
 
 def _frames(pixels: Any, metadata: Metadata, choice: Choice, path: str) -> Raster:
-    def page(index: int) -> Raster:
-        def read(window: Window) -> Array:
-            return np.asarray(pixels[index : index + 1, *window[1:]])
-
-        return Raster(Lazy((1, *pixels.shape[1:]), pixels.dtype, read), metadata)
-
-    return choice.pick_pages(pixels.shape[0], page, path)
+    return choice.pick_pages(len(pixels), lambda i: Raster(item(pixels, i, True), metadata), path)
 
 
 def _located(raster: Raster, spooler: Spooler, kind: str) -> Raster:
@@ -81,7 +75,7 @@ def _located(raster: Raster, spooler: Spooler, kind: str) -> Raster:
 
 
 def _open_with_pillow(file: IO[bytes], path: str, choice: Choice, kind: str) -> Raster | None:
-    """BMP, and animated PNG, of which libvips sees one frame. They are decoded whole."""
+    """BMP, and the animations that libvips does not read: PNG and AVIF. They are decoded whole."""
     plugin = import_extra(f"PIL.{kind}ImagePlugin", "pillow", f"reading {path}")
     file.seek(0)
     try:
@@ -161,8 +155,10 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
     choice.pick_series([file], path)
     pick([file], choice.level, "level", path)
     if loader is None or "acTL" in chunks:
-        raster = _open_with_pillow(file, path, choice, "Png" if loader else "Bmp")
-        return raster and _located(raster, spooler, "PNG" if loader else "BMP")
+        for plugin in ["Png"] if loader else ["Bmp", "Avif"]:
+            if raster := _open_with_pillow(file, path, choice, plugin):
+                return _located(raster, spooler, plugin.upper())
+        return None
     kind, options = _LOADERS[loader], {"access": "sequential", "fail_on": "error"}
     # The further pictures of a JPEG are previews, gain maps and the like.
     more: dict[str, Any] = {} if kind in ("WebP", "GIF") else {"unlimited": True}
@@ -178,12 +174,13 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
         form = {"PNG": "an interlaced PNG", "JPEG": "a progressive JPEG"}.get(kind, kind)
         frame_bytes = math.prod(ordered.shape[1:]) * ordered.dtype.itemsize
         check_held(f"{path}, being {form},", _HELD_COPIES[kind] * frame_bytes)
+    image(0, 0)  # what the decoder cannot read at all is refused now, before any work
     pixels = spooler.spooled(ordered)
-    if kind == "GIF" or (kind == "PNG" and _field(image, "palette")):
+    if kind == "GIF" or (kind, count > 1) == ("WebP", True) or _field(image, "palette"):
         pixels = _without_idle_channels(pixels)
     is_cmyk = image.interpretation == "cmyk"
     blobs = {key: _field(image, name) for key, name in BLOBS.items()}
-    sized = kind == "JPEG" or "pHYs" in chunks
+    sized = "pHYs" in chunks or (kind == "JPEG" and bool(_field(image, "resolution-unit")))
     metadata = Metadata(
         full_scale(pixels.dtype),
         has_alpha=pixels.shape[1] in (2, 4) and not is_cmyk,

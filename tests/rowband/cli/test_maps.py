@@ -22,7 +22,9 @@ from rasterio.enums import ColorInterp
 from rasterio.rpc import RPC
 from rasterio.transform import RPCTransformer
 
-pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@`"
+)
 
 BANDS = levels(3, 40, 50, dtype=np.uint16) // 8 + 1
 BYTES = (BANDS % 250 + 1).astype(np.uint8)
@@ -86,7 +88,11 @@ def test_rpcs_and_control_points_follow_the_size(enlarger):
     for name in "out.tif", "out.png":
         succeeds(f"run double.onnx in.tif -o {name}")
         with rasterio.open(name) as file, RPCTransformer(rpcs) as old:
-            assert [(p.row, p.col, p.x) for p in file.gcps[0]] == [(0, 0, 0), (8, 100, 50), (80, 12, 6)]
+            assert [(p.row, p.col, p.x) for p in file.gcps[0]] == [
+                (0, 0, 0),
+                (8, 100, 50),
+                (80, 12, 6),
+            ]
             with RPCTransformer(file.rpcs) as new:
                 before, after = (each.rowcol(11.03, 48.02, op=float) for each in (old, new))
         assert_allclose(after, 2 * np.array(before))
@@ -115,7 +121,13 @@ def test_a_world_file_is_rescaled_and_never_goes_stale(enlarger, name, world, op
 @pytest.mark.parametrize("options", ["", STREAMED])
 @pytest.mark.parametrize(
     ("dtype", "nodata"),
-    [("uint8", 0), ("uint16", 65535), ("int16", -9999), ("float32", -3.4028235e38), ("float32", np.nan)],
+    [
+        ("uint8", 0),
+        ("uint16", 65535),
+        ("int16", -9999),
+        ("float32", -3.4028235e38),
+        ("float32", np.nan),
+    ],
 )
 def test_no_data_stays_no_data_and_does_not_spread(dtype, nodata, options):
     bands = np.where(HOLE, nodata, np.full((3, 40, 50), 90)).astype(dtype)
@@ -125,7 +137,7 @@ def test_no_data_stays_no_data_and_does_not_spread(dtype, nodata, options):
     with rasterio.open("out.tif") as file:
         result = file.read(masked=True)
         assert_array_equal(file.nodata, bands[0][HOLE][0])
-    assert (result.mask == HOLE).all() and 20 <= result.min() and result.max() < 90.01
+    assert (result.mask == HOLE).all() and result.min() >= 20 and result.max() < 90.01
 
 
 def test_data_never_becomes_no_data():
@@ -154,7 +166,9 @@ def test_a_mask_is_kept_and_is_no_page(enlarger, inside, options):
 
 
 def test_no_data_in_a_palette():
-    save_map("in.tif", np.where(HOLE, 0, BYTES[:1]), nodata=0, compress="lzw", photometric="palette")
+    save_map(
+        "in.tif", np.where(HOLE, 0, BYTES[:1]), nodata=0, compress="lzw", photometric="palette"
+    )
     with rasterio.open("in.tif", "r+") as file:
         file.write_colormap(1, {i: (i, 255 - i, 7) for i in range(256)})
     succeeds("run same3.onnx in.tif -o out.tif")
@@ -170,7 +184,11 @@ def test_bands_are_chosen_with_their_names_and_scales():
     for name in "out.tif", "out.png":
         succeeds(f"run same3.onnx in.tif -o {name} --bands 3,2,1")
         with rasterio.open(name) as file:
-            assert (file.descriptions, file.scales, file.offsets) == (names[2::-1], (3, 2, 1), (7, 6, 5))
+            assert (file.descriptions, file.scales, file.offsets) == (
+                names[2::-1],
+                (3, 2, 1),
+                (7, 6, 5),
+            )
             assert_array_equal(file.read(), BANDS[::-1])
     save_mixer("mean.onnx", np.full((1, 4), 0.25))
     for line in "mean.onnx in.tif", "same4.onnx in.tif --depth 8", "same4.onnx in.tif --labels":
@@ -195,7 +213,12 @@ def test_labels_keep_class_0_apart_from_no_data(options):
 
 
 def test_an_alpha_band_stays_one_and_masks_labels(enlarger):
-    save_map("in.tif", np.concatenate([BYTES, np.uint8(255) * ~HOLE[None]]), photometric="rgb", alpha="yes")
+    save_map(
+        "in.tif",
+        np.concatenate([BYTES, np.uint8(255) * ~HOLE[None]]),
+        photometric="rgb",
+        alpha="yes",
+    )
     succeeds("run same3.onnx in.tif -o out.tif")
     succeeds("run same3.onnx in.tif -o labels.tif --labels")
     for name in "out.tif", "labels.tif":

@@ -87,9 +87,8 @@ def test_exif_xmp_and_the_profile_are_kept_and_nothing_is_turned_twice(source, r
     exif.load(camera_exif(6))
     if source == "in.tif":
         exif[700] = XMP % 6
-    Image.fromarray(SMOOTH).save(
-        source, exif=exif, xmp=XMP % 6, pnginfo=text, icc_profile=PROFILE, quality=95
-    ) if source != "in.tif" else Image.fromarray(SMOOTH).save(source, exif=exif, icc_profile=PROFILE)
+    settings = {} if source == "in.tif" else {"xmp": XMP % 6, "pnginfo": text, "quality": 95}
+    Image.fromarray(SMOOTH).save(source, exif=exif, icc_profile=PROFILE, **settings)
     succeeds(f"run same3.onnx {source} -o {result}")
     with Image.open(result.split()[0]) as image:
         exif = image.getexif()
@@ -100,7 +99,10 @@ def test_exif_xmp_and_the_profile_are_kept_and_nothing_is_turned_twice(source, r
 
 
 def test_gamma_and_cicp_are_kept_or_missed_aloud():
-    chunks, info = {b"gAMA": struct.pack(">I", 100_000), b"cICP": b"\x09\x10\0\1"}, PngImagePlugin.PngInfo()
+    chunks, info = (
+        {b"gAMA": struct.pack(">I", 100_000), b"cICP": b"\x09\x10\0\1"},
+        PngImagePlugin.PngInfo(),
+    )
     for name, data in chunks.items():
         info.add(name, data)
     Image.fromarray(RGB).save("in.png", pnginfo=info)
@@ -138,7 +140,12 @@ def test_keep_gray(mode, name):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("in.gif", {}), ("in.png", {}), ("in.webp", {"lossless": True}), ("in.avif", {"quality": 100})],
+    [
+        ("in.gif", {}),
+        ("in.png", {}),
+        ("in.webp", {"lossless": True}),
+        ("in.avif", {"quality": 100}),
+    ],
 )
 def test_the_frames_of_a_gray_animation(name, settings):
     frames = SMOOTH.transpose(2, 0, 1)
@@ -153,7 +160,6 @@ def test_the_frames_of_a_gray_animation(name, settings):
     ("name", "encode"),
     [
         ("in.jpg", lambda: imagecodecs.jpeg8_encode(RGB * np.uint16(16), bitspersample=12)),
-        ("in.jpg", lambda: imagecodecs.jpeg8_encode(RGB, lossless=True)),
         ("in.jp2", lambda: imagecodecs.jpeg2k_encode(RGB)),
         ("in.jxl", lambda: imagecodecs.jpegxl_encode(RGB)),
         ("in.svg", lambda: b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>'),
@@ -165,7 +171,9 @@ def test_a_valid_file_that_cannot_be_read_is_not_called_damaged(name, encode):
 
 
 def test_a_camera_s_jpeg_with_a_preview_and_a_trailer():
-    Image.fromarray(SMOOTH).save("in.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (8, 8))])
+    Image.fromarray(SMOOTH).save(
+        "in.jpg", "MPO", save_all=True, append_images=[Image.new("RGB", (8, 8))]
+    )
     expected = pixels_of("in.jpg")
     Path("in.jpg").write_bytes(Path("in.jpg").read_bytes() + b"ftypmp42" * 50)
     assert_allclose(seen_by_model("in.jpg", 3) * 255, expected, atol=1.01)

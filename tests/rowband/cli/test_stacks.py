@@ -32,7 +32,9 @@ def save_ome_tiff(axes="TCZYX", **options):
 
 
 def save_ome_zarr(version):
-    units = {"t": ("time", "second"), "c": ("channel",)} | dict.fromkeys("zyx", ("space", "micrometer"))
+    units = {"t": ("time", "second"), "c": ("channel",)} | dict.fromkeys(
+        "zyx", ("space", "micrometer")
+    )
     axes = [dict(zip(("name", "type", "unit"), (k, *v), strict=False)) for k, v in units.items()]
     steps = [[{"type": "scale", "scale": [3, 1, 2, 0.25 * n, 0.5 * n]}] for n in (1, 2)]
     group = zarr.create_group("in.zarr", zarr_format=version.zarr_format)
@@ -108,7 +110,9 @@ def test_a_series_must_be_chosen():
     assert ome_types.from_tiff("out.ome.tif").images[0].pixels.physical_size_x == 9
 
 
-@pytest.mark.parametrize("stored", [{}, {"byteorder": ">"}, {"truncate": True}, {"compression": "zlib"}])
+@pytest.mark.parametrize(
+    "stored", [{}, {"byteorder": ">"}, {"truncate": True}, {"compression": "zlib"}]
+)
 def test_an_imagej_hyperstack(enlarger, stored):
     values, said = TCZYX.swapaxes(1, 2), {"spacing": 2.0, "unit": "um", "finterval": 3.0}
     said_too = {"axes": "TZCYX", "mode": "composite", **said}
