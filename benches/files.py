@@ -1,6 +1,6 @@
-"""Real files through `rowband run`: the whole process's memory, and the time of writing. Linux only.
+"""Real files through `rowband run`: the whole process's memory, and the time of writing.
 
-Each run has a fresh process. The inputs are made by the libraries that users make them with.
+Linux only. Each run has a fresh process. The inputs are made by their users' libraries.
 """
 
 import argparse

@@ -173,12 +173,13 @@ def test_wide_compressed_pictures_are_never_held():
     code = """
         from rowband.io import create_image, open_image
         def copy(old, new, rows):
-            with open_image(old) as source, create_image(new, (3, rows, 13500), "uint8", source) as target:
+            shape = 3, rows, 13500
+            with open_image(old) as source, create_image(new, shape, "uint8", source) as target:
                 for top in range(0, rows, 70):
                     target[:, top : top + 70] = source[:, top : top + 70]
         copy("0.tif", "first.png", 70)
         for old, new in ("0.tif", "1.jpg"), ("1.jpg", "2.png"), ("2.png", "3.tif"):
             print(peak_growth(lambda: copy(old, new, 1400)))
     """
-    assert max(map(int, run_python(code).split())) < pixels.nbytes * 0.8
+    assert max(map(int, run_python(code).split())) < pixels.nbytes * 0.7
     assert tifffile.imread("3.tif").shape == pixels.shape

@@ -17,7 +17,7 @@ from rowband.io import format_of
 from rowband.machine.errors import GeometryError
 from rowband.planner.report.text import format_seconds
 
-# Beside those that can be written, the suffixes that a folder is searched for, and what they become.
+# The suffixes in a folder that can only be read, and what they become.
 _READ_ONLY = dict.fromkeys((".bmp", ".gif", ".heic", ".heif", ".hif", ".apng"), ".png")
 _READ_ONLY |= dict.fromkeys((".jpe", ".jfif"), ".jpg")
 _READ_ONLY |= dict.fromkeys((".svs", ".ndpi", ".scn", ".btf", ".tf8", ".qptiff", ".gtiff"), ".tif")

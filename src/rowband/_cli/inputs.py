@@ -170,7 +170,7 @@ def luma(values: Array) -> Array:
 
 
 def _fit_channels(picture: Picture, pixels: Any, wanted: int, gray: str | None) -> tuple[Any, int]:
-    """The image with the channels that the model wants, and the number of images to make of each."""
+    """The image with the channels that the model wants, and how many images to make of each."""
     colours, path = picture.colours, picture.image.path
     if wanted in (pixels.shape[1], colours):
         return chosen(pixels, range(wanted)), 1

@@ -170,7 +170,8 @@ def run_one(
             job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
         arrays = {name: output.open(files) for name, output in outputs.items()}
         # These come before the work, which may be long and which they may show to be in vain.
-        for note in (note for each in (*feeds.values(), *outputs.values()) for note in each.notes):
+        notes = [note for feed in feeds.values() for note in feed.notes]
+        for note in notes + [note for output in outputs.values() for note in output.notes]:
             console.say("warning", note)
         if spread:
             spread(model, feeds[first].values, next(iter(arrays.values())), console.progress())

@@ -44,7 +44,7 @@ class Integers:
 
     def __call__(self, values: Array, valid: Any) -> Array:
         if self.takes_labels:
-            self._not_numbers += np.count_nonzero(np.isnan(values).any(1, keepdims=True) & valid)
+            self._not_numbers += int((np.isnan(values).any(1, keepdims=True) & valid).sum())
             values = values.argmax(1, keepdims=True)
         values = np.where(valid, values, 0)
         samples = values.astype(self.dtype)
@@ -84,7 +84,7 @@ class Levels:
         if counted.size:
             lowest, highest = counted.min(), counted.max()
             if np.isnan(lowest):
-                self._not_numbers += np.count_nonzero(np.isnan(counted))
+                self._not_numbers += int(np.isnan(counted).sum())
                 lowest, highest = (way.reduce(counted, axis=None) for way in (np.fmin, np.fmax))
             self._lowest = np.fmin(self._lowest, lowest)
             self._highest = np.fmax(self._highest, highest)

@@ -103,12 +103,12 @@ class Output(abc.ABC):
         unchunked = Lazy(self.shape, self.dtype)
 
         def write_block(block: Window, values: Array) -> None:
-            valid = True if self._mask is None else self._mask[block[0], ALL, *block[2:]]
+            valid = None if self._mask is None else self._mask[block[0], ALL, *block[2:]]
             samples, (images, _, rows, columns) = None, extents(block)
             for part in blocks(unchunked, block):
                 own = within(part, block)
                 pixels = own[0], ALL, *own[2:]
-                made = self._converted(part, values[own], valid is True or valid[pixels])
+                made = self._converted(part, values[own], True if valid is None else valid[pixels])
                 if samples is None:
                     samples = np.empty((images, made.shape[1], rows, columns), self._depth)
                 samples[pixels] = made

@@ -64,7 +64,7 @@ class PictureOutput(Output):
             self._keeps_size and (self._depth, self._channels) == (source.dtype, source.channels)
         )
         is_map = source is not None and source.metadata.georeference is not None
-        # If the model handles the alpha, it is left to it, except in enlarging. A map's may be data.
+        # An alpha that the model takes is left to it, unless it resizes. A map's may be data.
         is_left = self._gives_alpha and (self._keeps_size or is_map)
         self.shows_outlines = self._has_alpha and not is_left
         if self._box and is_map:
@@ -174,7 +174,7 @@ class PictureOutput(Output):
         same = (colours == marker) & valid
         if self._keeps_form and self._depth == np.uint8 and same.any():
             same &= self._stored(window, colours.shape[1]) != marker
-        self._moved += np.count_nonzero(same)
+        self._moved += int(np.count_nonzero(same))
         if self._depth.kind == "f":
             colours[same] = np.nextafter(marker, 0 * marker) if marker else np.finfo(marker).tiny
         else:

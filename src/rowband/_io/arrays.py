@@ -46,7 +46,8 @@ class Lazy:
         write: Callable[[Window, Array], None] | None = None,
         chunks: Sequence[int] | None = None,
     ) -> None:
-        self.shape, self.dtype, self.ndim = tuple(map(int, shape)), np.dtype(dtype), len(shape)
+        self.dtype: np.dtype[Any] = np.dtype(dtype)
+        self.shape, self.ndim = tuple(map(int, shape)), len(shape)
         self._read, self._write, self.chunks = read, write, tuple(chunks or (1,) * self.ndim)
 
     @property
@@ -211,18 +212,18 @@ def chosen(image: Any, channels: Sequence[int]) -> Any:
 
 def nearest(image: Any, size: Sequence[int], box: Box | None = None) -> Any:
     """A box of an NCHW image at another size: each pixel is the one under its centre."""
-    box = box or (0, 0, *image.shape[2:])
-    if box == (0, 0, *size) == (0, 0, *image.shape[2:]):
+    part = box or (0, 0, *image.shape[2:])
+    if part == (0, 0, *size) == (0, 0, *image.shape[2:]):
         return image
 
     def places(span: slice, axis: int) -> Array:
-        centres = (np.arange(span.start, span.stop) + 0.5) * box[2 + axis] / size[axis] + box[axis]
+        centres = part[axis] + (np.r_[span] + 0.5) * part[2 + axis] / size[axis]
         return np.asarray(centres.astype(np.intp).clip(0, image.shape[2 + axis] - 1))
 
     def read(window: Window) -> Array:
         rows, columns = places(window[2], 0), places(window[3], 1)
         values: Array = image[*window[:2], rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
-        return values.take(rows - rows[0], 2).take(columns - columns[0], 3)
+        return np.asarray(values.take(rows - rows[0], 2).take(columns - columns[0], 3))
 
     return Lazy((*image.shape[:2], *size), image.dtype, read)
 

@@ -29,7 +29,7 @@ _XMP_ORIENTATION = re.compile(rb"""(tiff:Orientation(?:=["']|>))[2-8]""")
 
 
 def upright(raster: Raster, orientation: Any) -> Raster:
-    """A map stays as it is: GDAL, and so every GIS, lays its rows on the ground as they are stored."""
+    """A map stays as it is, since GDAL lays its rows on the ground as they are stored."""
     place, dpi, xmp = raster.metadata.georeference, raster.metadata.dpi, raster.metadata.xmp
     raster = raster.changed(raster.pixels, xmp=xmp and _XMP_ORIENTATION.sub(rb"\g<1>1", xmp))
     is_known = isinstance(orientation, int) and orientation in _ORIENTATIONS
@@ -54,7 +54,7 @@ def _converted(
 ) -> Raster:
     """`convert` takes the colours and the alpha, which may have no channel, and gives colours."""
     dtype = np.dtype(dtype or raster.pixels.dtype)
-    white = fields.get("white", raster.metadata.white)
+    white: Any = fields.get("white", raster.metadata.white)
 
     def pixel(values: Array) -> Array:
         alpha = values[:, raster.colours :]

@@ -26,6 +26,9 @@ _Item = TypeVar("_Item")
 # Pixels of up to this size are held in memory without a word.
 SMALL_BYTES = 16 << 20
 
+# Of a TIFF. After the predictor, the usual level takes twice as long to save some 4%.
+DEFLATE_LEVEL = 1
+
 # How decoders word a valid feature that they were built without.
 _LACKING = re.compile(r"unsupported|not (supported|implemented)|missing codec|omitted", re.I)
 
@@ -151,8 +154,8 @@ class Image(Lazy):
     """An array-like in a file, made by `open_image` or `create_image`. Use it in a `with` block.
 
     A picture is CHW, or NCHW if it has several planes, and has `metadata`. `mask`, if the file
-    marks missing data, has one channel that is true where there is data. `alpha` is the last channel
-    of a file with transparency, quick to read in any order. An array file has only its own shape.
+    marks missing data, has one channel that is true where there is data. `alpha` is the last
+    channel of a file with transparency, quick to read in any order. An array file has neither.
     """
 
     def __init__(

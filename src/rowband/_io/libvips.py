@@ -5,11 +5,14 @@ or 16 rows for each thread if that is more, so by default a wide picture takes h
 Both settings are the whole process's.
 """
 
+import contextlib
 import ctypes
 import ctypes.util
 import functools
+import os
 import sys
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import IO, Any
 
 from rowband.machine.errors import import_extra
 
@@ -42,3 +45,31 @@ def import_vips(purpose: str) -> Any:
         raise ImportError(f"{purpose} needs libvips: pip install pyvips-binary") from error
     _set_up(vips)
     return vips
+
+
+@contextlib.contextmanager
+def source_of(file: IO[bytes], wait: Callable[[int], bool] = lambda end: True) -> Iterator[Any]:
+    """A file for libvips to read. Given the file itself, it would map a whole JPEG into memory.
+
+    `wait` returns whether the bytes before a place are there.
+    """
+    place, size = 0, os.fstat(file.fileno()).st_size
+
+    def read(count: int) -> bytes | None:
+        nonlocal place
+        with contextlib.suppress(OSError):  # no exception can pass through libvips
+            if wait(place + count):
+                data = os.pread(file.fileno(), count, place)
+                place += len(data)
+                return data
+        return None
+
+    def seek(offset: int, whence: int) -> int:
+        nonlocal place
+        place = offset + (0, place, size)[whence]
+        return place
+
+    source = import_vips("reading").SourceCustom()
+    source.on_read(read)
+    source.on_seek(seek)
+    yield source

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from rowband._io.arrays import Array, Lazy, Window, blocks, nearest
-from rowband._io.image import Encoding, Raster
+from rowband._io.image import DEFLATE_LEVEL, Encoding, Raster
 from rowband._io.metadata import Georeference, Metadata
 from rowband._io.spools import Spooler
 from rowband.machine.errors import import_extra
@@ -23,7 +23,8 @@ from rowband.machine.errors import import_extra
 _TAGS = (33550, 33922, 34264, 34735, 42112, 42113, 50844)
 
 # GDAL's cache is 5% of the machine's memory by default, and windows come in whole blocks anyway.
-_SETTINGS = {"GDAL_CACHEMAX": 8 << 20, "GDAL_TIFF_INTERNAL_MASK": True}
+# Overviews are made from rows of blocks, once the network is done.
+_CACHE_BYTES, _OVERVIEW_CACHE_BYTES = 8 << 20, 24 << 20
 _SMALLEST_OVERVIEW = 256
 _STORAGE_TAGS = (
     "EXIF_",
@@ -38,9 +39,9 @@ os.register_at_fork(
 
 
 @contextlib.contextmanager
-def _gdal() -> Iterator[Any]:
+def _gdal(cache_bytes: int = _CACHE_BYTES) -> Iterator[Any]:
     rasterio = import_extra("rasterio", "rasterio", "a map")
-    with _LOCK, rasterio.Env(**_SETTINGS):
+    with _LOCK, rasterio.Env(GDAL_CACHEMAX=cache_bytes, GDAL_TIFF_INTERNAL_MASK=True):
         yield rasterio
 
 
@@ -161,7 +162,7 @@ def _creation_options(
         options |= {"photometric": "YCBCR"} if shape[1] == colours == 3 else {}
     elif compression != "none":
         options |= {"compress": compression, "predictor": 3 if dtype.kind == "f" else 2}
-        options |= {"zlevel": 3} if compression == "deflate" else {}
+        options |= {"zlevel": DEFLATE_LEVEL} if compression == "deflate" else {}
     if colours == 3 and (icc := metadata.icc_for(colours)):
         options["source_icc_profile"] = base64.b64encode(icc).decode()
     place = metadata.georeference or Georeference()
@@ -191,7 +192,7 @@ def _describe(dataset: Any, metadata: Metadata, rasterio: Any) -> None:
 
 
 def _check_written(path: str) -> None:
-    """GDAL writes the last blocks as it closes a file, and rasterio drops an error at that point."""
+    """GDAL writes the last blocks as it closes a file, and rasterio drops an error then."""
     tifffile, size = import_extra("tifffile", "tifffile", "writing TIFF"), os.path.getsize(path)
     with contextlib.suppress(tifffile.TiffFileError), tifffile.TiffFile(path) as tiff:
         spans = [s for p in tiff.pages for s in zip(p.dataoffsets, p.databytecounts, strict=True)]
@@ -219,7 +220,7 @@ def create_map(
         if encoding.overviews:
             count = max(math.ceil(math.log2(max(shape[2:]) / _SMALLEST_OVERVIEW)), 1)
             way = "average" if encoding.overviews is True else encoding.overviews
-            with _gdal() as rasterio:
+            with _gdal(_OVERVIEW_CACHE_BYTES) as rasterio:
                 factors = [2 << level for level in range(count)]
                 dataset.build_overviews(factors, rasterio.enums.Resampling[way])
     _check_written(path)

@@ -6,7 +6,6 @@ import os
 import struct
 import zlib
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import IO, Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from rowband._io.arrays import Lazy
 from rowband._io.image import check_held, warn
-from rowband._io.libvips import import_vips
+from rowband._io.libvips import import_vips, source_of
 from rowband._io.metadata import Metadata
 from rowband._io.photos import BLOBS, INCH_MILLIMETRES
 from rowband._io.spools import Rows, encoded
@@ -45,40 +44,10 @@ def check_photo(
             f"the image is {width}x{height}, but the sides of a {kind} end at "
             f"{_LONGEST_SIDES[kind]}; write .png or .tif"
         )
-    if (kind, dtype) == ("AVIF", np.uint16):
+    if kind == "AVIF" and dtype == np.uint16:
         warn(f"{path} keeps the highest 12 of 16 bits, as AVIF has no more")
     if kind in ("WebP", "AVIF"):
         check_held(f"{path}, being {kind},", _HELD_COPIES[kind] * math.prod(shape) * dtype.itemsize)
-
-
-def _spooled_image(rows: Rows) -> tuple[Any, Any]:
-    """libvips reads the spool as the TIFF that it is, and each read waits for its rows.
-
-    The source that comes with the image must outlive it.
-    """
-    vips, descriptor, place = import_vips("writing"), rows.file.fileno(), 0
-    _, channels, height, width = rows.pixels.shape
-    row_bytes = channels * width * rows.pixels.dtype.itemsize
-
-    def read(count: int) -> bytes | None:
-        nonlocal place
-        try:
-            rows.wait(min(-(-(place + count - rows.offset) // row_bytes), height))
-            data = os.pread(descriptor, count, place)
-        except (CancelledError, OSError):
-            return None
-        place += len(data)
-        return data
-
-    def seek(offset: int, whence: int) -> int:
-        nonlocal place
-        place = offset + (0, place, rows.offset + height * row_bytes)[whence]
-        return place
-
-    source = vips.SourceCustom()
-    source.on_read(read)
-    source.on_seek(seek)
-    return vips.Image.tiffload_source(source, access="sequential", fail_on="warning"), source
 
 
 def _described(image: Any, metadata: Metadata) -> tuple[Any, int]:
@@ -106,10 +75,11 @@ def _omitted(kind: str, metadata: Metadata) -> bytes:
     return b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)
 
 
-def _save(rows: Rows, path: str, kind: str, metadata: Metadata, quality: int) -> None:
+def _save(source: Any, path: str, kind: str, metadata: Metadata, quality: int) -> None:
     vips, lossless = import_vips("writing"), quality == 100
-    plain, _source = _spooled_image(rows)
+    plain = vips.Image.tiffload_source(source, access="sequential", fail_on="warning")
     image, keep = _described(plain, replace(metadata, xmp=None) if kind == "PNG" else metadata)
+    options: Any
     saver, options = {
         # A quarter of the default's time, and with this filter a smaller file too.
         "PNG": ("png", {"compression": 3, "filter": "up"}),
@@ -169,7 +139,12 @@ def create_photo(
         return int(offset)
 
     def save(rows: Rows) -> None:
-        _save(rows, path, kind, metadata, quality)
+        """libvips reads the spool as the TIFF that it is, and each read waits for its rows."""
+        row_bytes = channels * width * dtype.itemsize
+        with source_of(
+            rows.file, lambda end: rows.wait(min(-(-(end - rows.offset) // row_bytes), height))
+        ) as source:
+            _save(source, path, kind, metadata, quality)
 
     with encoded(os.path.dirname(path), shape, dtype, save, write_header) as pixels:
         yield pixels

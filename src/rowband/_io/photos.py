@@ -12,7 +12,7 @@ from rowband._io import maps
 from rowband._io.arrays import Array, Lazy, Window, blocks, chosen, item
 from rowband._io.colours import from_cmyk, unmultiplied, upright
 from rowband._io.image import Choice, Raster, check_held, full_scale, pick, warn
-from rowband._io.libvips import import_vips
+from rowband._io.libvips import import_vips, source_of
 from rowband._io.metadata import Metadata, valid_dpi
 from rowband._io.spools import Spooler
 from rowband.machine.errors import import_extra
@@ -148,8 +148,7 @@ def _loader(source: Any) -> str | None:
 def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> Raster | None:
     """None if the file is of another format."""
     vips = import_vips(f"reading {path}")
-    os.lseek(file.fileno(), 0, os.SEEK_SET)
-    source = vips.Source.new_from_descriptor(file.fileno())
+    source = spooler.files.enter_context(source_of(file))
     loader = _loader(source)
     chunks = {"png": _png_chunks, "heif": _heif_chunks}.get(loader or "", lambda _: {})(file)
     choice.pick_series([file], path)

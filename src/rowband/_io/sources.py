@@ -41,8 +41,7 @@ def _open_file(choice: Choice, spooler: Spooler) -> Any:
         return open_zarr(path, choice)
     if os.path.exists(path) and not os.path.isfile(path):
         raise FormatError(f"{path} is a pipe or a device; inputs are read out of order, so save it")
-    # Without a buffer, since the libraries share the descriptor's position.
-    file = spooler.files.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+    file = spooler.files.enter_context(open(path, "rb"))  # noqa: SIM115
     if not os.path.getsize(path):
         raise FormatError(f"{path} is empty")
     if (array := open_npy(file)) is not None:

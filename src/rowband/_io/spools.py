@@ -108,12 +108,13 @@ class Rows:
     def __init__(self, file: IO[bytes], offset: int, pixels: Any) -> None:
         self.file, self.offset, self.pixels, self.progress = file, offset, pixels, _Progress()
 
-    def wait(self, rows: int) -> None:
-        if not self.progress.wait(rows) or self.progress.stopped:
-            raise CancelledError
+    def wait(self, rows: int) -> bool:
+        """False if the encoding is abandoned."""
+        return self.progress.wait(rows) and not self.progress.stopped
 
     def read(self, window: Window) -> Array:
-        self.wait(_rows_to_end(window, self.pixels.shape[2]))
+        if not self.wait(_rows_to_end(window, self.pixels.shape[2])):
+            raise CancelledError
         return np.asarray(self.pixels[window])
 
 

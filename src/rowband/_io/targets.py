@@ -42,7 +42,7 @@ _FIRST = slice(0, 1)
 
 
 def format_of(path: str, like: Metadata | None = None) -> str:
-    """By the suffix. A .zarr is an OME-Zarr if it is named so, or made from a microscope's image."""
+    """By the suffix. A .zarr is an OME-Zarr if it is named so, or if it is made from a stack."""
     stem, suffix = os.path.splitext(path.rstrip("/").lower())
     if suffix not in FORMATS:
         raise GeometryError(f"the output {path!r} must end in one of {', '.join(FORMATS)}")
@@ -59,7 +59,7 @@ def _carried(
         own["has_alpha"] = shape[1] in (2, 4)
     if like is None or like.metadata is None:
         return Raster(None, Metadata(**own))
-    box = box or (0, 0, *like.shape[-2:])
+    box = box or (0, 0, like.shape[-2], like.shape[-1])
     metadata, mask = like.metadata.moved(box, shape[2:]), None
     if shape[1] != like.shape[-3]:
         metadata, own = metadata.of_bands(()), {"has_alpha": False, **own}

@@ -10,7 +10,7 @@ import numpy as np
 
 from rowband._io.arrays import ALL, Array, stacked
 from rowband._io.exif import append_directories, exif_tags
-from rowband._io.image import Encoding
+from rowband._io.image import DEFLATE_LEVEL, Encoding
 from rowband._io.metadata import Metadata, Stack
 from rowband._io.raw import in_file, reserve
 from rowband._io.spools import Rows, encoded
@@ -121,11 +121,12 @@ def create_tiff(
     if side := encoding.tile:
         if encoding.compression != "none":
             import_extra("imagecodecs", "imagecodecs", "writing a compressed TIFF")
-            is_lossy = encoding.compression == "jpeg"
+            name = "adobe_deflate" if encoding.compression == "deflate" else encoding.compression
+            level = {"adobe_deflate": DEFLATE_LEVEL, "jpeg": encoding.quality}.get(name or "")
             options |= {
-                "compression": {"deflate": "zlib"}.get(encoding.compression, encoding.compression),
-                "compressionargs": {"level": encoding.quality} if is_lossy else None,
-                "predictor": not is_lossy and (dtype.kind == "f" or dtype.itemsize < 8),
+                "compression": name,
+                "compressionargs": level and {"level": level},
+                "predictor": name != "jpeg" and (dtype.kind == "f" or dtype.itemsize < 8),
             }
 
         def save(rows: Rows) -> None:
