@@ -108,13 +108,17 @@ class Case(NamedTuple):
 
 
 PHOTO = partial(save_photo, size=PHOTO_SIZE)
-SLIDE = partial(save_tiff, size=(12000, 20000), compression="jpeg", tile=(240, 240))
+SLIDE = partial(save_tiff, size=(8000, 16000), compression="jpeg", tile=(240, 240))
 CASES = {
     "GeoTIFF, deflate tiles": Case(
         "tiles.tif", partial(save_map, tiled=True), "out.tif", "filter4"
     ),
     "GeoTIFF, deflate strips, no-data, overviews": Case(
-        "strips.tif", partial(save_map, nodata=0), "out.tif --overviews", "filter4"
+        "strips.tif",
+        partial(save_map, size=(4000, 8000), nodata=65535),
+        "out.tif --overviews",
+        "filter4",
+        32,
     ),
     "GeoTIFF, 60,000 wide": Case(
         "wide.tif", partial(save_map, size=(512, 60_000), tiled=True), "out.tif", "filter4", 32
@@ -126,6 +130,9 @@ CASES = {
     "baseline JPEG": Case("in.jpg", save_photo, "out.jpg", limit_mib=32),
     "OME-TIFF, 10 planes": Case("in.ome.tif", save_stack, "out.ome.tif"),
     "OME-Zarr": Case("in.ome.zarr", save_ome_zarr, "out.ome.zarr"),
+    "GeoTIFF to 64 labels": Case(
+        "small.tif", partial(save_map, size=(3000, 3000)), "out.tif --labels", "classes", 64
+    ),
     "zarr in chunks of 8 rows": Case("rows.zarr", save_rows, "out.zarr", limit_mib=16),
     "photo enlarged four times": Case("photo.jpg", PHOTO, "out.png", "enlarger", PHOTO_LIMIT_MIB),
 }
@@ -147,7 +154,8 @@ def save_model(path: Path, layers: list[Conv], enlarges: bool) -> None:
         last = add("LeakyRelu", last) if layer.relu else last
     if enlarges:
         last = add("DepthToSpace", last, blocksize=4, mode="CRD")
-    last = add("Add", last, add("Resize", "x", "", "scales") if enlarges else "x")
+    if enlarges or layers[0].inputs == layers[-1].outputs:
+        last = add("Add", last, add("Resize", "x", "", "scales") if enlarges else "x")
     shape = ["n", layers[0].inputs, "h", "w"]
     path.write_bytes(onnx_bytes(nodes, {"x": shape}, {last: [None] * 4}, weights))
 
@@ -156,6 +164,7 @@ def save_models(folder: Path) -> None:
     for channels in 3, 4:
         layers = [Conv(channels, 8), Conv(8, channels, relu=False)]
         save_model(folder / f"filter{channels}.onnx", layers, False)
+    save_model(folder / "classes.onnx", [Conv(4, 64, relu=False)], False)
     save_model(folder / "enlarger.onnx", [Conv(3, 8), Conv(8, 48, relu=False)], True)
     # The layers of Real-ESRGAN's smallest model.
     layers = [Conv(3, 64), *[Conv(64, 64)] * 16, Conv(64, 48, relu=False)]

@@ -150,14 +150,15 @@ def _scaled(image: Any, white: float, conversion: Conversion, port: Port, split:
     if dtype.kind in "iu" and abs(high - low) <= 2:
         raise GeometryError(f"the input {port.name!r} takes {dtype}; give --range, such as 0 255")
 
-    @np.errstate(all="ignore")  # a marker of missing data may be as large as floats get
     def convert(stored: Array) -> Array:
-        values: Array = (swap_red_and_blue(stored) if conversion.bgr else stored).astype(np.float32)
-        values /= np.float32(white / (high - low))
-        if low:
-            values += np.float32(low)
-        if mean.any() or (std != 1).any():
-            values = (values - mean) / std
+        stored = swap_red_and_blue(stored) if conversion.bgr else stored
+        with np.errstate(all="ignore"):  # a marker of missing data may be as large as floats get
+            values: Array = stored.astype(np.float32)
+            values /= np.float32(white / (high - low))
+            if low:
+                values += np.float32(low)
+            if mean.any() or (std != 1).any():
+                values = (values - mean) / std
         if dtype.kind in "iu":
             return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         return values

@@ -109,6 +109,8 @@ def _check_shared(model: Any, source: Image, target: str, labels: bool) -> None:
 
 
 def _open_first(path: str, port: Any, options: argparse.Namespace, scratch: str) -> Image:
+    if options.page is not None and path.endswith(".npy"):
+        raise UsageError(f"--page is for pictures, but {path} is an array")
     choice = {key: getattr(options, key) for key in ("page", "series", "level")}
     image = open_image(path, bands=options.bands, scratch=scratch, **choice)
     has_alpha = image.metadata and image.metadata.georeference and image.metadata.has_alpha

@@ -120,7 +120,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         type=_quality,
         default=95,
         metavar="N",
-        help="of JPEG, WebP and AVIF; for the last two 100 is lossless (default: 95)",
+        help="of JPEG, WebP and AVIF; WebP is lossless at 100 (default: 95)",
     )
     add(
         "--compression",

@@ -1,7 +1,10 @@
 """EXIF in a TIFF, where it is part of the file's own directories. Pillow converts the two forms."""
 
-from typing import Any
+import struct
+from collections.abc import Callable
+from typing import IO, Any
 
+from rowband._io.image import warn
 from rowband.machine.errors import import_extra
 
 # Of the first directory, those that describe the photograph and not its storage: the description,
@@ -16,17 +19,32 @@ def _exif() -> Any:
     return import_extra("PIL.Image", "pillow", "keeping EXIF").Exif()
 
 
-def read_exif(page: Any, path: str) -> bytes | None:
-    if not any(code in page.tags for code in (*_TEXT_TAGS[1:], *_DIRECTORIES)):
-        return None
+def _portable(path: str, load: Callable[[Any], None]) -> bytes | None:
+    """The tags that hold in another file. Cameras and editors often break EXIF's rules."""
     stored, kept = _exif(), _exif()
-    stored.bigtiff, stored.endian = page.parent.is_bigtiff, page.parent.byteorder
-    with open(path, "rb") as file:
-        stored.load_from_fp(file, page.offset)
+    try:
+        load(stored)
         kept.update({code: stored[code] for code in _TEXT_TAGS if code in stored})
         for code in _DIRECTORIES.keys() & set(stored):
             kept[code] = {k: v for k, v in stored.get_ifd(code).items() if k not in _STALE_TAGS}
-    return bytes(kept.tobytes())
+        return bytes(kept.tobytes())
+    except (SyntaxError, ValueError, TypeError, struct.error) as error:
+        warn(f"{path}: the EXIF is malformed, and is left out: {error}")
+        return None
+
+
+def read_exif(page: Any, file: IO[bytes]) -> bytes | None:
+    def load(exif: Any) -> None:
+        exif.bigtiff, exif.endian = page.parent.is_bigtiff, page.parent.byteorder
+        exif.load_from_fp(file, page.offset)
+
+    is_tagged = any(code in page.tags for code in (*_TEXT_TAGS[1:], *_DIRECTORIES))
+    return _portable(file.name, load) if is_tagged else None
+
+
+def for_tiff(data: bytes | None, path: str) -> bytes | None:
+    """What the functions below take."""
+    return data and _portable(path, lambda exif: exif.load(data))
 
 
 def _parsed(data: bytes) -> Any:
@@ -63,7 +81,7 @@ def append_directories(path: str, data: bytes) -> None:
         header = file.read(16 if tiff.is_bigtiff else 8)
         for code in filter(exif.get_ifd, _DIRECTORIES):
             directory = plugin.ImageFileDirectory_v2(header, group=code)
-            directory.update({k: v for k, v in exif.get_ifd(code).items() if k not in _STALE_TAGS})
+            directory.update(exif.get_ifd(code))
             file.seek(0, 2)
             file.write(b"\0" * (file.tell() % 2))
             offset = file.tell()

@@ -66,7 +66,7 @@ def decoding(path: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise OSError(error.errno, error.strerror, error.filename or path) from error
         reason = " ".join(str(error.__cause__ or error).split())
-        if isinstance(error, NotImplementedError) or _LACKING.search(reason):
+        if isinstance(error, NotImplementedError | UnicodeEncodeError) or _LACKING.search(reason):
             raise UnsupportedError(f"{path} uses what its decoder lacks: {reason}") from error
         raise FormatError(f"{path} is damaged or truncated: {reason}") from error
 

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from rowband._io.arrays import Array, Lazy, Window, blocks, nearest
-from rowband._io.image import DEFLATE_LEVEL, Encoding, Raster
+from rowband._io.image import DEFLATE_LEVEL, Encoding, Raster, warn
 from rowband._io.metadata import Georeference, Metadata
 from rowband._io.spools import Spooler
 from rowband.machine.errors import import_extra
@@ -137,6 +137,8 @@ def located(
             tags,
             _any_exists(_world_files(path)),
         )
+        if place.has_world_file and not place.is_placed:
+            warn(f"the world file of {spooler.path} is not six plain numbers, and is left out")
         masked = dataset.mask_flag_enums[0] == [rasterio.enums.MaskFlags.per_dataset]
         mask = nearest(_mask(dataset), size) if masked else None
         fields = {"georeference": place.moved((0, 0, *dataset.shape), size), "masked": masked}

@@ -121,18 +121,29 @@ def _open_heic(file: IO[bytes], path: str, choice: Choice) -> Raster:
     return choice.pick_pages(len(pictures), page, path)
 
 
-def _sequential(image: Any, count: int, path: str) -> Lazy:
-    """libvips stacks frames into one tall image, whose rows must be read in order."""
-    vips, height, dtype = import_vips(path), image.height // count, _TYPES[image.format]
-    region = vips.Region.new(image)
+def _sequential(decoders: list[Any], count: int, path: str) -> Lazy:
+    """libvips stacks frames into one tall image, whose rows must be read in order.
+
+    It tells of a flaw that it can pass over only by failing, so a JPEG has two decoders: when the
+    strict one fails, the lenient one goes on.
+    """
+    vips, dtype = import_vips(path), _TYPES[decoders[0].format]
+    bands, height, width = decoders[0].bands, decoders[0].height // count, decoders[0].width
 
     def read(window: Window) -> Array:
         top, rows = window[0].start * height + window[2].start, window[2].stop - window[2].start
-        data = region.fetch(0, top, image.width, rows)
-        return np.frombuffer(data, dtype).reshape(1, rows, image.width, -1).transpose(0, 3, 1, 2)
+        try:
+            data = vips.Region.new(decoders[0]).fetch(0, top, width, rows)
+        except vips.Error as error:
+            if len(decoders) == 1:
+                raise
+            del decoders[0]
+            values = read(window)
+            warn(f"{path} has irregular data, so part of it may be wrong: {error.detail.strip()}")
+            return values
+        return np.frombuffer(data, dtype).reshape(1, rows, width, -1).transpose(0, 3, 1, 2)
 
-    shape = count, image.bands, height, image.width
-    return Lazy(shape, dtype, read, chunks=(1, image.bands, 1, image.width))
+    return Lazy((count, bands, height, width), dtype, read, chunks=(1, bands, 1, width))
 
 
 def _loader(source: Any) -> str | None:
@@ -168,13 +179,16 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
     if kind != "JPEG" and (_field(image, "n-pages") or 1) > 1:
         image = load(source, n=-1)
     count = image.height // (_field(image, "page-height") or image.height)
-    ordered = _sequential(image, count, path)
+    decoders = [image]
+    if kind == "JPEG":
+        decoders.insert(0, load(spooler.files.enter_context(source_of(file)), fail_on="warning"))
+    ordered = _sequential(decoders, count, path)
     if kind not in ("PNG", "JPEG") or _field(image, "interlaced"):
         form = {"PNG": "an interlaced PNG", "JPEG": "a progressive JPEG"}.get(kind, kind)
         frame_bytes = math.prod(ordered.shape[1:]) * ordered.dtype.itemsize
         check_held(f"{path}, being {form},", _HELD_COPIES[kind] * frame_bytes)
-    image(0, 0)  # what the decoder cannot read at all is refused now, before any work
     pixels = spooler.spooled(ordered)
+    ordered[0, :, 0]  # what the decoder cannot read at all is refused now, before any work
     if kind == "GIF" or (kind, count > 1) == ("WebP", True) or _field(image, "palette"):
         pixels = _without_idle_channels(pixels)
     is_cmyk = image.interpretation == "cmyk"

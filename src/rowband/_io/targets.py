@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from rowband._io import maps
 from rowband._io.arrays import Array, Box, Lazy, Window, arranged, blocks, nearest, within
-from rowband._io.exif import has_directories
+from rowband._io.exif import for_tiff, has_directories
 from rowband._io.image import Encoding, Image, Raster, full_scale, warn
 from rowband._io.metadata import Georeference, Metadata, Stack
 from rowband._io.missing import can_hold, has_data
@@ -231,6 +231,7 @@ def _picture(
     metadata = dataclasses.replace(
         metadata,
         icc=metadata.icc_for(shape[1] - metadata.has_alpha),
+        exif=for_tiff(metadata.exif, path) if kind == "TIFF" else metadata.exif,
         masked=(metadata.masked or smears) and result.mask is not None,
         stack=_stack_for(path, kind, shape, metadata.stack),
         georeference=metadata.georeference or (None if metadata.nodata is None else Georeference()),

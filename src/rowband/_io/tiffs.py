@@ -33,6 +33,7 @@ from rowband.machine.errors import FormatError, UnsupportedError, import_extra
 # Scanners' formats, whose first series is the slide and whose others are labels and previews.
 _SLIDES = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 _MASK = 4  # in NewSubfileType
+_PLANAR_JPEG = 7, 2, 2  # the compression, the planar configuration, and RGB
 _HELD_PAGES = 64
 _LARGEST_CHUNK_BYTES = 4 << 20
 
@@ -105,12 +106,13 @@ def _open_page(levels: list[Any], level: int, file: IO[bytes], spooler: Spooler)
     raster = Raster(pixels, describe(page, pixels.dtype))
     # A page that says nothing of its place lies where the first does.
     placed = levels[0] if maps.is_tagged(levels[0]) else tiff.pages[0]
-    if maps.is_tagged(placed) or any(map(_is_mask, tiff.pages[1:2])) or maps.has_sidecar(path):
-        # GDAL knows what a codec such as LERC does with missing data.
+    is_map = maps.is_tagged(placed) or any(map(_is_mask, tiff.pages[1:2])) or maps.has_sidecar(path)
+    # GDAL also knows what LERC does with missing data, and decodes the planar JPEG that it writes.
+    if is_map or (page.compression, page.planarconfig, page.photometric) == _PLANAR_JPEG:
         is_own = page.offset == placed.offset and page.photometric != CMYK
         directory = placed.offset if placed.offset != tiff.pages[0].offset else None
         raster = maps.located(raster, spooler, "GTiff", is_own, directory)
-    raster = raster.changed(_in_small_chunks(raster.pixels, spooler), exif=read_exif(page, path))
+    raster = raster.changed(_in_small_chunks(raster.pixels, spooler), exif=read_exif(page, file))
     return upright(interpreted(page, raster, path), page.tags.valueof("Orientation"))
 
 

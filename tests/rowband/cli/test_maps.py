@@ -284,3 +284,20 @@ def test_a_damaged_tile_is_named():
         os.pwrite(file.fileno(), b"\xff" * 99, place)
     fails(f"run same3.onnx in.tif -o out.tif {STREAMED}", "in.tif is damaged")
     assert not [name for name in os.listdir() if "out" in name]
+
+
+def test_a_world_file_that_gdal_cannot_read_is_mentioned():
+    tifffile.imwrite("in.tif", BANDS[0])
+    Path("in.TFW").write_text("0,5\r\n0\r\n0\r\n-0,5\r\n100,25\r\n199,75\r\n")
+    succeeds("run same1.onnx in.tif -o out.tif")
+    with rasterio.open("out.tif") as file:
+        assert file.transform == rasterio.Affine(0.5, 0, 100, 0, -0.5, 200)
+    Path("in.TFW").write_text("0.5 0 0 -0.5 100.25 199.75", "utf-16")
+    succeeds("run same1.onnx in.tif -o out.tif", warning="world file")
+
+
+def test_planar_jpeg_without_a_place():
+    save_map("in.tif", BYTES, {}, compress="jpeg", interleave="band")
+    succeeds("run same3.onnx in.tif -o out.tif")
+    with rasterio.open("in.tif") as source, rasterio.open("out.tif") as file:
+        assert_array_equal(file.read(), source.read())

@@ -206,3 +206,25 @@ def test_a_jpeg_slide(options):
     succeeds(f"run same3.onnx in.svs -o out.tif {options} {STREAMED}")
     expected = tifffile.imread("in.svs", level=len(options) and 1)
     assert_array_equal(tifffile.imread("out.tif"), expected)
+
+
+def test_malformed_exif_costs_only_itself():
+    Image.fromarray(SMOOTH).save("in.jpg", exif=b"Exif\0\0not a directory")
+    succeeds("run same3.onnx in.jpg -o out.tif", warning="EXIF")
+    assert_looks_like(pixels_of("out.tif"), SMOOTH)
+
+
+def test_a_tiff_with_overviews_keeps_xmp_and_misses_exif_aloud():
+    Image.fromarray(SMOOTH).save("in.jpg", exif=camera_exif(1), xmp=XMP % 1, icc_profile=PROFILE)
+    succeeds("run same3.onnx in.jpg -o out.tif --overviews", warning="EXIF")
+    with Image.open("out.tif") as image:
+        assert (image.info["xmp"], image.info["icc_profile"]) == (XMP % 1, PROFILE)
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_flaw_inside_a_jpeg_is_reported(progressive):
+    Image.fromarray(levels(200, 90, 3)).save("in.jpg", progressive=progressive)
+    data = Path("in.jpg").read_bytes()
+    Path("in.jpg").write_bytes(data[:2000] + b"\xff\xd9" + data[2002:])
+    succeeds("run same3.onnx in.jpg -o out.png", warning="in.jpg has irregular data")
+    assert pixels_of("out.png").shape == (200, 90, 3)
