@@ -151,18 +151,20 @@ def test_rows_are_encoded_before_the_last_is_written():
     assert_array_equal(pixels_of("a.png"), pixels.transpose(1, 2, 0))
 
 
-@pytest.mark.parametrize("chunks", [(3, 8, 900), (1, 128, 128)])
-def test_the_command_reads_a_chunk_less_than_twice(monkeypatch, chunks):
-    source = zarr.create_array("in.zarr", data=noise(3, 800, 900), chunks=chunks)
+@pytest.mark.parametrize(
+    ("chunks", "result"), [((3, 8, 1900), "npy"), ((3, 8, 1900), "zarr"), ((1, 128, 128), "npy")]
+)
+def test_the_command_reads_a_chunk_less_than_twice(monkeypatch, chunks, result):
+    source = zarr.create_array("in.zarr", data=noise(3, 600, 1900), chunks=chunks)
     save_convolution("blur.onnx", noise(3, 3, 3, 3), pads=[1] * 4)
     reads, get = collections.Counter(), zarr.storage.LocalStore.get
 
     def counted(store, key, *arguments, **options):
-        reads[key.startswith("c/")] += 1
+        reads[key.startswith("c/") and store.root.name == "in.zarr"] += 1
         return get(store, key, *arguments, **options)
 
     monkeypatch.setattr(zarr.storage.LocalStore, "get", counted)
-    succeeds("run blur.onnx in.zarr -o out.npy --memory-limit 4MiB")
+    succeeds(f"run blur.onnx in.zarr -o out.{result} --memory-limit 8MiB")
     assert source.nchunks <= reads[True] < 2 * source.nchunks
 
 

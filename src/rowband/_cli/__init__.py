@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import rowband
+from rowband._cli.allocator import return_freed_memory
 from rowband._cli.failures import Parser, Stopped, UsageError, describe, stop_on_signals
 
 _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
@@ -43,6 +44,8 @@ def _dispatch(argv: Sequence[str] | None) -> int:
         options = _parser().parse_args(argv)
     except SystemExit as done:  # --help or --version
         return int(done.code or 0)
+    if argv is None and getattr(options, "memory_limit", None):  # the process is the command's own
+        return_freed_memory()
     with stop_on_signals():
         return int(options.handler(options) or 0)
 

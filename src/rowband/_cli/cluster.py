@@ -108,7 +108,8 @@ def _fill(
     if options.workers:
         share = max(this_machine().cores // options.workers, 1)
         threads = min(threads or share, share)
-    grain = Sizes(1, CHUNK_SIDE, CHUNK_SIDE)  # so that no two tasks write one chunk
+    side = options.tile or CHUNK_SIDE
+    grain = Sizes(1, side, side)  # so that no two tasks write one chunk
     settings = Options(**call_keywords(options) | {"threads": threads})
     result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")

@@ -16,6 +16,7 @@ from rowband._cli.pictures import PictureOutput
 from rowband._cli.planned import Planned
 from rowband._cli.ports import channels_of
 from rowband._cli.progress import Console, Progress
+from rowband._io.zarrs import CHUNK_SIDE
 from rowband.io import Image, format_of, open_image
 
 # Fills a target from a source in other processes: (model, source, target, progress).
@@ -39,6 +40,8 @@ def settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
     encoding = {
         key: getattr(options, key) for key in ("quality", "compression", "tile", "overviews")
     }
+    if options.workers or options.scheduler:
+        encoding["tile"] = options.tile or CHUNK_SIDE
     rendering = Rendering(
         output_scale,
         options.denormalise or options.output_range is not None,

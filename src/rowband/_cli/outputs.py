@@ -25,6 +25,7 @@ from rowband._io.arrays import (
     stacked,
     within,
 )
+from rowband._io.zarrs import has_strips
 from rowband.io import Target, create_image
 from rowband.machine.errors import GeometryError
 
@@ -92,6 +93,13 @@ class Output(abc.ABC):
     def _label_type(self) -> np.dtype[Any]:
         """With room for a value that is no class."""
         return np.min_scalar_type(self.shape[1])
+
+    @property
+    def _zarr_tile(self) -> int | None:
+        """An input in strips gives strips, or else a low limit would have each read many times."""
+        tile: int | None = self.rendering.encoding["tile"]
+        axes = self.feed.model_axes
+        return 0 if tile is None and axes and has_strips(self.feed.values, axes) else tile
 
     def _as_result(self, image: Any) -> Any:
         image = channels_as_images(image) if self._joined else image
@@ -175,7 +183,8 @@ class ArrayOutput(Output):
         if "N" not in axes and shape[0] != 1:
             axes = f"N{axes}"
         sizes = arranged_shape(shape, "NCHW", axes)
-        self.target = files.enter_context(create_image(self.path, sizes, self._depth, axes=axes))
+        target = create_image(self.path, sizes, self._depth, axes=axes, tile=self._zarr_tile)
+        self.target = files.enter_context(target)
         return arranged(self.target, axes, "NCHW")
 
     def _converted(self, window: Window, values: Array, valid: Any) -> Array:

@@ -55,6 +55,8 @@ class PictureOutput(Output):
         self._has_alpha = self._keeps_alpha()
         self._channels = (1 if grays else colours) + self._has_alpha
         self._settings: dict[str, Any] = {**rendering.encoding, "has_alpha": self._has_alpha}
+        if self.kind == "OME-Zarr":
+            self._settings["tile"] = self._zarr_tile
         if is_integer:
             self._describe_integers()
         else:

@@ -132,7 +132,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         "--tile",
         type=arguments.index,
         metavar="N",
-        help="the side of a TIFF's tiles, or 0 for strips (default: 256 if it is compressed)",
+        help="the side of tiles or chunks, or 0 for strips (default: 256 for a compressed TIFF)",
     )
     add("--overviews", action="store_true", help="add smaller levels to a TIFF, for a GIS")
 

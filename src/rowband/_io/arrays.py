@@ -18,7 +18,7 @@ Box: TypeAlias = tuple[float, float, float, float]  # top, left, height and widt
 ALL = slice(None)
 
 # Small enough for a block's temporaries not to matter, and large enough for a call's cost not to.
-_BLOCK_ELEMENTS = 1 << 19
+_BLOCK_ELEMENTS = 1 << 18
 
 
 def extents(window: Window) -> tuple[int, ...]:

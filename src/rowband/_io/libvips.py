@@ -1,8 +1,8 @@
 """libvips, set up to hold few rows.
 
 Each of its loaders and savers keeps up to ten buffers of whole rows. A buffer is as high as a tile,
-or 16 rows for each thread if that is more, so by default a wide picture takes hundreds of MiB.
-Both settings are the whole process's.
+or as a strip for each thread if that is more, so by default a wide picture takes hundreds of MiB.
+These settings are the whole process's.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ from typing import IO, Any
 from rowband.machine.errors import import_extra
 
 _THREADS = 2
-_ARGUMENTS = b"rowband", b"--vips-tile-height=16"
+_ARGUMENTS = b"rowband", b"--vips-tile-height=16", b"--vips-fatstrip-height=8"
 
 
 @functools.cache
 def _set_up(vips: Any) -> None:
     vips.concurrency_set(min(vips.concurrency_get(), _THREADS))
-    # libvips takes the tile's height only as an option of a command line, and pyvips passes none.
+    # libvips takes those heights only as options of a command line, and pyvips passes none.
     name = sys.modules["_libvips"].__file__ if vips.API_mode else ctypes.util.find_library("vips")
     library, pointer = ctypes.CDLL(name), ctypes.c_void_p
     library.g_option_context_new.restype = library.g_option_group_new.restype = pointer
@@ -31,7 +31,10 @@ def _set_up(vips: Any) -> None:
     group = pointer(library.g_option_group_new(b"vips", b"", b"", None, None))
     library.vips_add_option_entries(group)
     library.g_option_context_set_main_group(context, group)
-    count, words = ctypes.c_int(len(_ARGUMENTS)), (ctypes.c_char_p * 3)(*_ARGUMENTS)
+    count, words = (
+        ctypes.c_int(len(_ARGUMENTS)),
+        (ctypes.c_char_p * (len(_ARGUMENTS) + 1))(*_ARGUMENTS),
+    )
     library.g_option_context_parse(
         context, ctypes.byref(count), ctypes.byref(ctypes.pointer(words)), None
     )

@@ -24,7 +24,7 @@ _TAGS = (33550, 33922, 34264, 34735, 42112, 42113, 50844)
 
 # GDAL's cache is 5% of the machine's memory by default, and windows come in whole blocks anyway.
 # Overviews are made from rows of blocks, once the network is done.
-_CACHE_BYTES, _OVERVIEW_CACHE_BYTES = 8 << 20, 24 << 20
+_CACHE_BYTES, _OVERVIEW_CACHE_BYTES = 4 << 20, 12 << 20
 _SMALLEST_OVERVIEW = 256
 _STORAGE_TAGS = (
     "EXIF_",

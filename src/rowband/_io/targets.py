@@ -98,8 +98,6 @@ def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> En
         raise GeometryError(f"the compression jpeg holds 8 bits, and not {dtype}")
     if tile is None:
         tile = _TILE_SIDE if compression != "none" or encoding.overviews else 0
-    if tile < 0 or tile % _TILE_UNIT:
-        raise GeometryError(f"the tile is {tile}, but must be a multiple of 16, or 0 for strips")
     return encoding._replace(compression=compression, tile=tile)
 
 
@@ -238,7 +236,7 @@ def _picture(
     )
     result, by_gdal = Raster(None, metadata, result.mask), False
     if kind == "OME-Zarr":
-        pixels: Any = create_ome_zarr(staged.temporary, shape, dtype, metadata)
+        pixels: Any = create_ome_zarr(staged.temporary, shape, dtype, metadata, encoding.tile)
     elif kind != "TIFF":
         check_photo(path, kind, shape, dtype, metadata.has_alpha)
         photo = create_photo(staged.temporary, shape, dtype, metadata, kind, encoding.quality)
@@ -277,7 +275,7 @@ def create_image(
     `shape` is HW, CHW or NCHW; a .npy or plain .zarr takes any, and `axes` names them for chunking.
     What still holds of `like` is carried over, and its missing pixels stay missing. The new image
     covers all of it, or `box`: top, left, height and width in its pixels. Further keywords set
-    fields of `Metadata`. `compression`, `tile` and `overviews` are a TIFF's.
+    fields of `Metadata`. `compression` and `overviews` are a TIFF's; `tile` is a zarr's too.
     """
     path, shape, dtype = os.fspath(path), tuple(map(operator.index, shape)), np.dtype(dtype)
     if like is not None and not isinstance(like, Image):
@@ -286,6 +284,8 @@ def create_image(
         raise TypeError(f"{path} would have dtype {dtype}; it must hold real numbers")
     if not 1 <= quality <= 100:
         raise GeometryError(f"quality is {quality}, but must be from 1 to 100")
+    if tile and (tile < 0 or tile % _TILE_UNIT):
+        raise GeometryError(f"the tile is {tile}, but must be a multiple of 16, or 0 for strips")
     kind = format_of(path, None if like is None else like.metadata)
     is_array, dtype = kind in ("npy", "zarr"), dtype.newbyteorder("=")
     if min(shape, default=1) < (not is_array) or not (is_array or 2 <= len(shape) <= 4):
@@ -300,7 +300,7 @@ def create_image(
             content = writer.enter_context(create_npy(staged.temporary, shape, dtype))
         elif kind == "zarr":
             axes = axes or (own_axes if 2 <= len(shape) <= 4 else None)
-            content = create_zarr(staged.temporary, shape, dtype, axes)
+            content = create_zarr(staged.temporary, shape, dtype, axes, tile)
         else:
             form = Lazy((1, 1, *shape)[-4:], dtype)
             result = _carried(like, form.shape, dtype, box, kind).changed(None, **metadata)

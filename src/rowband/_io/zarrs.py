@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rowband._io.arrays import Array, Lazy, Window, stacked
+from rowband._io.arrays import Array, Lazy, Window, chunks_of, stacked
 from rowband._io.image import Choice, Raster, decoding, full_scale, pick
 from rowband._io.metadata import Metadata, Stack, unit_name, unit_symbol
 from rowband.machine.errors import FormatError, UnsupportedError, import_extra
@@ -128,19 +128,32 @@ def open_zarr(path: str, choice: Choice) -> Raster | Lazy:
     return _open_ome(node, path, choice.level)
 
 
-def _chunks(shape: Sequence[int], axes: str) -> tuple[int, ...]:
-    sides = dict.fromkeys("HWYX", CHUNK_SIDE) | dict.fromkeys("NTZ", 1)
+def _chunks(shape: Sequence[int], axes: str, tile: int | None) -> tuple[int, ...]:
+    """A `tile` of 0 gives strips, of a power of two of rows and about a square chunk's size."""
+    sides = dict.fromkeys("HWYX", tile or CHUNK_SIDE) | dict.fromkeys("NTZ", 1)
+    if tile == 0:
+        width = max(shape[axes.replace("X", "W").index("W")], 1)
+        rows = 1 << max((CHUNK_SIDE**2 // width).bit_length() - 1, 0)
+        sides |= dict.fromkeys("HY", rows) | dict.fromkeys("WX", width)
     return tuple(max(min(n, sides.get(axis, n)), 1) for axis, n in zip(axes, shape, strict=True))
 
 
-def create_zarr(path: str, shape: tuple[int, ...], dtype: np.dtype[Any], axes: str | None) -> Lazy:
+def has_strips(array: Any, axes: str) -> bool:
+    """Whether it is stored in wide strips, which a row of square chunks would have to hold."""
+    rows, columns = (chunks_of(array)[axes.index(axis)] for axis in "HW")
+    return rows < CHUNK_SIDE < columns == array.shape[axes.index("W")]
+
+
+def create_zarr(
+    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], axes: str | None, tile: int | None
+) -> Lazy:
     zarr = import_extra("zarr", "zarr", "writing .zarr")
-    chunks = _chunks(shape, axes) if axes else "auto"
+    chunks = _chunks(shape, axes, tile) if axes else "auto"
     return _lazy(zarr.create_array(path, shape=shape, dtype=dtype, chunks=chunks), path)
 
 
 def create_ome_zarr(
-    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], metadata: Metadata
+    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], metadata: Metadata, tile: int | None
 ) -> Lazy:
     zarr, stack = import_extra("zarr", "zarr", "writing OME-Zarr"), metadata.stack
     assert stack is not None
@@ -171,6 +184,6 @@ def create_ome_zarr(
         pyramid["version"] = "0.4"
         group = zarr.create_group(path, zarr_format=2, attributes=ome)
         settings = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "fill_value": 0}
-    chunks = _chunks(sizes, axes)
+    chunks = _chunks(sizes, axes, tile)
     array = group.create_array("0", shape=sizes, dtype=dtype, chunks=chunks, **settings)
     return stacked(_lazy(array, path), axes, stack.plane_axes)
