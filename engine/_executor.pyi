@@ -6,7 +6,9 @@ from numpy.typing import NDArray
 from rowband.engine._program import Program
 
 class Run:
-    def __init__(self, program: Program, on_pause: Callable[[int], None] | None = None) -> None: ...
+    def __init__(
+        self, program: Program, on_pause: Callable[[int], None] | None = None, file: int = -1
+    ) -> None: ...
     def bind(
         self,
         slot: int,
@@ -34,4 +36,5 @@ def run_whole(
     inputs: Iterable[NDArray[Any]],
     outputs: Iterable[NDArray[Any]],
     on_pause: Callable[[int], None] | None = None,
+    file: int = -1,
 ) -> None: ...

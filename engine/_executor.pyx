@@ -14,7 +14,7 @@ from libc.string cimport memset
 from rowband.engine cimport bands
 from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport nanoseconds, run_parts
-from rowband.engine._program cimport Program
+from rowband.engine._program cimport Program, Stored
 from rowband.engine.arrays cimport acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
 from rowband.engine.bands cimport Stage
@@ -23,16 +23,19 @@ from rowband.engine.structs cimport (
     EXACT_SUM, NUMPY_FUNCTION, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at, i64,
 )
 
+import os
+
 import numpy as np
 
 from rowband.engine._memory import workspaces
+from rowband.engine.scratch import ScratchError
 
 cdef enum:
     PAUSE_NANOSECONDS = 40_000_000  # between pauses: taking the GIL can cost milliseconds
     NUMPY_ELEMENTS = 32768  # handed to a NumPy activation at once, so its temporaries stay small
     TURN_TERMS = 1 << 30  # summed by a thread before it looks up: a fraction of a second
     BY_PYTHON = 1  # reasons to stop
-    BY_BOUNDS = 2
+    BY_BOUNDS = 2  # a negative one is the errno of the scratch file
 
 
 cdef struct Work:
@@ -105,7 +108,7 @@ cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
     cdef const Step* step = job.step
     cdef double terms = <double>step.window[Y].size * step.window[X].size
     terms *= (job.bottom - job.top) * (job.right - job.left) * (step.channels + lanes)
-    if step.tile or step.block_terms:
+    if step.input_channels:
         terms *= <double>step.input_channels / step.groups
     if terms < TURN_TERMS or step.is_store:
         return 1
@@ -222,7 +225,10 @@ cdef void drive_team(void* context, i64 number, bint on_caller) noexcept nogil:
 
 @cython.final
 cdef class Run:
-    """One call's workspace and arrays. `on_pause` is given the pixels done, summed over stages."""
+    """One call's workspace and arrays. `on_pause` is given the pixels done, summed over stages.
+
+    `file` is the descriptor of the scratch file, if the program keeps images in one.
+    """
 
     cdef Program program
     cdef Block workspace
@@ -231,8 +237,9 @@ cdef class Run:
     cdef Work work
     cdef object on_pause, error
 
-    def __cinit__(self, Program program, on_pause=None):
+    def __cinit__(self, Program program, on_pause=None, int file=-1):
         cdef i64 arguments = program.argument_count, slots = arguments + program.stored_count, i
+        cdef Array* array
         self.program, self.on_pause = program, on_pause
         self.buffers = <Py_buffer*>calloc(1, arguments * sizeof(Py_buffer) + slots * sizeof(Array))
         if self.buffers == NULL:
@@ -240,8 +247,12 @@ cdef class Run:
         self.arrays = <Array*>(self.buffers + arguments)
         self.workspace = (<BlockCache>workspaces).take(program.workspace_bytes)
         for i in range(program.stored_count):
-            self.arrays[arguments + i] = program.stored[i].array
-            self.arrays[arguments + i].data = self.workspace.data + program.stored[i].offset
+            array = &self.arrays[arguments + i]
+            array[0] = program.stored[i].array
+            if program.stored[i].in_file:
+                array.file, array.stopped = file, &self.work.stopped
+            else:
+                array.data = self.workspace.data + program.stored[i].offset
         self.work.arrays, self.work.workspace = self.arrays, self.workspace.data
         self.work.lanes, self.work.run = program.lanes, <void*>self
         if on_pause is None:
@@ -271,11 +282,13 @@ cdef class Run:
         """Point the stored images that a stage writes at this pass, and clear its sums."""
         cdef const Stage* stage = &self.program.stages[number]
         cdef Array* array
+        cdef const Stored* stored
         cdef i64 i
         for i in range(stage.step_count):
             if stage.steps[i].is_store and stage.steps[i].array >= self.program.argument_count:
                 array = &self.arrays[stage.steps[i].array]
-                array.origin = -first_image * array.image_stride
+                stored = &self.program.stored[stage.steps[i].array - self.program.argument_count]
+                array.origin = stored.offset * stored.in_file - first_image * array.image_stride
                 if array.element == EXACT_SUM:
                     memset(array.data, 0, self.program.pass_images * array.image_stride)
 
@@ -294,6 +307,8 @@ cdef class Run:
             set_mode(work.caller_mode)
         if work.stopped == BY_BOUNDS:
             raise SystemError("a band exceeds the buffer that was planned for it")
+        if work.stopped < 0:
+            raise ScratchError(-work.stopped, os.strerror(-work.stopped))
         if work.stopped:
             try:
                 raise self.error
@@ -345,9 +360,9 @@ cdef void exchange(Kernel kernel, Job job, values) except *:
     PyBuffer_Release(&buffer)
 
 
-def run_whole(Program program, inputs, outputs, on_pause=None):
+def run_whole(Program program, inputs, outputs, on_pause=None, int file=-1):
     """Run every stage on arrays that are in memory, and that the caller has checked."""
-    cdef Run run = Run.__new__(Run, program, on_pause)
+    cdef Run run = Run.__new__(Run, program, on_pause, file)
     cdef i64 slot = 0, first = 0, number
     cdef const Stage* stage
     for array in inputs:

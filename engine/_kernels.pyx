@@ -1,11 +1,11 @@
 """The kernels of one instruction set. This source is compiled once for each."""
 from libc.stdint cimport uint64_t
 
-from rowband.engine.kernels cimport rearrange, sampling, transfer
+from rowband.engine.kernels cimport lookup, products, rearrange, sampling, transfer
 from rowband.engine.kernels.across cimport across_channels
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
 from rowband.engine.kernels.direct cimport convolve_direct, direct_scratch_bytes
-from rowband.engine.kernels.elementwise cimport combine
+from rowband.engine.kernels.elementwise cimport choose, combine
 from rowband.engine.kernels.reorder cimport Filters, reorder_filters
 from rowband.engine.kernels.stencil cimport convolve_stencil
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
@@ -27,6 +27,7 @@ addresses = {
     "elementwise": <size_t>&combine,
     "max_pool": <size_t>&sampling.max_pool,
     "avg_pool": <size_t>&sampling.average_pool,
+    "moments": <size_t>&sampling.moments,
     "bilinear": <size_t>&sampling.upsample_bilinear,
     "nearest": <size_t>&rearrange.upsample_nearest,
     "shuffle": <size_t>&rearrange.shuffle_pixels,
@@ -36,6 +37,13 @@ addresses = {
     "select": <size_t>&rearrange.select_channels,
     "resample": <size_t>&sampling.resample,
     "across": <size_t>&across_channels,
+    "where": <size_t>&choose,
+    "space_to_depth": <size_t>&rearrange.space_to_depth,
+    "depth_to_space": <size_t>&rearrange.depth_to_space,
+    "remap": <size_t>&lookup.remap,
+    "grid_sample": <size_t>&lookup.sample_grid,
+    "mix": <size_t>&products.mix,
+    "gram": <size_t>&products.gram,
 }
 
 

@@ -3,9 +3,10 @@ from rowband.engine.structs cimport Array, Kernel, i64
 
 
 cdef struct Stored:
-    # An image that one stage leaves in the workspace for later ones.
+    # An image that one stage leaves for later ones, in the workspace or in the scratch file.
     Array array
     i64 offset
+    bint in_file
 
 
 cdef class Program:

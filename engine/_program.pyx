@@ -13,7 +13,8 @@ ACTIVATIONS = {
     "hard_sigmoid": s.HARD_SIGMOID, "hard_swish": s.HARD_SWISH, "c_function": s.C_FUNCTION,
     "numpy_function": s.NUMPY_FUNCTION, "mish": s.MISH, "elu": s.ELU, "exp": s.EXP, "abs": s.ABS,
     "square": s.SQUARE, "reciprocal": s.RECIPROCAL, "sqrt": s.SQRT, "log": s.LOG, "erf": s.ERF,
-    "softplus": s.SOFTPLUS, "power": s.POWER,
+    "softplus": s.SOFTPLUS, "power": s.POWER, "floor": s.FLOOR, "ceil": s.CEIL, "round": s.ROUND,
+    "truncate": s.TRUNCATE,
 }
 MODES = {
     "": s.PLAIN, "constant": s.CONSTANT, "reflect": s.REFLECT, "replicate": s.REPLICATE,
@@ -21,7 +22,8 @@ MODES = {
     "mean_with_padding": s.MEAN_WITH_PADDING, "mean_of_pixels": s.MEAN_OF_PIXELS,
     "half_pixel": s.HALF_PIXEL, "align_corners": s.ALIGN_CORNERS, "divide": s.DIVIDE,
     "maximum": s.MAXIMUM, "minimum": s.MINIMUM, "softmax": s.SOFTMAX, "log_softmax": s.LOG_SOFTMAX,
-    "standardise": s.STANDARDISE,
+    "standardise": s.STANDARDISE, "argmax": s.ARGMAX, "less": s.LESS, "less_equal": s.LESS_EQUAL,
+    "equal": s.EQUAL,
 }
 
 if sizeof(View) > STEP_STATE_BYTES:
@@ -131,8 +133,8 @@ cdef void lower_steps(
         step.array = step.backing = -1
         if step.is_load or step.is_store:
             step.array = slots[own.image]
-        elif own.vector >= 0:
-            step.array = slots[own.vector]
+        elif own.lookup >= 0:
+            step.array = slots[own.lookup]
         backing = model.backing
         if backing >= 0:
             step.backing = slots[steps[backing].image]
@@ -142,7 +144,8 @@ cdef void lower_steps(
 
 cdef void lower_stored(Stored* stored, planned) except *:
     cdef s.Array* array = &stored.array
-    stored.offset = planned.offset
+    stored.offset, stored.in_file = planned.offset, planned.in_file
+    array.height, array.width = planned.height, planned.width
     array.image_stride, array.channel_stride = planned.image_stride, planned.channel_stride
     array.row_stride, array.pixel_stride = planned.row_stride, planned.pixel_stride
     array.element = s.EXACT_SUM if planned.is_sum else s.FLOAT32

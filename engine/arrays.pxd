@@ -23,7 +23,7 @@ cdef inline Array _describe(const Py_buffer* buffer, bint channels_last) noexcep
     cdef const char* code = buffer.format
     cdef const Py_ssize_t* strides = buffer.strides + buffer.ndim - 3
     cdef Array a
-    a.data, a.origin, a.padded = <char*>buffer.buf, 0, False
+    a.data, a.origin, a.padded, a.stopped = <char*>buffer.buf, 0, False, NULL
     a.swapped = code[0] in b">!"
     if code[0] in b"@=<>!^":
         code += 1

@@ -110,6 +110,8 @@ cdef inline bint set_goals(const Stage* stage, View* views, i64 band_end) noexce
 
 cdef inline bint fits_in_place(const Step* step, const Array* array, i64 lanes) noexcept nogil:
     """Whether a step's rows can be the array's own. Kernels write interleaved rows in vectors."""
+    if array.stopped != NULL:
+        return False
     if step.planar:
         # Lines a multiple of 1 KiB apart crowd a few cache sets, which a copy avoids.
         if step.is_load and array.row_stride % 1024 == 0:

@@ -18,8 +18,7 @@ def compile_schedule(
 
     def attach_step(step: Step) -> Attachment:
         attachment, spec = attach(step, parameters), step.spec
-        tables = spec.weights_node >= 0 and parameters[spec.weights_node].places is not None
-        if not (tables and spec.kernel.reads_window) and not slots_in((spec.shape[0], spec.fill)):
+        if not spec.kernel.tabled and not slots_in((spec.shape[0], spec.fill)):
             attachments[step.method] = attachment
         return attachment
 

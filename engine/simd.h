@@ -81,6 +81,11 @@ HELPER vec where_less(vec a, vec b, vec yes, vec no) {
     return (vec)((less & (mask)yes) | (~less & (mask)no));
 }
 
+HELPER vec where_equal(vec a, vec b, vec yes, vec no) {
+    mask equal = a == b;
+    return (vec)((equal & (mask)yes) | (~equal & (mask)no));
+}
+
 /* 2^n, where `biased` is n + 1.5 * 2^23 and n is an integer in [-127, 128]. */
 HELPER vec power_of_two(vec biased) {
     typedef uint32_t bits __attribute__((vector_size(LANES * 4)));

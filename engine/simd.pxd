@@ -30,6 +30,7 @@ cdef extern from "simd.h" nogil:
     vec at_most(vec v, vec high)
     vec maximum(vec a, vec b)
     vec where_less(vec a, vec b, vec yes, vec no)
+    vec where_equal(vec a, vec b, vec yes, vec no)
     vec power_of_two(vec biased)
     vec even_lanes(vec a, vec b)
     vec odd_lanes(vec a, vec b)

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowband.engine._executor import Run
 from rowband.engine._program import Program
+from rowband.engine.scratch import NO_FILE
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair, round_up
 from rowband.planner.schedule.regions import Region, Store, Sweep, candidate_regions, choose_sweep
@@ -258,13 +259,14 @@ def run_streamed(
     on_pause: Callable[[int], None] | None,
     rectangles: Sequence[tuple[Pair, Pair]] | None = None,
     spare_bytes: int = 0,
+    file: int = NO_FILE,
 ) -> None:
     """`arrays` are the inputs and then the outputs. NumPy arrays among them are used in place.
 
     `rectangles` has the rows and columns to compute of each stage, if not all. `spare_bytes` is
-    what the call's memory limit leaves beyond the plan.
+    what the call's memory limit leaves beyond the plan, and `file` is the scratch file.
     """
-    run, outcome, images = Run(program, on_pause), schedule.outcome, schedule.request.images
+    run, outcome, images = Run(program, on_pause, file), schedule.outcome, schedule.request.images
     for slot, array in enumerate(arrays):
         if isinstance(array, np.ndarray):
             run.bind(slot, array, slot >= schedule.network.spec.input_count)

@@ -35,6 +35,10 @@ cdef enum ActivationKind:
     ERF
     SOFTPLUS
     POWER
+    FLOOR
+    CEIL
+    ROUND
+    TRUNCATE
 
 cdef enum Element:
     FLOAT16
@@ -71,6 +75,10 @@ cdef enum Mode:
     SOFTMAX
     LOG_SOFTMAX
     STANDARDISE
+    ARGMAX
+    LESS
+    LESS_EQUAL
+    EQUAL
 
 
 cdef struct Reach:
@@ -95,7 +103,7 @@ cdef struct Window:
 
 cdef struct Activation:
     ActivationKind kind
-    float low, high  # CLIP
+    float low, high  # CLIP; TRUNCATE wraps round into [low, high) if that is finite
     float slope, offset  # LEAKY_RELU, HARD_SIGMOID; the slope is also ELU's factor and POWER's
     const float* slopes
     float (*function)(float) noexcept nogil
@@ -118,6 +126,10 @@ cdef struct Array:
     bint swapped
     bint plain  # aligned native float32
     bint padded  # pixels are whole vectors long
+    i64 height, width  # of a stored image
+    # Set if it lies in the scratch file and not at `data`. A failure puts minus its errno there.
+    i64* stopped
+    int file
 
 
 cdef struct Span:
@@ -214,8 +226,12 @@ cdef inline const Step* input_step(const Job* job, i64 index) noexcept nogil:
     return &job.steps[job.step.inputs[index].step]
 
 
-cdef inline char* element_at(const Array* array, i64 image, i64 c, i64 y, i64 x) noexcept nogil:
-    return array.data + (
+cdef inline i64 offset_of(const Array* array, i64 image, i64 c, i64 y, i64 x) noexcept nogil:
+    return (
         array.origin + image * array.image_stride + c * array.channel_stride
         + y * array.row_stride + x * array.pixel_stride
     )
+
+
+cdef inline char* element_at(const Array* array, i64 image, i64 c, i64 y, i64 x) noexcept nogil:
+    return array.data + offset_of(array, image, c, y, x)

@@ -14,6 +14,9 @@ from rowband.planner.kernels.steps import Step
 
 Floats: TypeAlias = NDArray[np.float32]
 
+# Fewer channels are quicker to copy one by one than as a vector.
+_SHORTEST_RUN = 4
+
 
 class Held(NamedTuple):
     """An address, with the object that keeps it valid."""
@@ -52,6 +55,20 @@ def _per_channel(values: Floats | float, channels: int) -> Held:
     return _hold(padded)
 
 
+def _runs(places: NDArray[np.int32]) -> NDArray[np.int32]:
+    """For the select kernel: how many places from each on are consecutive or, negated, are not."""
+
+    def ends(breaks: NDArray[np.bool_]) -> Any:
+        """Of the stretch that each place is in, given where one differs from the next."""
+        starts = np.flatnonzero(np.concatenate([[True], breaks, [True]]))
+        return starts[1:].repeat(np.diff(starts)), np.diff(starts).repeat(np.diff(starts))
+
+    run_ends, lengths = ends(np.diff(places) != 1)
+    long, here = lengths >= _SHORTEST_RUN, np.arange(len(places))
+    scattered_ends, _ = ends(long[1:] != long[:-1])
+    return np.where(long, run_ends - here, here - scattered_ends).astype(np.int32)
+
+
 class Parameters:
     """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel.
 
@@ -83,6 +100,8 @@ class Parameters:
 
     def _prepare(self, step: Step) -> Attachment:
         channels = step.channels
+        if self.places is not None and not step.spec.kernel.tabled:
+            return Attachment(_hold(np.concatenate([self.places, _runs(self.places)])))
         if self.places is not None:
             return Attachment(
                 _hold(self.places), bias=None if self.weight is None else _hold(self.weight)

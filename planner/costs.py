@@ -48,6 +48,10 @@ class Costs:
     network_byte: float = 8.0e-10  # byte that a worker receives: 10 Gbit/s, never calibrated
     region: float = 1.0e-3  # region read from or written to an array-like
     call: float = 2.0e-6  # one call
+    # These three are those of a file that the system caches, and are never calibrated.
+    scratch_write_byte: float = 6.0e-10  # byte written to the scratch file
+    scratch_read_byte: float = 2.5e-10  # byte read from it
+    scratch_run: float = 1.5e-6  # contiguous run of such bytes
 
     def __post_init__(self) -> None:
         for name, price in vars(self).items():

@@ -61,7 +61,7 @@ class BandGraph:
         steps = [
             step._replace(
                 inputs=tuple(Operand(place[source], reaches) for source, reaches in step.inputs),
-                vector=place.get(step.vector, -1),
+                lookup=place.get(step.lookup, -1),
             )
             for step in map(into.steps.__getitem__, place)
         ]

@@ -12,7 +12,7 @@ from rowband.planner.report.drawing import draw
 from rowband.planner.report.summary import summarise_parts
 from rowband.planner.report.text import format_report, format_seconds
 from rowband.planner.requests import Conditions
-from rowband.planner.schedule.schedules import Schedule
+from rowband.planner.schedule.schedules import NoRoomError, Schedule
 from rowband.planner.sharding.record import Sharding
 from rowband.planner.wholes import WholePlan
 
@@ -21,7 +21,7 @@ Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 
 def _refusal(smallest: int, under: Conditions, cause: str) -> CapacityError:
-    need = f"{smallest} bytes ({format_bytes(smallest)}){cause}"
+    need = f"{smallest} bytes ({format_bytes(smallest)}){cause and ', for '}{cause}"
     if smallest > under.machine.memory_bytes:
         available = format_bytes(under.machine.memory_bytes)
         return CapacityError(
@@ -39,13 +39,17 @@ def _refusal(smallest: int, under: Conditions, cause: str) -> CapacityError:
 
 def fit_parts(
     planners: Sequence[Callable[[Conditions], PartPlan]],
-    names: Sequence[str],
+    cause: Callable[[int], str],
     held_bytes: Sequence[int],
     under: Conditions,
 ) -> list[PartPlan]:
-    """The memory account: each part has the limit, less the whole arrays that live beside it."""
+    """The memory account: each part has the limit, less the whole arrays that live beside it.
+
+    For a refusal, `cause` says why the part of a given number has such arrays.
+    """
     limit, parts, worst = under.limit_bytes, [], (0, "")
-    for plan_part, name, held in zip(planners, names, held_bytes, strict=True):
+    for number, (plan_part, held) in enumerate(zip(planners, held_bytes, strict=True)):
+        own_cause = ""
         try:
             parts.append(plan_part(Conditions(under.threads, max(limit - held, 1), *under[2:])))
             needed = held + parts[-1].workspace_bytes
@@ -53,12 +57,12 @@ def fit_parts(
             if error.smallest_limit_bytes is None:
                 raise
             needed = held + error.smallest_limit_bytes
+            if isinstance(error, NoRoomError) and 2 * held < needed:
+                own_cause = error.cause
         except OverflowError:
-            raise CapacityError(
-                f"{name}: its buffers pass 2**63 bytes; use a smaller input"
-            ) from None
+            raise CapacityError("the buffers pass 2**63 bytes; use a smaller input") from None
         if needed > max(limit, worst[0]):
-            worst = needed, f", for the whole arrays around {name!r}" * (len(planners) > 1)
+            worst = needed, own_cause or cause(number)
     if worst[0]:
         raise _refusal(worst[0], under, worst[1])
     return parts
@@ -79,6 +83,7 @@ class Plan:
     _parts: Sequence[PartPlan]  # in the order in which they run
     _held_bytes: Sequence[int]
     sharding: Sharding | None = None
+    _pad_to_fit: str | None = None
 
     @property
     def output_shape(self) -> Any:
@@ -94,6 +99,11 @@ class Plan:
     def workspace_bytes(self) -> int:
         pairs = zip(self._held_bytes, self._parts, strict=True)
         return max([held + part.workspace_bytes for held, part in pairs])
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that it has on disk at once."""
+        return max([part.scratch_bytes for part in self._parts])
 
     @property
     def layer_by_layer_bytes(self) -> int:
@@ -140,6 +150,7 @@ class Plan:
             "threads": self.threads,
             "memory_limit": self.memory_limit,
             "workspace_bytes": self.workspace_bytes,
+            "scratch_bytes": self.scratch_bytes,
             "weight_bytes": self.weight_bytes,
             "output_bytes": self.output_bytes,
             "layer_by_layer_bytes": self.layer_by_layer_bytes,

@@ -16,6 +16,7 @@ class Conditions(NamedTuple):
     memory_limit: int | None
     machine: Machine
     costs: Costs
+    scratch: str | None = None  # the folder for stored images that do not fit the limit
 
     @property
     def limit_bytes(self) -> int:

@@ -20,6 +20,7 @@ Terms: TypeAlias = dict[tuple[int, ...], int]
 Slots: TypeAlias = Sequence[Any]
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
+_SHORT_ARRAY_BYTES = 64
 _T = TypeVar("_T")
 _active: ContextVar["Trace"] = ContextVar("trace")
 
@@ -322,9 +323,18 @@ def _call(function: Callable[..., Any], arguments: Sequence[Any], slots: Slots) 
 
 
 def _identity(part: Any) -> object:
+    """Equal for equal arguments, so that a formula that a network repeats takes one slot."""
     if type(part) is Size:
         return frozenset(part.terms.items())
-    return part if type(part) is int else (id(part),)
+    if type(part) is Symbol:
+        return Symbol, part.slot
+    if type(part) in _PLAIN:
+        return part if type(part) is int else repr(part)
+    if parts := _parts(part):
+        return type(part), *map(_identity, parts)
+    if getattr(part, "nbytes", math.inf) <= _SHORT_ARRAY_BYTES:
+        return part.dtype, part.shape, part.tobytes()
+    return (id(part),)
 
 
 def derived(function: Callable[..., _T], *arguments: Any) -> _T:
@@ -335,6 +345,11 @@ def derived(function: Callable[..., _T], *arguments: Any) -> _T:
     trace, key = _active.get(), (function, *map(_identity, arguments))
     slot = trace.add(key, partial(_call, function, arguments), operands)
     return cast(_T, size_in(slot) if type(trace.slots[slot]) is int else Symbol(slot))
+
+
+def items(sequence: Any, count: int) -> list[Any]:
+    """Of a derived tuple."""
+    return [derived(operator.getitem, sequence, place) for place in range(count)]
 
 
 def least(*sizes: int) -> int:

@@ -15,6 +15,10 @@ class WholePlan(NamedTuple):
     weight_bytes: int = 0
 
     @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    @property
     def layer_by_layer_bytes(self) -> int:
         return self.workspace_bytes
 

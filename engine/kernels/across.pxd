@@ -1,24 +1,26 @@
-# Functions of all the channels of a pixel: their sum, maximum, softmax and standardisation.
+# Functions of a line, which is one group of a pixel's channels: its sum, maximum, softmax and
+# standardisation, and the place of its maximum.
 #
-# Interleaved rows take one pixel at a time, with channels along the vector. Planar rows take a
-# vector of pixels. A thread that owns only some channels still reads them all, in the same order.
+# Lines are taken a vector's worth at a time, and a statistic has a lane for each. In planar rows
+# they are neighbouring pixels. In interleaved rows each is summed along the vector, and one
+# transpose then finishes them all.
 from libc.math cimport INFINITY, logf, sqrtf
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport exponential
-from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.kernels.shares cimport share_pixels
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, maximum, outlined, splat, store, store_first, vec, where_less,
+    LANES, inlined, load, load_first, maximum, outlined, splat, store, store_first, transpose, vec,
+    where_less,
 )
-from rowband.engine.structs cimport Box, Job, Mode, View, i64, input_step, input_view, pixel
+from rowband.engine.structs cimport Box, Job, Mode, Step, View, i64, input_step, input_view, pixel
 
 
-cdef struct Line:
-    # The channels of one pixel or, if planar, of `pixels` neighbours. Strides are floats.
-    const float* source
-    float* target
-    i64 channels, first, last  # those in [first, last) are written
-    i64 pixels, source_stride, target_stride
+cdef struct Lines:
+    # Planar rows use only the first source and target. Strides are floats, between channels.
+    const float* sources[16]
+    float* targets[16]
+    i64 count, length, source_stride, target_stride
 
 
 cdef enum Term:
@@ -26,96 +28,175 @@ cdef enum Term:
     VALUES
     SQUARES
     EXPONENTIALS
+    KEPT_EXPONENTIALS  # which are also written to the target
 
 
-cdef inline vec _read(bint planar, const Line* line, i64 c, i64 end) noexcept nogil:
-    if planar:
-        return load(line.source + c * line.source_stride)
-    return load(line.source + c) if c + LANES <= end else load_first(line.source + c, end - c)
+cdef inline vec _term(Term term, vec x) noexcept nogil:
+    return x * x if term == SQUARES else exponential(x) if term >= EXPONENTIALS else x
 
 
 cdef inline vec _join(Term term, vec a, vec b) noexcept nogil:
     return maximum(a, b) if term == LARGEST else a + b
 
 
-cdef inline vec _reduce(bint planar, Term term, const Line* line, vec centre) noexcept nogil:
-    """Over the channels, less the centre. Each lane holds the result for its pixel."""
-    cdef float lanes[16]
-    cdef vec nothing = splat(-INFINITY if term == LARGEST else 0), total = nothing, x
-    cdef i64 c = 0, i
-    while c < line.channels:
-        x = _read(planar, line, c, line.channels) - centre
-        x = x * x if term == SQUARES else exponential(x) if term == EXPONENTIALS else x
-        if not planar and c + LANES > line.channels:
-            for i in range(LANES):
-                lanes[i] = i
-            x = where_less(load(lanes), splat(line.channels - c), x, nothing)
+cdef inline vec _nothing(Term term) noexcept nogil:
+    return splat(-INFINITY if term == LARGEST else 0)
+
+
+cdef inline vec _reduce_planar(Term term, const Lines* lines, vec centre) noexcept nogil:
+    cdef vec total = _nothing(term), x
+    cdef i64 c
+    for c in range(lines.length):
+        x = _term(term, load(lines.sources[0] + c * lines.source_stride) - centre)
+        if term == KEPT_EXPONENTIALS:
+            store_first(lines.targets[0] + c * lines.target_stride, x, lines.count)
         total = _join(term, total, x)
-        c += 1 if planar else LANES
+    return total
+
+
+cdef inline vec _reduce(bint planar, Term term, const Lines* lines, vec centre) noexcept nogil:
+    """Over each line, less its centre."""
     if planar:
-        return total
-    store(lanes, total)
-    for i in range(min(LANES, line.channels)):
-        nothing = _join(term, nothing, splat(lanes[i]))
-    return nothing
+        return _reduce_planar(term, lines, centre)
+    cdef float centres[16]
+    cdef vec totals[16]
+    cdef i64 whole = lines.length - lines.length % LANES, rest = lines.length - whole, c
+    cdef vec x, total, numbers
+    cdef int i
+    for i in range(LANES):
+        centres[i], totals[i] = i, _nothing(term)
+    numbers = load(centres)
+    store(centres, centre)
+    for i in range(lines.count):
+        total, c = _nothing(term), 0
+        while c < whole:
+            x = _term(term, load(lines.sources[i] + c) - splat(centres[i]))
+            if term == KEPT_EXPONENTIALS:
+                store(lines.targets[i] + c, x)
+            total, c = _join(term, total, x), c + LANES
+        if rest:
+            x = _term(term, load_first(lines.sources[i] + c, rest) - splat(centres[i]))
+            if term == KEPT_EXPONENTIALS:
+                store_first(lines.targets[i] + c, x, rest)
+            total = _join(term, total, where_less(numbers, splat(rest), x, _nothing(term)))
+        totals[i] = total
+    transpose(totals)
+    total = _nothing(term)
+    for i in range(LANES):
+        total = _join(term, total, totals[i])
+    return total
 
 
-cdef inline vec _root_or_log(bint planar, bint root, vec x) noexcept nogil:
+cdef inline vec _root_or_log(bint root, vec x) noexcept nogil:
     cdef float lanes[16]
     cdef int i
     store(lanes, x)
-    for i in range(LANES if planar else 1):
+    for i in range(LANES):
         lanes[i] = sqrtf(lanes[i]) if root else logf(lanes[i])
-    return load(lanes) if planar else splat(lanes[0])
+    return load(lanes)
 
 
-cdef inline inlined _compute_line(
-    bint planar, Mode mode, const Line* line, float epsilon
+cdef inline vec _finished(Mode mode, vec x, vec centre, vec factor) noexcept nogil:
+    if mode == s.SOFTMAX:
+        return x * factor
+    return (x - centre) * factor if mode == s.STANDARDISE else x - centre - factor
+
+
+cdef inline inlined _finish(
+    bint planar, Mode mode, const Lines* lines, vec centre, vec factor
 ) noexcept nogil:
-    cdef vec centre, scale = splat(1), shift = splat(0), x
-    cdef i64 c = line.first
-    if mode == s.SUM or mode == s.STANDARDISE:
-        centre = _reduce(planar, VALUES, line, splat(0))
-    else:
-        centre = _reduce(planar, LARGEST, line, splat(0))
-    if mode == s.SUM or mode == s.MAXIMUM:
-        store_first(line.target, centre, line.pixels)
+    """A softmax goes on from the exponentials in its target."""
+    cdef float centres[16]
+    cdef float factors[16]
+    cdef const float* source
+    cdef float* target
+    cdef i64 c, n, pitch = lines.target_stride if mode == s.SOFTMAX else lines.source_stride
+    cdef int i
+    store(centres, centre)
+    store(factors, factor)
+    for i in range(1 if planar else lines.count):
+        target, c = lines.targets[i], 0
+        source = <const float*>target if mode == s.SOFTMAX else lines.sources[i]
+        if not planar:
+            centre, factor = splat(centres[i]), splat(factors[i])
+        while c < lines.length:
+            n = lines.count if planar else min(LANES, lines.length - c)
+            store_first(
+                target + c * lines.target_stride,
+                _finished(mode, load_first(source + c * pitch, n), centre, factor), n,
+            )
+            c += 1 if planar else LANES
+
+
+cdef inline float _place_of_largest(const float* line, i64 length, i64 stride) noexcept nogil:
+    """The first such, and NaN counts as the largest."""
+    cdef float best = line[0]
+    cdef i64 c, place = 0
+    cdef bint better
+    for c in range(1, length):
+        better = (best == best) & (not line[c * stride] <= best)
+        place, best = c if better else place, line[c * stride] if better else best
+    return place
+
+
+cdef inline inlined _compute(bint planar, const Step* step, const Lines* lines) noexcept nogil:
+    cdef float results[16]
+    cdef vec centre, spread, length = splat(lines.length)
+    cdef int i
+    if step.mode == s.ARGMAX:
+        for i in range(lines.count):
+            (lines.targets[0] + i if planar else lines.targets[i])[0] = _place_of_largest(
+                lines.sources[0] + i if planar else lines.sources[i], lines.length,
+                lines.source_stride,
+            )
         return
-    if mode == s.STANDARDISE:
-        centre = centre / splat(line.channels)
-        x = _reduce(planar, SQUARES, line, centre) / splat(line.channels) + splat(epsilon)
-        scale = splat(1) / _root_or_log(planar, True, x)
-    elif mode == s.SOFTMAX:
-        scale = splat(1) / _reduce(planar, EXPONENTIALS, line, centre)
+    if step.mode == s.SUM or step.mode == s.STANDARDISE:
+        centre = _reduce(planar, VALUES, lines, splat(0))
     else:
-        shift = _root_or_log(planar, False, _reduce(planar, EXPONENTIALS, line, centre))
-    while c < line.last:
-        x = _read(planar, line, c, line.last) - centre
-        x = (exponential(x) if mode == s.SOFTMAX else x - shift) * scale
-        store_first(
-            line.target + c * line.target_stride, x,
-            line.pixels if planar else min(LANES, line.last - c),
-        )
-        c += 1 if planar else LANES
+        centre = _reduce(planar, LARGEST, lines, splat(0))
+    if step.mode == s.STANDARDISE:
+        centre = centre / length
+        spread = _reduce(planar, SQUARES, lines, centre) / length + splat(step.fill)
+        _finish(planar, s.STANDARDISE, lines, centre, splat(1) / _root_or_log(True, spread))
+    elif step.mode == s.SOFTMAX:
+        spread = _reduce(planar, KEPT_EXPONENTIALS, lines, centre)
+        _finish(planar, s.SOFTMAX, lines, centre, splat(1) / spread)
+    elif step.mode == s.LOG_SOFTMAX:
+        spread = _reduce(planar, EXPONENTIALS, lines, centre)
+        _finish(planar, s.LOG_SOFTMAX, lines, centre, _root_or_log(False, spread))
+    elif planar:
+        store_first(lines.targets[0], centre, lines.count)
+    else:
+        store(results, centre)
+        for i in range(min(lines.count, LANES)):
+            lines.targets[i][0] = results[i]
+
+
+cdef inline outlined _compute_interleaved(const Step* step, Lines* lines) noexcept nogil:
+    _compute(False, step, lines)
+    lines.count = 0
 
 
 cdef inline outlined across_channels(const Job* job) noexcept nogil:
+    cdef const Step* step = job.step
     cdef const View* source = input_view(job, 0)
-    cdef Box box = share_box(job)
-    cdef Line line
-    cdef i64 y, x
-    if box.first_channel == box.last_channel:
-        return
-    line.channels = input_step(job, 0).channels
-    line.first, line.last = box.first_channel, box.last_channel
-    line.source_stride, line.target_stride = source.channel_stride, job.out.channel_stride
+    cdef Box box = share_pixels(job)
+    cdef Lines lines
+    cdef i64 made = step.channels // step.groups * job.out.channel_stride, y, x, group, i
+    lines.count, lines.length = 0, input_step(job, 0).channels // step.groups
+    lines.source_stride, lines.target_stride = source.channel_stride, job.out.channel_stride
     for y in range(box.top, box.bottom):
         x = box.left
         while x < box.right:
-            line.source, line.target = pixel(source, y, x), pixel(job.out, y, x)
-            line.pixels = min(LANES, box.right - x) if job.step.planar else 1
-            if job.step.planar:
-                _compute_line(True, job.step.mode, &line, job.step.fill)
-            else:
-                _compute_line(False, job.step.mode, &line, job.step.fill)
-            x += line.pixels
+            for group in range(step.groups):
+                i = 0 if step.planar else lines.count
+                lines.sources[i] = pixel(source, y, x) + group * lines.length * lines.source_stride
+                lines.targets[i] = pixel(job.out, y, x) + group * made
+                lines.count = min(LANES, box.right - x) if step.planar else i + 1
+                if step.planar:
+                    _compute(True, step, &lines)
+                elif lines.count == LANES:
+                    _compute_interleaved(step, &lines)
+            x += LANES if step.planar else 1
+    if lines.count and not step.planar:
+        _compute_interleaved(step, &lines)

@@ -6,7 +6,8 @@ from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, maximum, outlined, splat, store_first, vec,
+    LANES, fmadd, inlined, load, maximum, outlined, splat, store_first, vec, where_equal,
+    where_less,
 )
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
@@ -26,6 +27,12 @@ cdef inline vec _operate(Mode mode, vec a, vec b) noexcept nogil:
         return a - b
     if mode == s.DIVIDE:
         return a / b
+    if mode == s.LESS:
+        return where_less(a, b, splat(1), splat(0))
+    if mode == s.LESS_EQUAL:
+        return where_less(a, b, splat(1), where_equal(a, b, splat(1), splat(0)))
+    if mode == s.EQUAL:
+        return where_equal(a, b, splat(1), splat(0))
     return maximum(a, b) if mode == s.MAXIMUM else -maximum(-a, -b)
 
 
@@ -81,3 +88,24 @@ cdef inline outlined combine(const Job* job) noexcept nogil:
         else:
             _combine_row(job.step.mode, False, job, &row)
         finish(job, &row)
+
+
+cdef inline outlined choose(const Job* job) noexcept nogil:
+    """The second input where the first is not zero, and the third elsewhere."""
+    cdef Box box = share_box(job)
+    cdef bint planar = job.step.planar
+    cdef i64 channels = box.last_channel - box.first_channel, columns = box.right - box.left
+    cdef i64 count = columns if planar else channels, y, run, x, c, i
+    cdef const float* lines[3]
+    cdef float* target
+    for y in range(box.top, box.bottom):
+        for run in range(channels if planar else columns):
+            x, c = box.left + (0 if planar else run), box.first_channel + (run if planar else 0)
+            for i in range(3):
+                lines[i] = pixel(input_view(job, i), y, x) + c * input_view(job, i).channel_stride
+            target, i = pixel(job.out, y, x) + c * job.out.channel_stride, 0
+            while i < count:
+                store_first(target + i, where_equal(
+                    load(lines[0] + i), splat(0), load(lines[2] + i), load(lines[1] + i)
+                ), min(LANES, count - i))
+                i += LANES

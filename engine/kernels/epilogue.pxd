@@ -3,7 +3,9 @@
 # A kernel applies `register_clip` before it stores. That is the whole epilogue when the activation
 # is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
 # kernel calls `finish` on each block that it has just written, while the block is in cache.
-from libc.math cimport INFINITY, erff, expf, fabsf, log1pf, logf, powf, sqrtf
+from libc.math cimport (
+    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, sqrtf, truncf,
+)
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
@@ -66,6 +68,15 @@ cdef inline vec _activate(
     return x
 
 
+cdef inline float _truncated(float x, float low, float period) noexcept nogil:
+    """As a cast to an integer type and back, which has no negative zero."""
+    x = truncf(x) + <float>0
+    if period == INFINITY or low <= x < low + period:
+        return x
+    x -= floorf(x / period) * period
+    return x - period if x >= low + period else x if x == x else 0
+
+
 cdef inline outlined _activate_singly(const Activation* a, float* values, i64 count) noexcept nogil:
     cdef i64 i
     cdef float x
@@ -81,6 +92,14 @@ cdef inline outlined _activate_singly(const Activation* a, float* values, i64 co
             values[i] = log1pf(expf(-fabsf(x))) + (x if x > 0 else <float>0)
         elif a.kind == s.POWER:
             values[i] = powf(x, a.slope)
+        elif a.kind == s.FLOOR:
+            values[i] = floorf(x)
+        elif a.kind == s.CEIL:
+            values[i] = ceilf(x)
+        elif a.kind == s.ROUND:
+            values[i] = rintf(x)
+        elif a.kind == s.TRUNCATE:
+            values[i] = _truncated(x, a.low, a.high - a.low)
         else:
             values[i] = a.function(x)
 

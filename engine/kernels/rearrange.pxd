@@ -1,10 +1,10 @@
-# Steps that only move values: pad and crop, nearest upsampling, concat, choosing channels, pixel
-# shuffle, and the interleaving of a transposed convolution's phases. All work in either layout.
+# Steps that only move values: pad and crop, nearest upsampling, concat, choosing channels, trading
+# channels for pixels, and the interleaving of a transposed convolution's phases.
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from rowband.engine cimport structs as s
-from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.kernels.shares cimport share_box, share_pixels
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
 from rowband.engine.simd cimport inlined, outlined
 from rowband.engine.structs cimport (
@@ -67,6 +67,7 @@ cdef inline outlined pad_band(const Job* job) noexcept nogil:
 cdef enum Origin:
     REPEAT  # every phase is the input
     FROM_CHANNELS  # phase p of channel c is input channel c * phases + p
+    FROM_BLOCKS  # phase p of channel c is input channel p * channels + c
     FROM_INPUTS  # phase p is input p
 
 
@@ -80,6 +81,8 @@ cdef inline Patch _phase_of(Origin origin, const Job* job, i64 y, i64 x, i64 c) 
     )
     if origin == FROM_CHANNELS:
         source.channel_stride *= rows * columns
+    if origin == FROM_BLOCKS:
+        source.data += phase * job.step.channels * source.channel_stride
     return source
 
 
@@ -151,6 +154,29 @@ cdef inline outlined interleave_phases(const Job* job) noexcept nogil:
     _interleave(FROM_INPUTS, job)
 
 
+cdef inline outlined depth_to_space(const Job* job) noexcept nogil:
+    cdef Box box = share_box(job)
+    cdef i64 y
+    for y in range(box.top, box.bottom):
+        _interleave_pixels(FROM_BLOCKS, job, &box, y, box.left, box.right)
+
+
+cdef inline outlined space_to_depth(const Job* job) noexcept nogil:
+    """Each window of interleaved pixels becomes one pixel, [row][column][channel]."""
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_pixels(job)
+    cdef i64 down = job.step.window[Y].stride, across = job.step.window[X].stride
+    cdef i64 channels = input_step(job, 0).channels, y, x, row, column
+    cdef float* target
+    for y in range(box.top, box.bottom):
+        for x in range(box.left, box.right):
+            target = pixel(job.out, y, x)
+            for row in range(y * down, (y + 1) * down):
+                for column in range(x * across, (x + 1) * across):
+                    copy_floats(target, pixel(source, row, column), channels)
+                    target += channels
+
+
 cdef inline outlined concatenate(const Job* job) noexcept nogil:
     cdef Box box = share_box(job)
     cdef i64 start = 0, index, first, last, y
@@ -168,16 +194,15 @@ cdef inline outlined concatenate(const Job* job) noexcept nogil:
 
 
 cdef inline outlined select_channels(const Job* job) noexcept nogil:
-    """Channel c is the input's channel `weights[c]`, a table of int32."""
+    """Channel c is the input's channel `weights[c]`, a table of int32. A second table follows:
+    how many channels from c on are consecutive or, if it is negative, are not."""
     cdef const int32_t* table = <const int32_t*>job.step.weights
+    cdef const int32_t* runs = table + job.step.channels
     cdef const View* source = input_view(job, 0)
     cdef Box box = share_box(job)
-    cdef i64 first = box.first_channel, last = box.last_channel, y, x, c
+    cdef i64 first = box.first_channel, last = box.last_channel, y, x, c, end, i
     cdef const float* start
     cdef float* target
-    cdef bint consecutive = first < last
-    for c in range(first + 1, last):
-        consecutive = consecutive and table[c] == table[c - 1] + 1
     for y in range(box.top, box.bottom):
         if job.step.planar:
             for c in range(first, last):
@@ -187,9 +212,12 @@ cdef inline outlined select_channels(const Job* job) noexcept nogil:
                 )
             continue
         for x in range(box.left, box.right):
-            start, target = pixel(source, y, x), pixel(job.out, y, x)
-            if consecutive:
-                copy_floats(target + first, start + table[first], last - first)
-            else:
-                for c in range(first, last):
-                    target[c] = start[table[c]]
+            start, target, c = pixel(source, y, x), pixel(job.out, y, x), first
+            while c < last:
+                end = min(c + max(runs[c], -runs[c]), last)
+                if runs[c] > 0:
+                    copy_floats(target + c, start + table[c], end - c)
+                else:
+                    for i in range(c, end):
+                        target[i] = start[table[i]]
+                c = end

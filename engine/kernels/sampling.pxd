@@ -1,10 +1,12 @@
-# Pooling, bilinear upsampling and resampling of interleaved rows.
+# Pooling, moments, bilinear upsampling and resampling of interleaved rows.
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 
 from rowband.engine cimport structs as s
-from rowband.engine.kernels.shares cimport Range, share_box
-from rowband.engine.simd cimport LANES, fmadd, inlined, load, maximum, outlined, splat, store, vec
+from rowband.engine.kernels.shares cimport Range, share_box, share_pixels
+from rowband.engine.simd cimport (
+    LANES, fmadd, inlined, load, maximum, outlined, splat, store, store_first, vec,
+)
 from rowband.engine.structs cimport (
     Box, Job, Step, View, Window, X, Y, ceil_div, floor_div, i64, input_step, input_view, pixel,
 )
@@ -195,4 +197,49 @@ cdef inline outlined resample(const Job* job) noexcept nogil:
                         )
                     total = fmadd(line, splat(factors[row]), total)
                 store(target + c, total)
+                c += LANES
+
+
+cdef inline vec _cell_sum(
+    bint squares, const View* source, const Box* cell, i64 c, vec centre
+) noexcept nogil:
+    """Row by row, two at a time, since each addition waits for the last."""
+    cdef vec total = splat(0), upper, lower, a, b
+    cdef const float* first
+    cdef const float* second
+    cdef i64 y = cell.top, x
+    while y < cell.bottom:
+        first = pixel(source, y, cell.left) + c
+        second = pixel(source, min(y + 1, cell.bottom - 1), cell.left) + c
+        upper = lower = splat(0)
+        for x in range(cell.right - cell.left):
+            a, b = load(first + x * source.pixel_stride), load(second + x * source.pixel_stride)
+            a, b = a - centre, b - centre
+            upper = fmadd(a, a, upper) if squares else upper + a
+            lower = fmadd(b, b, lower) if squares else lower + b
+        total = total + (upper + lower if y + 1 < cell.bottom else upper)
+        y += 2
+    return total
+
+
+cdef inline outlined moments(const Job* job) noexcept nogil:
+    """Of each window, as far as it lies in the image: every channel's mean, then its variance."""
+    cdef const Step* read = input_step(job, 0)
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_pixels(job), cell = box
+    cdef i64 down = job.step.window[Y].size, across = job.step.window[X].size, y, x, c, n
+    cdef vec count, mean
+    for y in range(box.top, box.bottom):
+        cell.top, cell.bottom = y * down, min((y + 1) * down, read.axis[Y].extent)
+        for x in range(box.left, box.right):
+            cell.left, cell.right = x * across, min((x + 1) * across, read.axis[X].extent)
+            count, c = splat((cell.bottom - cell.top) * (cell.right - cell.left)), 0
+            while c < read.channels:
+                n = min(LANES, read.channels - c)
+                mean = _cell_sum(False, source, &cell, c, splat(0)) / count
+                store_first(pixel(job.out, y, x) + c, mean, n)
+                store_first(
+                    pixel(job.out, y, x) + read.channels + c,
+                    _cell_sum(True, source, &cell, c, mean) / count, n,
+                )
                 c += LANES

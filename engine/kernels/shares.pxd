@@ -18,10 +18,9 @@ cdef inline Range share(const Job* job, i64 count, bint divided) noexcept nogil:
     return units
 
 
-cdef inline Box share_box(const Job* job) noexcept nogil:
+cdef inline Box _share_box(const Job* job, bint by_pixels) noexcept nogil:
     """A share by whole vectors of channels, by rows if they divide well, or else by columns."""
     cdef i64 rows = job.bottom - job.top, columns = job.right - job.left
-    cdef bint by_pixels = not job.step.by_channels
     cdef bint by_rows = rows % job.parts == 0 or rows >= min(columns, 4 * job.parts)
     cdef Range y = share(job, rows, by_pixels and by_rows)
     cdef Range x = share(job, columns, by_pixels and not by_rows)
@@ -32,3 +31,12 @@ cdef inline Box share_box(const Job* job) noexcept nogil:
     box.first_channel = min(vectors.first * LANES, job.step.channels)
     box.last_channel = min(vectors.last * LANES, job.step.channels)
     return box
+
+
+cdef inline Box share_box(const Job* job) noexcept nogil:
+    return _share_box(job, not job.step.by_channels)
+
+
+cdef inline Box share_pixels(const Job* job) noexcept nogil:
+    """For a kernel that makes all of a pixel's channels together."""
+    return _share_box(job, True)

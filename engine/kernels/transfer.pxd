@@ -5,13 +5,14 @@ from libc.stdlib cimport llabs
 
 from rowband.engine.kernels.elements cimport Run, convert
 from rowband.engine.kernels.exact_sum cimport add_exactly, round_sum
-from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.kernels.scratch cimport CHUNK_BYTES, move_bytes
+from rowband.engine.kernels.shares cimport share_box, share_pixels
 from rowband.engine.simd cimport (
     LANES, bump, inlined, load, load_first, outlined, prefetch_far, splat, store, store_first,
     transpose, vec,
 )
 from rowband.engine.structs cimport (
-    EXACT_SUM, Array, Box, Job, View, element_at, i64, input_view, pixel,
+    EXACT_SUM, Array, Box, Job, View, element_at, i64, input_view, offset_of, pixel,
 )
 
 
@@ -241,13 +242,35 @@ cdef inline void _move_sums(
                     value[0] = round_sum(total)
 
 
+cdef inline outlined _move_in_file(const Job* job, const View* view, bint writing) noexcept nogil:
+    """Through the thread's scratch memory. Whole pixels are moved, whatever the step's split."""
+    cdef const Array* array = job.array
+    cdef Box box = share_pixels(job)
+    cdef i64 channels = job.step.channels, most = max(1, CHUNK_BYTES // array.pixel_stride)
+    cdef i64 y, x, count, offset
+    cdef Patch chunk
+    chunk.data, chunk.pixel_stride, chunk.channel_stride = <float*>job.scratch, channels, 1
+    for y in range(box.top, box.bottom):
+        x = box.left
+        while x < box.right:
+            count, offset = min(most, box.right - x), offset_of(array, job.image, 0, y, x)
+            if writing:
+                copy_patch(chunk, patch_of(view, y, x, 0), count, channels)
+            move_bytes(array, job.scratch, count * array.pixel_stride, offset, writing)
+            if not writing:
+                copy_patch(patch_of(view, y, x, 0), chunk, count, channels)
+            x += count
+
+
 cdef inline inlined _move(const Job* job, const View* view, bint writing) noexcept nogil:
     cdef const Array* array = job.array
     cdef Box box = share_box(job)
     cdef i64 width = box.right - box.left
     cdef bint short_rows = width < 4 * LANES and array.row_stride == 4 * width
     cdef bint padded = view.pixel_stride > 1 and not view.in_place  # to whole vectors of channels
-    if array.element == EXACT_SUM:
+    if array.stopped != NULL:
+        _move_in_file(job, view, writing)
+    elif array.element == EXACT_SUM:
         _move_sums(job, view, &box, writing)
     elif short_rows and array.plain and array.pixel_stride == 4 and padded:
         _move_across_rows(job, view, &box, writing)

@@ -25,6 +25,7 @@ cdef class _Notes:
 @cython.final
 cdef class Network:
     cdef readonly NetworkSpec spec
+    cdef readonly object slots
     cdef readonly list steps
     cdef readonly i64 weight_bytes, longest_side
     cdef readonly double most_elements

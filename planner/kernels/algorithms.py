@@ -64,7 +64,7 @@ class Network:
     """The steps of a spec at one size, each with its method."""
 
     def __init__(self, spec: NetworkSpec, slots: Slots) -> None:
-        self.spec, self.steps = spec, spec.steps_at(slots)
+        self.spec, self.slots, self.steps = spec, slots, spec.steps_at(slots)
         self.weight_bytes, self.longest_side, self.most_elements = 0, 0, 0.0
         self._notes: list[_Notes] = []
         self._price_methods()

@@ -10,7 +10,7 @@ cdef Footprint _footprint(list numbers)
 cdef class Pattern:
     cdef readonly list methods, needs
     cdef readonly bint is_total
-    cdef public bint is_output
+    cdef public bint is_output, is_looked_up
     cdef public i64 first_reader, last_reader
     cdef readonly double raw_weight_bytes
     cdef readonly Step _step

@@ -37,10 +37,11 @@ class Pattern:
 
     def __init__(self, spec: StepSpec, isa: Isa) -> None:
         self.methods, self.needs = _methods(spec, isa), spec.needs
-        self.is_total = spec.kernel is TOTAL
+        self.is_total, self.is_looked_up = spec.kernel is TOTAL, False
         self.first_reader, self.last_reader, self.is_output = -1, -1, False
-        taps = spec.windows[0].size * spec.windows[1].size if spec.input_channels else 0
-        self.raw_weight_bytes = 4 * spec.shape.channels * spec.input_channels // spec.groups * taps
+        taps = spec.windows[0].size * spec.windows[1].size if spec.kernel is CONVOLUTION else 0
+        inputs = spec.input_channels // spec.groups
+        self.raw_weight_bytes = 4 * spec.shape.channels * inputs * taps if taps else 0
         slot = active_trace().slot
         self._channels, self._height, self._width = map(slot, spec.shape)
         geometry = [
@@ -49,7 +50,7 @@ class Pattern:
         ]
         self._step = step = Step()
         step.spec, step.name, step.method = spec, spec.name, self.methods[0]
-        step.sources, step.vector = [operand.source for operand in spec.inputs], spec.vector
+        step.sources, step.lookup = [operand.source for operand in spec.inputs], spec.lookup
         step.row_phase = step.column_phase = step.image = 0
         step.resize(0, 0, 0)
         self._fill_varies = bool(slots_in(spec.fill))
@@ -112,9 +113,10 @@ class NetworkSpec:
             for source in spec.needs:
                 pattern = self.patterns[source]
                 pattern.last_reader = index
+                pattern.is_looked_up = pattern.is_looked_up or source == spec.lookup
                 if pattern.first_reader < 0 and source in self.patterns[index]._step.sources:
                     pattern.first_reader = index
-                whole = spec.starts_stage or source == spec.vector or pattern.is_total
+                whole = spec.starts_stage or source == spec.lookup or pattern.is_total
                 if whole and source >= self.forced_cuts[-1]:
                     self.forced_cuts.append(index)
         self.forced_cuts.append(len(specs))

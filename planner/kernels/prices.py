@@ -27,7 +27,9 @@ class Prices:
         self.array_byte, self.array_run = costs.array_byte, costs.array_run
         self.step, self.barrier, self.wake = costs.step, costs.barrier, costs.wake
         self.repartition_byte = costs.repartition_byte
-        self.region, self.call = costs.region, costs.call
+        self.region, self.call, self.scratch_run = costs.region, costs.call, costs.scratch_run
+        self.scratch_write_byte = costs.scratch_write_byte
+        self.scratch_read_byte = costs.scratch_read_byte
 
     def weight_seconds(self, size: float, sites: float, l2_miss: float, l3_miss: float) -> float:
         """One pass over weights for a block of sites. The longer, the more prefetch hides."""

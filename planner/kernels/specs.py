@@ -20,6 +20,9 @@ class Kernel(NamedTuple):
     reads_window: bool = False  # and one more for each tap of the window
     scatters: tuple[bool, ...] = ()  # the layouts in which it writes single values, not vectors
     per_channel: bool = False  # it never mixes channels
+    whole_pixels: bool = False  # threads cannot share it by channels
+    multiplies: bool = False  # it is priced as a product, with a term for each input of a group
+    tabled: bool = False  # its weights are tables, which follow from the image's size
     label: str = "{name}"  # in reports, with the step's mode
 
 
@@ -65,7 +68,7 @@ class StepSpec(NamedTuple):
     direct_only: bool = False
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
-    vector: int = -1  # a one-pixel image that an elementwise step reads whole, from its store
+    lookup: int = -1  # an image that it may read anywhere, and so reads from its store
     starts_stage: bool = False  # it reads its input whole, which had better be stored
     weights_node: int = -1  # the nodes whose parameters it needs
     activation_node: int = -1
@@ -74,4 +77,4 @@ class StepSpec(NamedTuple):
     @property
     def needs(self) -> list[int]:
         sources = [operand.source for operand in self.inputs]
-        return [*sources, self.vector] if self.vector >= 0 else sources
+        return [*sources, self.lookup] if self.lookup >= 0 else sources

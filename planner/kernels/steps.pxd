@@ -31,8 +31,8 @@ cdef class Method:
     cdef readonly bint is_convolution, hides_traffic, calls_python
     cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
     cdef readonly i64 weight_bytes, row_group, fold
-    cdef bint _calls_function, _exponential
-    cdef double _epilogue_moves
+    cdef bint _calls_function, _exponential, _whole_pixels
+    cdef double _epilogue_moves, _terms
 
     cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
@@ -47,10 +47,12 @@ cdef class Step:
     cdef readonly Method method
     cdef readonly list sources
     cdef readonly Footprint rows, columns
-    cdef readonly i64 channels, height, width, row_phase, column_phase, vector, image
+    cdef readonly i64 channels, height, width, row_phase, column_phase, lookup, image
     cdef readonly double elements, fill
+    cdef readonly bint in_file
 
     cdef Step copy(self)
+    cpdef void follow(self, Step other)
     cdef void resize(self, i64 channels, i64 height, i64 width)
     cpdef bint is_vector(self)
     cdef double vectors(self, bint planar, i64 lanes)

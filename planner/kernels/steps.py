@@ -63,7 +63,8 @@ class Method:
         self.is_load, self.is_store = kernel is LOAD, kernel is STORE
         self.transposes = kernel in (LOAD, STORE, RELAYOUT) and planar != planar_input
         self.reads, self.reads_window = kernel.reads, kernel.reads_window
-        self.scatters = planar in kernel.scatters
+        self.scatters, self._whole_pixels = planar in kernel.scatters, kernel.whole_pixels
+        self._terms = spec.input_channels // spec.groups if kernel.multiplies else 0
         mode = spec.mode or ("scale" if spec.weights_node >= 0 or spec.fill else kernel.name)
         self.label = kernel.label.format(name=kernel.name, mode=mode).replace("_", " ")
         # The rest is for convolutions.
@@ -102,15 +103,17 @@ class Method:
         if self.scatters:
             in_vectors = self.planar and 2 <= step.columns.stride <= 4
             return step.elements * prices.move_element / (4 if in_vectors else 1)
-        reads = self.reads + (step.rows.size * step.columns.size if self.reads_window else 0)
+        taps = 1.0 * step.rows.size * step.columns.size
+        vectors = step.vectors(self.planar, self.lanes)
         runs = step.height * (step.channels if self.planar else step.width)
-        return (step.vectors(self.planar, self.lanes) * reads + 2 * runs) * prices.move_vector
+        moves = vectors * (self.reads + (taps if self.reads_window else 0)) + 2 * runs
+        return moves * prices.move_vector + vectors * taps * self._terms * 1.5 * prices.fma
 
     def effort(self, step: "Step", prices: Prices) -> Effort:
         effort = Effort()
         effort.seconds = self._moving_seconds(step, prices) + self._epilogue_seconds(step, prices)
         effort.sites = step.height * step.width
-        effort.panels = ceil_div(step.channels, self.lanes)
+        effort.panels = 1 if self._whole_pixels else ceil_div(step.channels, self.lanes)
         return effort
 
 
@@ -130,7 +133,8 @@ class Step:
     fill: float
     row_phase: int  # of the tile grid, in image coordinates
     column_phase: int
-    vector: int  # as in the spec
+    lookup: int  # as in the spec
+    in_file: bool  # whether the stored image that it loads, stores or looks up is in scratch
     image: int  # in a stage: the network's step that it computes or moves, or ~output
 
     def copy(self) -> "Step":
@@ -139,8 +143,14 @@ class Step:
         step.sources, step.rows, step.columns = self.sources, self.rows, self.columns
         step.resize(self.channels, self.height, self.width)
         step.row_phase, step.column_phase = self.row_phase, self.column_phase
-        step.fill, step.vector, step.image = self.fill, self.vector, self.image
+        step.fill, step.lookup, step.image = self.fill, self.lookup, self.image
+        step.in_file = False
         return step
+
+    def follow(self, other: "Step") -> None:
+        """Take on what fixes another's bits."""
+        self.method = other.method
+        self.row_phase, self.column_phase = other.row_phase, other.column_phase
 
     def resize(self, channels: int, height: int, width: int) -> None:
         self.channels, self.height, self.width = channels, height, width

@@ -7,7 +7,7 @@ from typing import Any
 
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, AXIS_NAMES, Pair, Reach, Shape, Window
-from rowband.planner.kernels.specs import INPUT, Operand, StepSpec
+from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, Operand, StepSpec
 
 
 class Lowering:
@@ -22,6 +22,13 @@ class Lowering:
     def add(self, step: StepSpec, **fields: Any) -> int:
         self.steps.append(step._replace(**fields) if fields else step)
         return len(self.steps) - 1
+
+    def storable(self, source: int) -> int:
+        """To be looked up. An input is copied, since it may be of any type, or come in regions."""
+        step = self.steps[source]
+        if step.kernel is not INPUT:
+            return source
+        return self.add(StepSpec(ELEMENTWISE, step.name, step.shape, (Operand(source),)))
 
     def add_windowed(
         self, step: StepSpec, source: int, windows: Sequence[Window], **fields: Any

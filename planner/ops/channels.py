@@ -9,7 +9,7 @@ from rowband.planner.ops.base import BandOp, Lowering, agreed
 
 _CONCAT = Kernel("concat")
 _SELECT = Kernel("select")
-_ACROSS = Kernel("across", reads=6, label="{mode} of channels")
+_ACROSS = Kernel("across", reads=6, whole_pixels=True, label="{mode} of channels")
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,14 @@ class Select(BandOp):
 
 @dataclass(frozen=True)
 class Across(BandOp):
-    """A function of all the channels of each pixel."""
+    """A function of all the channels of each pixel, or of each group of them."""
 
-    mode: str  # "sum", "maximum", "softmax", "log_softmax" or "standardise"
+    mode: str  # "sum", "maximum", "argmax", "softmax", "log_softmax" or "standardise"
     epsilon: float = 0.0
+    groups: int = 1
 
     def channels(self, inputs: Sequence[int]) -> int:
-        return 1 if self.mode in ("sum", "maximum") else inputs[0]
+        return self.groups if self.mode in ("sum", "maximum", "argmax") else inputs[0]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        return into.add(step, kernel=_ACROSS, mode=self.mode, fill=self.epsilon)
+        return into.add(step, kernel=_ACROSS, mode=self.mode, fill=self.epsilon, groups=self.groups)

@@ -8,13 +8,15 @@ from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import (
     CONVOLUTION,
     ELEMENTWISE,
-    INPUT,
     Activation,
+    Kernel,
     Operand,
     StepSpec,
 )
 from rowband.planner.ops.base import BandOp, Lowering, agreed
 from rowband.planner.ops.convolution import INTERLEAVE
+
+_WHERE = Kernel("where", reads=3, per_channel=True)
 
 
 def _check_per_channel(count: int | None, channels: int, what: str) -> None:
@@ -46,6 +48,16 @@ class Affine(BandOp):
 
 
 @dataclass(frozen=True)
+class Scale(BandOp):
+    """By a factor that follows from the sizes, and is not 0."""
+
+    factor: float
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, fill=self.factor)
+
+
+@dataclass(frozen=True)
 class Activate(BandOp):
     activation: Activation
 
@@ -68,7 +80,9 @@ class Activate(BandOp):
 class Arithmetic(BandOp):
     """Of two images, one of which may be a single pixel."""
 
-    mode: str  # "add", "subtract", "multiply", "divide", "maximum" or "minimum"
+    # "add", "subtract", "multiply", "divide", "maximum" or "minimum"; or "less", "less_equal" or
+    # "equal", which give 1 or 0, and take a single pixel only as the second image.
+    mode: str
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] != inputs[1]:
@@ -98,11 +112,7 @@ class Arithmetic(BandOp):
             elif mode == "divide":
                 inverse, mode = Activation("reciprocal", "reciprocal"), "multiply"
                 first = into.add(step, inputs=(Operand(first),), activation=inverse)
-        vector = into.steps[second]
-        if vector.kernel is INPUT:
-            # A vector is read from a stored image, whatever the type of the user's array.
-            second = into.add(StepSpec(ELEMENTWISE, vector.name, vector.shape, (Operand(second),)))
-        return into.add(step, inputs=(Operand(first),), vector=second, mode=mode)
+        return into.add(step, inputs=(Operand(first),), lookup=into.storable(second), mode=mode)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         first, second = sources
@@ -114,3 +124,11 @@ class Arithmetic(BandOp):
                 inputs = *conv.inputs, Operand(first + second - source)
                 return into.add(conv, inputs=inputs, has_residual=True)
         return into.add(step, mode=self.mode)
+
+
+@dataclass(frozen=True)
+class Where(BandOp):
+    """Of three images of one shape: the second where the first is not zero, and else the third."""
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add(step, kernel=_WHERE)

@@ -11,10 +11,11 @@ from rowband.planner.sizes import derived, least
 
 _MAX = Kernel("max_pool", ONLY_INTERLEAVED, 0, reads_window=True, per_channel=True)
 _MEAN = Kernel("avg_pool", ONLY_INTERLEAVED, 2, reads_window=True, per_channel=True)
+_MOMENTS = Kernel("moments", ONLY_INTERLEAVED, 0, reads_window=True, whole_pixels=True)
 
 # A global mean adds cells of this size, anchored to the image, and then totals them exactly.
 # A global maximum stores the maxima of its cells, and then reads them whole.
-_MEAN_CELL = (8, 32)
+MEAN_CELL = (8, 32)
 _MAX_CELL = (16, 64)
 # An image of few pixels is a single cell.
 _SINGLE_CELL_PIXELS = 1024
@@ -76,7 +77,34 @@ class GlobalPool(BandOp):
             return _add_whole(pool._replace(starts_stage=large), source, into)
         if not large:
             return _add_whole(step._replace(kernel=_MEAN, mode="mean_of_pixels"), source, into)
-        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, _MEAN_CELL, into)
-        total = into.add(StepSpec(TOTAL, f"{step.name} total", step.shape, (Operand(cells),)))
-        share = derived(operator.truediv, 1, height * width)
-        return into.add(step, inputs=(Operand(total),), fill=share)
+        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, MEAN_CELL, into)
+        return Total(derived(operator.truediv, 1, height * width)).lower(step, [cells], into)
+
+
+@dataclass(frozen=True)
+class Total(BandOp):
+    """The exact sum of an image's pixels, times a factor. It is slow, and so is given cells."""
+
+    factor: float = 0.0  # 0 for none
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return 1
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        total = into.add(StepSpec(TOTAL, f"{step.name} total", step.shape, (Operand(sources[0]),)))
+        return into.add(step, inputs=(Operand(total),), fill=self.factor)
+
+
+@dataclass(frozen=True)
+class Moments(BandOp):
+    """For each cell of the image: the mean of every channel, and then the variance of every one."""
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return 2 * inputs[0]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return ceil_div(inputs[0], MEAN_CELL[axis])
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        windows = [Window(size, size) for size in MEAN_CELL]
+        return into.add_windowed(step, sources[0], windows, kernel=_MOMENTS)

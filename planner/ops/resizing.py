@@ -18,10 +18,12 @@ from rowband.planner.ops.base import BandOp, Lowering
 
 _NEAREST = Kernel("nearest", scatters=(PLANAR,), per_channel=True)
 _BILINEAR = Kernel("bilinear", ONLY_INTERLEAVED, 6, per_channel=True)
-_RESAMPLE = Kernel("resample", ONLY_INTERLEAVED, 0, reads_window=True)
+_RESAMPLE = Kernel("resample", ONLY_INTERLEAVED, 0, reads_window=True, tabled=True)
 _SHUFFLE = Kernel(
     "shuffle", (*EITHER_LAYOUT, (INTERLEAVED, PLANAR)), scatters=(PLANAR, INTERLEAVED)
 )
+_SPACE_TO_DEPTH = Kernel("space_to_depth", ONLY_INTERLEAVED, whole_pixels=True)
+_DEPTH_TO_SPACE = Kernel("depth_to_space", ONLY_INTERLEAVED)
 
 
 @dataclass(frozen=True)
@@ -76,3 +78,38 @@ class Shuffle(BandOp):
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         return into.add_enlarging(step, sources, (self.factor, self.factor), kernel=_SHUFFLE)
+
+
+@dataclass(frozen=True)
+class SpaceToDepth(BandOp):
+    """Each window becomes a pixel, with channels in the order row, column, channel."""
+
+    window: Pair
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return inputs[0] * self.window[0] * self.window[1]
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[0] // self.window[axis]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        windows, whole = [Window(n, n) for n in self.window], step.shape.extents == (1, 1)
+        return into.add_windowed(
+            step, sources[0], windows, kernel=_SPACE_TO_DEPTH, starts_stage=whole
+        )
+
+
+@dataclass(frozen=True)
+class DepthToSpace(BandOp):
+    """The reverse."""
+
+    window: Pair
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return inputs[0] // (self.window[0] * self.window[1])
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[0] * self.window[axis]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        return into.add_enlarging(step, sources, self.window, kernel=_DEPTH_TO_SPACE)

@@ -97,7 +97,10 @@ def _band_stages(schedule: Schedule, held_bytes: int) -> Iterator[dict[str, Any]
             "stored_bytes": stored_bytes,
             "region": [region.rows, region.columns] if region else None,
             "arrival": _arrival(stage),
-            "stores": [{"name": image.name, "bytes": image.size_bytes} for image in stored],
+            "stores": [
+                {"name": image.name, "bytes": image.size_bytes, "in_scratch": image.in_file}
+                for image in stored
+            ],
             "recomputes": [layer["name"] for layer in layers if layer["recomputed"]],
             "layers": layers,
             "alternatives": [

@@ -125,7 +125,10 @@ def _stage(stage: Summary) -> Iterator[str]:
         yield f"recomputes {_names(stage['recomputes'])} instead of storing"
     yield from _table(stage["layers"])
     if stage["stores"]:
-        stores = [f"{image['name']} ({format_bytes(image['bytes'])})" for image in stage["stores"]]
+        stores = [
+            f"{each['name']} ({format_bytes(each['bytes'])}{' in scratch' * each['in_scratch']})"
+            for each in stage["stores"]
+        ]
         yield f"stores {_names(stores)}"
     for other in stage["alternatives"]:
         yield (f"alternative: {describe_threads(other)}, {describe_bands(other)}: {_price(other)}")
@@ -144,6 +147,8 @@ def format_report(plan: Summary, sharding: str = "") -> str:
         f"predicted  {format_seconds(plan['predicted_seconds'])} on "
         f"{count(plan['threads'], 'thread')}, bound by {plan['binding_limit']}",
     ]
+    if plan["scratch_bytes"]:
+        lines.insert(3, f"scratch    {format_bytes(plan['scratch_bytes'])} on disk")
     if sharding:
         lines += ["", sharding, "", "Each worker runs these stages; times are for all together."]
     for number, stage in enumerate(plan["stages"], 1):

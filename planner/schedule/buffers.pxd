@@ -3,8 +3,9 @@ cimport cython
 from rowband.planner.integers cimport i64, round_up
 from rowband.planner.kernels.steps cimport Step
 
-cdef i64 _CACHE_LINE, _OVERREAD_BYTES, _SUM_BYTES
+cdef i64 _CACHE_LINE, _OVERREAD_BYTES, _SUM_BYTES, _CHUNK_BYTES, _BLOCK_BYTES, _BLOCKS
 
+cpdef i64 file_buffer_bytes(Step step)
 cdef i64 _staggered(i64 floats)
 
 
@@ -29,9 +30,9 @@ cdef class TeamMemory:
 @cython.final
 cdef class StoredImage:
     cdef readonly object name
-    cdef public bint is_sum
-    cdef public i64 first, last, offset, size_bytes
-    cdef readonly i64 image_stride, channel_stride, row_stride, pixel_stride
+    cdef public bint is_sum, in_file
+    cdef public i64 first, last, accesses, offset, size_bytes
+    cdef readonly i64 height, width, image_stride, channel_stride, row_stride, pixel_stride
 
     cdef void hold(self, Step step, i64 images)
 

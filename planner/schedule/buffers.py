@@ -14,6 +14,16 @@ _CACHE_LINE = 64
 _OVERREAD_BYTES = 256
 _SUM_BYTES = 34 * 8  # one exact sum of engine/kernels/exact_sum.pxd
 
+# As in engine/kernels/scratch.pxd.
+_CHUNK_BYTES, _BLOCK_BYTES, _BLOCKS = 128 << 10, 8 << 10, 128
+
+
+def file_buffer_bytes(step: Step) -> int:
+    """What each thread of a step needs to reach the scratch file."""
+    if step.lookup >= 0:
+        return _BLOCKS * (8 + max(_BLOCK_BYTES, 4 * step.channels))
+    return max(_CHUNK_BYTES, 4 * step.channels)
+
 
 def _staggered(floats: int) -> int:
     """Strides of a multiple of 1 KiB would crowd a few cache sets."""
@@ -77,6 +87,10 @@ class StoredImage:
 
     name: str
     is_sum: bool
+    in_file: bool  # then its offset is in the scratch file
+    accesses: int  # how many stages write or read it
+    height: int
+    width: int
     first: int
     last: int
     offset: int
@@ -89,11 +103,16 @@ class StoredImage:
     def hold(self, step: Step, images: int) -> None:
         """A single pixel is a plain vector in either layout."""
         self.name, self.channel_stride, self.row_stride = step.name, 4, 0
+        self.height, self.width = step.height, step.width
         if self.is_sum:
             self.image_stride = step.channels * _SUM_BYTES
             self.channel_stride, self.pixel_stride = _SUM_BYTES, 0
         elif step.is_vector():
             self.image_stride = self.pixel_stride = 4 * round_up(step.channels, step.method.lanes)
+        elif self.in_file:
+            self.pixel_stride = 4 * step.channels
+            self.row_stride = step.width * self.pixel_stride
+            self.image_stride = step.height * self.row_stride
         else:
             row = Buffer()
             row.hold(step, step.width)
@@ -101,6 +120,28 @@ class StoredImage:
             self.row_stride = 4 * row.row_stride
             self.image_stride = step.height * self.row_stride
         self.size_bytes = round_up(images * self.image_stride + _OVERREAD_BYTES, 2 * _CACHE_LINE)
+
+
+def beyond_budget(images: list[StoredImage], stage_count: int, budget: float) -> list[StoredImage]:
+    """Those for the scratch file. Memory goes first to the images that are used most often while
+    they hold it."""
+    used, beyond = [0] * stage_count, []
+    order = [
+        (
+            each.height * each.width > 1,
+            (each.last + 1 - each.first) / each.accesses,
+            -each.size_bytes,
+        )
+        for each in images
+    ]
+    for index in sorted(range(len(images)), key=order.__getitem__):
+        image = images[index]
+        if order[index][0] and max(used[image.first : image.last + 1]) + image.size_bytes > budget:
+            beyond.append(image)
+            continue
+        for stage in range(image.first, image.last + 1):
+            used[stage] += image.size_bytes
+    return beyond
 
 
 def place_images(images: list[StoredImage], stage_count: int) -> list[int]:

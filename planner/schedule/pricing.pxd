@@ -4,7 +4,7 @@ from rowband.planner.integers cimport ceil_div, i64, round_up
 from rowband.planner.kernels.prices cimport Prices, overflow
 from rowband.planner.kernels.steps cimport Effort, Method, Step
 from rowband.planner.schedule.bands cimport Axis, Carry, Share
-from rowband.planner.schedule.buffers cimport Buffer, TeamMemory
+from rowband.planner.schedule.buffers cimport Buffer, TeamMemory, file_buffer_bytes
 from rowband.planner.schedule.tilings cimport Tiling
 
 cdef i64 _SHARED_BYTES

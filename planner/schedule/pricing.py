@@ -8,7 +8,7 @@ from rowband.planner.integers import ceil_div, round_up
 from rowband.planner.kernels.prices import Prices, overflow
 from rowband.planner.kernels.steps import Effort, Step
 from rowband.planner.schedule.bands import Axis
-from rowband.planner.schedule.buffers import Buffer, TeamMemory
+from rowband.planner.schedule.buffers import Buffer, TeamMemory, file_buffer_bytes
 from rowband.planner.schedule.tilings import Tiling
 
 # Around each meeting, with the lines that the hardware prefetches.
@@ -96,6 +96,8 @@ class StageModel:
                 self._starts_grouped = step.spec.groups > 1
             if method.is_load or method.is_store:
                 self.array_bytes += 4 * step.elements
+            if step.in_file:
+                self._scratch_bytes = max(self._scratch_bytes, file_buffer_bytes(step))
             self.calls_python = self.calls_python or method.calls_python
             self.weight_bytes += method.weight_bytes
             self._scratch_bytes = max(self._scratch_bytes, model.effort.scratch_bytes)
@@ -104,6 +106,8 @@ class StageModel:
         for index in range(len(self.models)):
             model = self.models[index]
             array = model if model.step.method.is_load else self.models[model.last_reader]
+            if array.step.in_file:
+                continue
             if model.step.method.is_load:
                 model.backing = index if model.read_in_place else -1
             elif model.readers == 1 and array.step.method.is_store:
@@ -176,6 +180,11 @@ class StageModel:
     def _array_seconds(self, step: Step, rows: float, columns: float) -> float:
         """One band's share of the array that a load or a store moves."""
         prices = self.prices
+        if step.in_file:
+            per_byte = prices.scratch_read_byte
+            if step.method.is_store:
+                per_byte = prices.scratch_write_byte
+            return rows * (4 * step.channels * columns * per_byte + prices.scratch_run)
         planar = step.method.planar_input if step.method.is_load else step.method.planar
         runs = (step.channels if planar else 1) * (rows if columns < step.width else 1.0)
         size = max(self.setting.array_bytes, 4 * step.elements)
@@ -268,7 +277,7 @@ class StageModel:
             per_byte += prices.memory_byte * price.band_l3
             carried = min(1.0 * buffer.ring_rows, 2 * rows) * 4 * buffer.row_stride
             work = effort.seconds * share + (made + read) * per_byte + carried * ring_price
-            if method.is_load or method.is_store:
+            if method.is_load or method.is_store or step.in_file:
                 work += self._array_seconds(step, rows, columns)
 
             arriving = loads_by_channels if splits is None else splits[index]

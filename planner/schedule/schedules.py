@@ -29,6 +29,10 @@ _MOST_PRECEDENTS = 16
 class NoRoomError(CapacityError):
     """No schedule fits. Whoever knows what else the limit must hold words the refusal."""
 
+    def __init__(self, smallest_bytes: int, cause: str) -> None:
+        super().__init__("no schedule fits the limit", smallest_bytes)
+        self.cause = cause
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Schedule:
@@ -46,6 +50,10 @@ class Schedule:
     @property
     def workspace_bytes(self) -> int:
         return self.outcome.size_bytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.outcome.scratch_bytes if self.request.images else 0
 
     @property
     def arena_bytes(self) -> int:
@@ -114,7 +122,7 @@ class Schedule:
 def _best(search: Search) -> Outcome:
     outcome = search.best(search.request.under.limit_bytes)
     if outcome is None:
-        raise NoRoomError("no schedule fits the limit", search.smallest_bytes())
+        raise NoRoomError(*search.smallest())
     return outcome
 
 
@@ -123,9 +131,7 @@ def explained_schedule(network: Network, request: Request) -> Schedule:
     search, limit = Search(network, request), request.under.limit_bytes
     outcome, unlimited = _best(search), search.best(math.inf)
     alternatives = [
-        search.tuner(section, outcome.pass_images).alternatives(
-            limit - top, search.arriving(outcome, i)
-        )
+        search.tuner(outcome, section).alternatives(limit - top, search.arriving(outcome, i))
         for i, (section, top) in enumerate(zip(outcome.sections, outcome.tops, strict=True))
     ]
     binds = unlimited is not None and unlimited.size_bytes > limit

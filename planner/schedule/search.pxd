@@ -12,11 +12,14 @@ from rowband.planner.schedule.tuning cimport Stage, Tuner, score
 
 
 cdef class Outcome:
-    cdef readonly list sections, tops
-    cdef public list stages
-    cdef readonly dict stored
+    cdef readonly list sections
+    cdef public list stages, tops
+    cdef public dict stored
+    cdef public i64 scratch_bytes
     cdef readonly i64 pass_images, size_bytes
     cdef readonly double seconds
+
+    cpdef tuple in_file(self, Section section)
 
 
 @cython.final
@@ -28,16 +31,16 @@ cdef class Search:
     cdef double _array_bytes
     cdef dict _tuners
 
-    cdef Tuner _new_tuner(self, Section section, i64 images)
+    cdef Tuner _new_tuner(self, Section section, i64 images, tuple in_file)
 
     @cython.locals(tuner=Tuner)
-    cpdef Tuner tuner(self, Section section, i64 images)
+    cpdef Tuner tuner(self, Outcome outcome, Section section)
 
     @cython.locals(step=Step, pattern=Pattern)
     cdef list _least_seconds(self)
 
     @cython.locals(section=Section, image=StoredImage)
-    cdef Outcome _outline(self, list sections, i64 pass_images)
+    cdef Outcome _outline(self, list sections, i64 pass_images, double budget)
 
     @cython.locals(section=Section, image=StoredImage, step=Step, writer=Stage)
     cpdef dict arriving(self, Outcome outcome, i64 number)
@@ -46,4 +49,4 @@ cdef class Search:
     cdef Outcome _summed(self, Outcome outcome)
 
     @cython.locals(section=Section, top=i64)
-    cdef Outcome _tuned(self, Outcome outcome, double limit, precedents)
+    cpdef Outcome tuned(self, Outcome outcome, double limit, precedents)

@@ -12,13 +12,22 @@ from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.prices import Prices
 from rowband.planner.requests import MOST_THREADS, Request
 from rowband.planner.schedule import stages
-from rowband.planner.schedule.buffers import StoredImage, place_images
+from rowband.planner.schedule.buffers import StoredImage, beyond_budget, place_images
 from rowband.planner.schedule.pricing import Setting, StageModel
 from rowband.planner.schedule.stages import Section
 from rowband.planner.schedule.tilings import Tiling
 from rowband.planner.schedule.tuning import Stage, Tuner, score
 
 _MOST_STORAGE_BOUNDS = 4
+
+# A bound that lets the moments of an image's cells be stored where the image itself is not.
+_PIXELS_PER_MOMENT = 64
+
+# Storing an image costs little while the images are smaller than this.
+_LARGE_ELEMENTS = 4 << 20
+
+# The shares of the limit, once that is rounded down to a ladder, that stored images are offered.
+_BUDGET_SHARES = (1.0, 2**-0.25, 0.5, 0.25, 0.0)
 
 # What carries over to another size: the sections, the images of a pass, and any tilings.
 Outline = tuple[list[Section], int, Sequence[Tiling | None]]
@@ -32,7 +41,13 @@ class Outcome:
         self.stored: dict[int, StoredImage] = {}  # by their step
         self.tops: list[int] = []  # for each stage, where the images that live through it end
         self.stages: list[Stage] = []
-        self.seconds, self.size_bytes = 0.0, 0
+        self.seconds, self.size_bytes, self.scratch_bytes = 0.0, 0, 0
+
+    def in_file(self, section: Section) -> tuple[int, ...]:
+        """Those of a section's stored images that lie in scratch."""
+        if not self.scratch_bytes:
+            return ()
+        return tuple([i for i in (*section.reads, *section.stored) if self.stored[i].in_file])
 
 
 class Search:
@@ -43,23 +58,26 @@ class Search:
         self.prices = Prices(under.costs, under.machine)
         ends = *range(network.spec.input_count), *network.spec.outputs
         self._array_bytes = 4 * self.images * sum([network.steps[i].elements for i in ends])
-        self._tuners: dict[tuple[object, int], Tuner] = {}
+        self._tuners: dict[object, Tuner] = {}
 
-    def _new_tuner(self, section: Section, images: int) -> Tuner:
-        steps = stages.stage_steps(self.network, section, not self.request.channels_last)
+    def _new_tuner(self, section: Section, images: int, in_file: tuple[int, ...]) -> Tuner:
+        steps = stages.stage_steps(self.network, section, not self.request.channels_last, in_file)
         setting = Setting(self.prices, images, self.network.weight_bytes, self._array_bytes)
         inputs = self.network.spec.input_count
         return Tuner(StageModel(steps, setting), self.request, self.threads, inputs)
 
-    def tuner(self, section: Section, images: int) -> Tuner:
-        tuner = self._tuners.get((section.key, images))
+    def tuner(self, outcome: Outcome, section: Section) -> Tuner:
+        in_file = outcome.in_file(section)
+        key = section.key, outcome.pass_images, in_file
+        tuner = self._tuners.get(key)
         if tuner is None:
-            tuner = self._tuners[section.key, images] = self._new_tuner(section, images)
+            tuner = self._tuners[key] = self._new_tuner(section, outcome.pass_images, in_file)
         return tuner
 
     def _stage_seconds(self, start: int, end: int, wanted: list[int]) -> float:
-        sections = stages.sections_between(self.network, start, end, set(wanted), math.inf)
-        found = [self.tuner(section, 1).choose(math.inf, {}) for section in sections]
+        sections = stages.sections_between(self.network, start, end, set(wanted), math.inf, set())
+        outcome = Outcome(sections, 1)
+        found = [self.tuner(outcome, section).choose(math.inf, {}) for section in sections]
         return sum([stage.seconds for stage in found if stage is not None])
 
     def _fastest_cuts(
@@ -94,7 +112,10 @@ class Search:
             for cut, images in crossing.items()
         }
         sizes = sorted(set(largest.values()) - {0}, reverse=True)
-        for bound in (*sizes[:: max(1, ceil_div(len(sizes), _MOST_STORAGE_BOUNDS))], 0):
+        bounds = sizes[:: max(1, ceil_div(len(sizes), _MOST_STORAGE_BOUNDS))]
+        if any([step.method.name == "moments" for step in network.steps]):
+            bounds.append(sizes[0] / _PIXELS_PER_MOMENT)
+        for bound in (*sorted(bounds, reverse=True), 0):
             allowed = [cut for cut in optional if largest[cut] <= bound]
             yield forced, bound
             if allowed:
@@ -106,36 +127,74 @@ class Search:
         for index in range(len(self.network.steps)):
             step, pattern = self.network.steps[index], self.network.spec.patterns[index]
             seconds = 0.0 if pattern.is_total else step.method.effort(step, self.prices).seconds
-            floors.append(seconds * self.images / self.threads)
+            floors.append(seconds)
         return floors
 
-    def _outlines(self, hopeless: list[float]) -> Iterator[Outcome]:
+    def _cheap_sets(self, cuts: list[int], bound: float, floors: list[float]) -> list[set[int]]:
+        """What to compute again below the bound: nothing, or what a store's price says."""
+        found, prices = [set[int]()], self.prices
+        if bound > _LARGE_ELEMENTS:
+            offers = [(4 * prices.memory_byte, 2 * prices.memory_byte)]
+            if self.request.under.scratch is not None:
+                offers.append((prices.scratch_write_byte, prices.scratch_read_byte))
+            found += [stages.cheap_images(self.network, cuts, floors, *each) for each in offers]
+        return found
+
+    def _budgets(self, limit: float) -> list[float]:
+        """For the stored images. A larger limit offers much the same ones, and some larger."""
+        if self.request.under.scratch is None or self.request.piece is not None:
+            return [math.inf]
+        top = limit and 2 ** (math.floor(8 * math.log2(min(limit, 2**62))) / 8)
+        return [math.inf, *[top * share for share in _BUDGET_SHARES]]
+
+    def _outlines(self, hopeless: list[float], limit: float) -> Iterator[Outcome]:
         """Outcomes with no stages yet. Those whose arithmetic alone takes longer than the number
         in `hopeless` are given up early, so recomputing does not make a deep search quadratic."""
         network, seen, floors = self.network, set[object](), self._least_seconds()
         for cuts, bound in self._cuts():
-            sections = stages.cut(network, cuts, bound, floors, hopeless[0])
-            key = tuple([section.key for section in sections])
-            if not sections or key in seen:
-                continue
-            seen.add(key)
-            stores = self.request.piece is None and any([each.stored for each in sections])
-            for images in sorted({1, min(self.images, self.threads)}) if stores else [self.images]:
-                yield self._outline(sections, images)
+            for cheap in self._cheap_sets(cuts, bound, floors):
+                most = hopeless[0] * self.threads / self.images
+                sections = stages.cut(network, cuts, bound, cheap, floors, most)
+                key = tuple([section.key for section in sections])
+                if sections and key not in seen:
+                    seen.add(key)
+                    yield from self._placements(sections, limit)
 
-    def _outline(self, sections: list[Section], pass_images: int) -> Outcome:
+    def _placements(self, sections: list[Section], limit: float) -> Iterator[Outcome]:
+        stores = self.request.piece is None and any([each.stored for each in sections])
+        for images in sorted({1, min(self.images, self.threads)}) if stores else [self.images]:
+            held = math.inf
+            for budget in self._budgets(limit):
+                if budget == math.inf or budget < held:
+                    outcome = self._outline(sections, images, budget)
+                    held = max(outcome.tops)
+                    yield outcome
+                    if limit and not outcome.scratch_bytes and 8 * held <= limit:
+                        break  # they leave the bands nearly all of the memory
+
+    def _outline(self, sections: list[Section], pass_images: int, budget: float) -> Outcome:
         outcome = Outcome(sections, pass_images)
         for number in range(len(sections)):
             section = sections[number]
             for index in section.stored:
                 image = outcome.stored[index] = StoredImage()
                 image.first = image.last = number
+                image.accesses, image.in_file = 1, False
                 image.is_sum = self.network.spec.patterns[index].is_total
                 image.hold(self.network.steps[index], pass_images)
             for index in section.reads:
                 image = outcome.stored[index]
-                image.last = number
-        outcome.tops = place_images(list(outcome.stored.values()), len(sections))
+                image.last, image.accesses = number, image.accesses + 1
+        images, count = list(outcome.stored.values()), len(sections)
+        if budget < math.inf:
+            beyond = beyond_budget(images, count, budget)
+            for image in beyond:
+                image.in_file = True
+            for index, image in outcome.stored.items():
+                image.hold(self.network.steps[index], pass_images)
+            outcome.scratch_bytes = max(place_images(beyond, count))
+            images = [each for each in images if not each.in_file]
+        outcome.tops = place_images(images, count)
         return outcome
 
     def arriving(self, outcome: Outcome, number: int) -> dict[str, int]:
@@ -158,7 +217,7 @@ class Search:
         outcome.seconds += self.prices.call
         return outcome
 
-    def _tuned(
+    def tuned(
         self, outcome: Outcome, limit: float, precedents: Sequence[Tiling | None]
     ) -> Outcome | None:
         if max(outcome.tops) > limit:
@@ -166,12 +225,12 @@ class Search:
         for number in range(len(outcome.sections)):
             section, top = outcome.sections[number], outcome.tops[number]
             if precedents:
-                tuner = self._new_tuner(section, outcome.pass_images)
+                tuner = self._new_tuner(section, outcome.pass_images, ())
                 stage = tuner.follow(
                     precedents[number], limit - top, self.arriving(outcome, number)
                 )
             else:
-                tuner = self.tuner(section, outcome.pass_images)
+                tuner = self.tuner(outcome, section)
                 stage = tuner.choose(limit - top, self.arriving(outcome, number))
             if stage is None:
                 return None
@@ -180,8 +239,8 @@ class Search:
 
     def best(self, limit: float) -> Outcome | None:
         best, hopeless = None, [math.inf]
-        for outline in self._outlines(hopeless):
-            outcome = self._tuned(outline, limit, ())
+        for outline in self._outlines(hopeless, limit):
+            outcome = self.tuned(outline, limit, ())
             if outcome is not None and score(outcome.seconds, outcome.size_bytes) < hopeless[0]:
                 best, hopeless[0] = outcome, score(outcome.seconds, outcome.size_bytes)
         return best
@@ -189,40 +248,57 @@ class Search:
     def follow(self, outline: Outline, limit: float) -> Outcome | None:
         """With the outline's cuts, and its tilings where those serve."""
         sections, pass_images, tilings = outline
-        return self._tuned(self._outline(sections, pass_images), limit, tilings)
+        return self.tuned(self._outline(sections, pass_images, math.inf), limit, tilings)
 
     def fewest_sections(self) -> list[Section]:
         """With nothing computed twice."""
-        return stages.cut(self.network, self.network.spec.forced_cuts, math.inf, (), math.inf)
+        cuts = self.network.spec.forced_cuts
+        return stages.cut(self.network, cuts, math.inf, set(), (), math.inf)
 
     def plain_outline(self, sections: list[Section]) -> Outline:
         """What suits small images: each stage whole, with the threads sharing its steps."""
         images = 1 if any([each.stored for each in sections]) else self.images
         return sections, images, [None] * len(sections)
 
-    def smallest_bytes(self) -> int:
-        smallest = math.inf
-        for outline in self._outlines([math.inf]):
-            most = max(outline.tops)
-            for section, top in zip(outline.sections, outline.tops, strict=True):
+    def _cause(self, outcome: Outcome, number: int, band_bytes: int) -> str:
+        """What takes most of a stage's least memory."""
+        steps = self.network.steps
+        if band_bytes > outcome.tops[number]:
+            return ""
+        living = outcome.stored.items()
+        _, index = max([(im.size_bytes, i) for i, im in living if im.first <= number <= im.last])
+        readers = [step.name for step in steps if step.lookup == index]
+        if readers:
+            return f"the whole image that {readers[0]!r} reads"
+        return f"the whole image that {steps[index].name!r} makes"
+
+    def smallest(self) -> tuple[int, str]:
+        """The least bytes that any schedule takes, and their cause if that is not the bands."""
+        smallest, cause = math.inf, ""
+        for outline in self._outlines([math.inf], 0):
+            most, where = max(outline.tops), (0, 0)
+            for number, section in enumerate(outline.sections):
                 if most < smallest:
-                    most = max(
-                        most, top + self.tuner(section, outline.pass_images).smallest_bytes()
-                    )
-            smallest = min(smallest, most)
-        return int(smallest)
+                    band_bytes = self.tuner(outline, section).smallest_bytes()
+                    if outline.tops[number] + band_bytes > most:
+                        most, where = outline.tops[number] + band_bytes, (number, band_bytes)
+            if most < smallest:
+                smallest, cause = most, self._cause(outline, *where)
+        return int(smallest), cause
 
     def rivals(self, chosen: Outcome) -> Iterator[Outcome]:
         """Each cutting at its best, and the chosen one with each other tiling of each stage."""
-        for outline in self._outlines([math.inf]):
-            tuned = self._tuned(outline, math.inf, ())
+        for outline in self._outlines([math.inf], math.inf):
+            tuned = self.tuned(outline, math.inf, ())
             if tuned is not None and tuned.seconds != chosen.seconds:
                 yield tuned
         for number, own in enumerate(chosen.stages):
-            tuner = self.tuner(chosen.sections[number], chosen.pass_images)
+            tuner = self.tuner(chosen, chosen.sections[number])
             for _, _, tiling in tuner.tilings():
                 if tiling is not own.tiling:
-                    other = self._outline(chosen.sections, chosen.pass_images)
+                    other = Outcome(chosen.sections, chosen.pass_images)
+                    other.stored, other.tops = chosen.stored, chosen.tops
+                    other.scratch_bytes = chosen.scratch_bytes
                     other.stages += chosen.stages
                     arriving = self.arriving(chosen, number)
                     other.stages[number] = tuner.stage(tiling, own.region, arriving)

@@ -19,7 +19,9 @@ cdef list _components(Network network, list computed)
 
 
 @cython.locals(step=Step, pattern=Pattern, computed=set, stored=set)
-cpdef list sections_between(Network network, i64 start, i64 end, set wanted, double most_elements)
+cpdef list sections_between(
+    Network network, i64 start, i64 end, set wanted, double most_elements, set cheap
+)
 
 
 @cython.final
@@ -42,4 +44,5 @@ cdef class _Assembly:
     cdef void add_section(self, Section section)
 
 
-cpdef list stage_steps(Network network, Section section, bint planar_arrays)
+@cython.locals(step=Step)
+cpdef list stage_steps(Network network, Section section, bint planar_arrays, tuple in_file)

@@ -46,6 +46,27 @@ def optional_cuts(network: Network) -> list[int]:
     return [min(elements[i : i + share])[1] for i in range(0, len(places), share)]
 
 
+def cheap_images(
+    network: Network, cuts: list[int], seconds: list[float], write_byte: float, read_byte: float
+) -> set[int]:
+    """Those that cross a cut, but take less time to compute again from stored images than to store.
+
+    `seconds` are each step's, for one image.
+    """
+    steps, cheap = network.steps, set[int]()
+    fetching = [4 * step.elements * read_byte for step in steps]
+    for index in range(network.spec.input_count, len(steps)):
+        step, pattern = steps[index], network.spec.patterns[index]
+        again = seconds[index] + sum([fetching[source] for source in set(pattern.needs)])
+        storing = fetching[index] + 4 * step.elements * write_byte
+        if pattern.last_reader < cuts[bisect_right(cuts, index)]:
+            fetching[index] = again
+        elif again < storing and not step.is_vector() and not pattern.is_looked_up:
+            fetching[index] = again
+            cheap.add(index)
+    return cheap
+
+
 def _root(group: dict[int, int], index: int) -> int:
     while group[index] != index:
         group[index] = group[group[index]]
@@ -68,12 +89,12 @@ def _components(network: Network, computed: list[int]) -> list[list[int]]:
 
 
 def sections_between(
-    network: Network, start: int, end: int, wanted: set[int], most_elements: float
+    network: Network, start: int, end: int, wanted: set[int], most_elements: float, cheap: set[int]
 ) -> list[Section]:
     """The stages that make the outputs and the `wanted` images among steps [start, end).
 
-    An earlier image is read whole and added to `wanted`, unless it has more than `most_elements`:
-    then it is computed again.
+    An earlier image is read whole and added to `wanted`, unless it has more than `most_elements`
+    or is `cheap`: then it is computed again, if it need not be looked up.
     """
     spec, stored = network.spec, wanted.intersection(range(start, end))
     outputs = [place for place, index in enumerate(spec.outputs) if start <= index < end]
@@ -85,7 +106,8 @@ def sections_between(
             if source < spec.input_count or source in computed:
                 continue
             step = network.steps[source]
-            if source < start and (step.elements <= most_elements or step.is_vector()):
+            kept = step.elements <= most_elements and source not in cheap
+            if source < start and (kept or step.is_vector() or spec.patterns[source].is_looked_up):
                 wanted.add(source)
             else:
                 computed.add(source)
@@ -105,6 +127,7 @@ def cut(
     network: Network,
     cuts: Sequence[int],
     most_elements: float,
+    cheap: set[int],
     seconds: Sequence[float],
     most: float,
 ) -> list[Section]:
@@ -114,7 +137,8 @@ def cut(
     outputs = enumerate(network.spec.outputs)
     backwards = [Section(network, [], [], [i]) for i, index in outputs if index < cuts[0]][::-1]
     for place in range(len(cuts) - 1, 0, -1):
-        sections = sections_between(network, cuts[place - 1], cuts[place], wanted, most_elements)
+        start, end = cuts[place - 1], cuts[place]
+        sections = sections_between(network, start, end, wanted, most_elements, cheap)
         if seconds:
             most -= sum([seconds[index] for section in sections for index in section.computed])
         if most < 0:
@@ -181,8 +205,14 @@ class _Assembly:
                     self._store(index, ~place, self.planar_arrays)
 
 
-def stage_steps(network: Network, section: Section, planar_arrays: bool) -> list[Step]:
-    """A load's input layout and a store's own layout are those of the array."""
+def stage_steps(
+    network: Network, section: Section, planar_arrays: bool, in_file: tuple[int, ...]
+) -> list[Step]:
+    """A load's input layout and a store's own layout are those of the array. `in_file` are the
+    stored images that lie in scratch."""
     assembly = _Assembly(network, planar_arrays)
     assembly.add_section(section)
+    for step in assembly.steps if in_file else ():
+        moves = step.method.is_load or step.method.is_store
+        step.in_file = (step.image if moves else step.lookup) in in_file
     return assembly.steps

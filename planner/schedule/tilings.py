@@ -37,10 +37,12 @@ class Tiling:
 
 
 class TilingSpace:
-    """The tilings for `height` × `width` of a stage: all of it, or a worker's piece."""
+    """The tilings for `height` × `width` of a stage: all of it, or a worker's piece.
+
+    `array_bytes` are those that the stage loads and stores for one image.
+    """
 
     def __init__(self, rows: Axis, columns: Axis, images: int, array_bytes: float) -> None:
-        """`array_bytes` are those that the stage loads and stores for one image."""
         self.rows, self.columns, self.images = rows, columns, images
         self.height, self.width = rows.extent, columns.extent
         self.single_team, self.even_strips = False, True

@@ -22,6 +22,7 @@ from rowband.planner.schedule.bands import Axis
 from rowband.planner.schedule.pricing import Setting, StageModel
 from rowband.planner.sharding.mesh import IMAGE_AXES, WHOLE, hull, mapping_of_split
 from rowband.planner.sharding.propagation import Propagation
+from rowband.planner.sharding.segments import Segment
 from rowband.planner.sizes import Slots
 
 _T = TypeVar("_T")
@@ -109,7 +110,7 @@ class Splitting:
     Channels never are: their sums would be added in another order, and the bits would change.
     """
 
-    def __init__(self, graph: BandGraph, slots: Slots, request: Request) -> None:
+    def __init__(self, graph: BandGraph | Segment, slots: Slots, request: Request) -> None:
         self.request, self._graph, self._slots = request, graph, slots
         self.network = network = self._network(request.under.machine)
         self.inputs = [step.shape for step in network.steps[: network.spec.input_count]]
@@ -128,8 +129,10 @@ class Splitting:
 
     def _cutter(self, network: Network, machine: Machine) -> Cutter:
         setting = Setting(Prices(self.request.under.costs, machine), 1, 0, 0)
-        sections = stages.cut(network, network.spec.forced_cuts, 0, (), 0)
-        models = [StageModel(stages.stage_steps(network, each, True), setting) for each in sections]
+        sections = stages.cut(network, network.spec.forced_cuts, 0, set(), (), 0)
+        models = [
+            StageModel(stages.stage_steps(network, each, True, ()), setting) for each in sections
+        ]
         return Cutter(models, len(self.inputs), len(self.outputs))
 
     def _obstacle(self, axis: str) -> str | None:

@@ -39,8 +39,8 @@ def _notation(step: Step) -> Notation:
         made = first
         depthwise = spec.groups == spec.input_channels == step.channels
         whole += "" if spec.kernel.per_channel or depthwise else "c"
-    vector = [made[:2] + 2 * UNSPLIT] * (step.vector >= 0)
-    inputs = (first, *[made] * (len(step.sources) - 1), *vector)
+    looked_up = [made[:2] + 2 * UNSPLIT] * (step.lookup >= 0)
+    inputs = (*[first, *[made] * len(step.sources)][: len(step.sources)], *looked_up)
     return Notation(inputs, made).keeping_whole(whole)
 
 
@@ -78,6 +78,9 @@ class Propagation:
         ]
         changes: list[tuple[Step, Repartition]] = []
         for step, notation in list(zip(steps, self._notations, strict=True))[len(found) :]:
+            if not notation.inputs:  # a constant, which is made as its readers want it
+                found.append(self._fitted(found[-1] if found else [WHOLE] * 4, step.shape))
+                continue
             rule = einsum.forward(notation, [found[source] for source in step.spec.needs])
             moves = [
                 (steps[source].shape, found[source], needed, list[int]())
@@ -106,7 +109,7 @@ class Propagation:
         for index in reversed(range(len(steps))):
             axes = zip(*(asked[index] or [[WHOLE] * 4]), strict=True)
             agreed = [each[0] if len(set(each)) == 1 else WHOLE for each in axes]
-            if index < self.network.spec.input_count:
+            if not steps[index].spec.needs:
                 found[index] = self._fitted(agreed, steps[index].shape)
                 continue
             rule = einsum.backward(self._notations[index], agreed)

@@ -21,11 +21,11 @@ _CACHED_RESULT_BYTES = range(64 << 10, 64 << 20)
 _LARGE_ALLOCATION_BYTES = 256 << 20
 
 
-def new_result(shape: tuple[int, ...], size_bytes: int) -> Floats:
+def new_result(shape: tuple[int, ...], size_bytes: int, dtype: Any = FLOAT32) -> Floats:
     if size_bytes in _CACHED_RESULT_BYTES:
         block: Any = _memory.results.take(size_bytes)
-        return np.ndarray(shape, FLOAT32, block)
-    return np.empty(shape, FLOAT32)
+        return np.ndarray(shape, dtype, block)
+    return np.empty(shape, dtype)
 
 
 def release_memory() -> None:

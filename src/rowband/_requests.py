@@ -23,17 +23,19 @@ class Options(NamedTuple):
     channels_last: bool = False
     progress: Callable[[int, int], object] | None = None
     plan: Any = None
+    scratch: Any = None
 
     def limits(self) -> "Options":
         """Those that any work for the call must keep to."""
-        return Options(self.threads, self.memory_limit)
+        return Options(self.threads, self.memory_limit, scratch=self.scratch)
 
     def limits_key(self) -> tuple[Any, ...]:
         """With their types, because True and 1.0 equal 1, yet are refused."""
-        return self.threads, type(self.threads), self.memory_limit, type(self.memory_limit)
+        limits = self.threads, type(self.threads), self.memory_limit, type(self.memory_limit)
+        return limits if self.scratch is None else (*limits, scratch_folder(self.scratch))
 
     def conditions(self) -> Conditions:
-        return conditions(self.threads, self.memory_limit)
+        return conditions(self.threads, self.memory_limit, scratch=self.scratch)
 
 
 def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
@@ -78,8 +80,23 @@ def limit_bytes(memory_limit: Any) -> int | None:
     return None if memory_limit is None else parse_bytes(memory_limit, "memory_limit")
 
 
+def scratch_folder(scratch: Any) -> str | None:
+    if scratch is None:
+        return None
+    if not isinstance(scratch, str | os.PathLike):
+        raise TypeError(f"scratch must be the path of a folder, not {scratch!r}")
+    if not os.path.isdir(folder := os.fsdecode(scratch)):
+        kind = NotADirectoryError if os.path.exists(folder) else FileNotFoundError
+        raise kind(f"scratch={folder!r} must be a folder that exists")
+    return os.path.abspath(folder)
+
+
 def conditions(
-    threads: Any = None, memory_limit: Any = None, machine: Any = None, costs: Any = None
+    threads: Any = None,
+    memory_limit: Any = None,
+    machine: Any = None,
+    costs: Any = None,
+    scratch: Any = None,
 ) -> Conditions:
     threads = thread_ceiling(threads)
     if machine is None:
@@ -92,4 +109,5 @@ def conditions(
         limit_bytes(memory_limit),
         machine,
         _described(costs, Costs, "costs"),
+        scratch_folder(scratch),
     )

@@ -150,5 +150,9 @@ def assert_close(actual, expected, tolerance=5e-5, scale=None):
 
 
 def assert_same_bits(actual, expected):
-    assert actual.dtype == expected.dtype == np.float32
-    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+    assert actual.dtype == expected.dtype and (
+        actual.dtype == np.float32 or actual.dtype.kind != "f"
+    )
+    np.testing.assert_array_equal(
+        actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}")
+    )

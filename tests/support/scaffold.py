@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import rowband as rb
 from rowband._layers.layer import shared_compiler
 from rowband.planner.kernels import networks
 from rowband.planner.schedule.schedules import Schedule, rival_schedules
+from rowband.planner.schedule.search import Search
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -57,6 +59,14 @@ def squeeze_excite(channels=32):
     return rb.Model(x, conv(channels, 3)(y * conv(8, channels, 1, activation="sigmoid")(gate)))
 
 
+def with_norms(depth=3, channels=16):
+    layers = [
+        (conv(channels if i else 3, channels, seed=i), rb.InstanceNorm2d(), rb.Activation("relu"))
+        for i in range(depth)
+    ]
+    return rb.Pipeline([*itertools.chain(*layers), conv(channels, 3)])
+
+
 def machine(**changes):
     return dataclasses.replace(rb.Machine.detect(), **{"memory_bytes": 16 << 30, **changes})
 
@@ -72,6 +82,21 @@ def other_plans(net, shape, most, seed=0, threads=3, **options):
     drawn = [itertools.cycle([each[i] for i in rng.permutation(len(each))]) for each in rivals]
     count = min(most, max(map(len, rivals)))
     return [dataclasses.replace(plan, _parts=list(map(next, drawn))) for _ in range(count)]
+
+
+def in_scratch(net, shape, folder):
+    """Plans that keep every image between stages in the scratch file, on one thread and on three."""
+    plans = []
+    for threads in (1, 3):
+        plan = net.plan(shape, threads, None, machine(cores=threads), scratch=folder)
+        (part,) = plan._parts
+        search = Search(part.network, part.request)
+        outlines = search._placements(search.fewest_sections(), 0)
+        outcome = search.tuned(min(outlines, key=lambda each: max(each.tops)), math.inf, ())
+        plans.append(
+            dataclasses.replace(plan, _parts=[Schedule(part.network, part.request, outcome)])
+        )
+    return plans
 
 
 @contextlib.contextmanager

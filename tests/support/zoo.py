@@ -371,12 +371,12 @@ def _network(name):
     return network.eval()
 
 
-def exported(name, dynamo=False):
+def export(make, name, shape, free, dynamo):
+    """The file of a network, which is made only if that is not there yet."""
     path = FOLDER / f"{name}{' dynamo' * dynamo}.onnx"
     if path.exists():
         return path
     FOLDER.mkdir(parents=True, exist_ok=True)
-    _, shape, free = NETWORKS[name]
     sizes = {"dynamic_axes": {"x": {axis: f"size{axis}" for axis in free}}}
     if dynamo:
         sizes = {"dynamic_shapes": (dict.fromkeys(free, torch.export.Dim.AUTO),), "verbose": False}
@@ -384,10 +384,14 @@ def exported(name, dynamo=False):
     with warnings.catch_warnings(), tempfile.TemporaryDirectory(dir=FOLDER) as folder:
         warnings.simplefilter("ignore")
         example, draft = (torch.rand(shape),), Path(folder, path.name)
-        torch.onnx.export(_network(name), example, draft, input_names=["x"], dynamo=dynamo, **sizes)
+        torch.onnx.export(make(), example, draft, input_names=["x"], dynamo=dynamo, **sizes)
         for file in sorted(Path(folder).iterdir(), reverse=True):  # the weights first
             file.replace(FOLDER / file.name)
     return path
+
+
+def exported(name, dynamo=False):
+    return export(functools.partial(_network, name), name, *NETWORKS[name][1:], dynamo)
 
 
 def published(name):

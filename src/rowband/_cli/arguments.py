@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection
 
+from rowband._layers.fitting import PAD_MODES
 from rowband.machine.errors import GeometryError
 from rowband.machine.sizes import parse_bytes
 
@@ -90,4 +91,25 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", type=count, metavar="N", help="the most threads to use (default: every core)"
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--scratch",
+        metavar="DIR",
+        help="the folder for what does not fit the memory limit (default: the output's)",
+    )
+    add("--no-scratch", action="store_true", help="compute that again instead, if it can be")
+
+
+def add_padding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--pad-to-fit",
+        choices=tuple(PAD_MODES),
+        help="pad to a size that the model takes, and crop the result (default for a picture: "
+        "reflect)",
+    )
+    parser.add_argument(
+        "--full-size",
+        action="store_true",
+        help="repeat the edges for a model that would lose a border",
     )

@@ -110,9 +110,9 @@ def _fill(
         threads = min(threads or share, share)
     side = options.tile or CHUNK_SIDE
     grain = Sizes(1, side, side)  # so that no two tasks write one chunk
-    settings = Options(**call_keywords(options) | {"threads": threads})
-    result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")
+    settings = Options(**call_keywords(options, folder) | {"threads": threads})
+    result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
     with (
         tempfile.NamedTemporaryFile(dir=folder, prefix=".rowband.", suffix=".tmp") as marker,
         _client(options) as client,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from rowband._cli.alpha import bled
-from rowband._cli.ports import axes_of, channels_of, dtype_of
 from rowband._graph.bodies import Port
+from rowband._graph.image_ports import axes_of, channels_of
 from rowband._io.arrays import (
     ALL,
     Array,
@@ -146,7 +146,7 @@ def _scaled(image: Any, white: float, conversion: Conversion, port: Port, split:
     mean, std = conversion.statistics(channels)
     if conversion.bgr and channels not in (3, 4):
         raise GeometryError(f"--bgr needs a model of 3 or 4 channels, not {channels}")
-    dtype = dtype_of(port)
+    dtype = port.dtype
     if dtype.kind in "iu" and abs(high - low) <= 2:
         raise GeometryError(f"the input {port.name!r} takes {dtype}; give --range, such as 0 255")
 
@@ -251,7 +251,7 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
     if conversion.changes_values:
         image = _scaled(arranged(array, file_axes, "NCHW"), conversion.white or 1, conversion, port)
         values = arranged(image, "NCHW", axes)
-    if np.dtype(array.dtype).kind == "u" and not conversion.white and dtype_of(port).kind == "f":
+    if np.dtype(array.dtype).kind == "u" and not conversion.white and port.dtype.kind == "f":
         notes.append(
             f"{path} holds {array.dtype}, and an array is not scaled; if the model takes 0 to 1, "
             f"give --white {np.iinfo(array.dtype).max}"

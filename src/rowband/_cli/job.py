@@ -8,16 +8,18 @@ from typing import Any, TypeAlias
 
 from rowband._cli.arguments import split_name
 from rowband._cli.failures import UsageError
-from rowband._cli.inputs import Conversion, make_feed
+from rowband._cli.inputs import Conversion, Feed, make_feed
 from rowband._cli.levels import Rendering
-from rowband._cli.models import call_keywords
+from rowband._cli.models import call_keywords, fitted
 from rowband._cli.outputs import ArrayOutput, Output
 from rowband._cli.pictures import PictureOutput
 from rowband._cli.planned import Planned
-from rowband._cli.ports import channels_of
 from rowband._cli.progress import Console, Progress
+from rowband._graph.image_ports import channels_of
 from rowband._io.zarrs import CHUNK_SIDE
+from rowband._requests import scratch_folder
 from rowband.io import Image, format_of, open_image
+from rowband.machine.sizes import format_bytes
 
 # Fills a target from a source in other processes: (model, source, target, progress).
 Spread: TypeAlias = Callable[[Any, Any, Any, Progress], None]
@@ -111,7 +113,7 @@ def _check_shared(model: Any, source: Image, target: str, labels: bool) -> None:
         raise UsageError("a cluster reads and writes plain zarr arrays, as in: in.zarr -o out.zarr")
 
 
-def _open_first(path: str, port: Any, options: argparse.Namespace, scratch: str) -> Image:
+def _open_first(path: str, port: Any, options: argparse.Namespace, scratch: str | None) -> Image:
     if options.page is not None and path.endswith(".npy"):
         raise UsageError(f"--page is for pictures, but {path} is an array")
     choice = {key: getattr(options, key) for key in ("page", "series", "level")}
@@ -128,7 +130,7 @@ def _open_inputs(
     paths: Mapping[str, str],
     ports: Mapping[str, Any],
     options: argparse.Namespace,
-    scratch: str,
+    scratch: str | None,
     files: contextlib.ExitStack,
 ) -> dict[str, Image]:
     (first, path), *further = paths.items()
@@ -137,6 +139,30 @@ def _open_inputs(
         page = None if path.endswith((".npy", ".zarr", ".zarr/")) else options.page
         images[name] = files.enter_context(open_image(path, page=page, scratch=scratch))
     return images
+
+
+def _fit(
+    model: Any, feeds: Mapping[str, Feed], options: argparse.Namespace
+) -> tuple[Any, list[str]]:
+    """The model, with a padding around it if INPUT needs one, and what there is to say of that."""
+    first = next(iter(feeds.values()))
+    if not (first.picture or options.pad_to_fit or options.full_size):
+        return model, []
+    padded = fitted(model, options.pad_to_fit, options.full_size)
+    shapes = [tuple(feeds[port.name].values.shape) for port in model.get_inputs()]
+    fit, (height, width), remarks = padded.fit(shapes), first.shape[2:], []
+    rows, columns = map(sum, fit.padding)
+    if rows or columns:
+        remarks.append(
+            f"{first.path} is padded from {width}x{height} to {width + columns}x{height + rows} "
+            "for the model, and the result is cropped to match"
+        )
+    if any(fit.border) and not options.full_size:
+        remarks.append(
+            f"the model loses a border: {fit.border[1]} columns and {fit.border[0]} rows of "
+            f"{first.path}; --full-size keeps it"
+        )
+    return padded if rows or columns else model, remarks
 
 
 def run_one(
@@ -156,7 +182,8 @@ def run_one(
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"{target} cannot be written: there is no folder {folder}")
     with contextlib.ExitStack() as files:
-        images = _open_inputs(sources, ports, options, folder, files)
+        keywords = call_keywords(options, folder)
+        images = _open_inputs(sources, ports, options, scratch_folder(keywords["scratch"]), files)
         first = next(iter(images))
         if spread:
             _check_shared(model, images[first], target, options.labels)
@@ -166,7 +193,13 @@ def run_one(
             )
             for name, image in images.items()
         }
-        job, outputs = Planned(model, feeds, call_keywords(options)), dict[str, Output]()
+        model, remarks = _fit(model, feeds, options)
+        job, outputs = Planned(model, feeds, keywords), dict[str, Output]()
+        if job.scratch_bytes:
+            size = format_bytes(job.scratch_bytes)
+            remarks.append(
+                f"up to {size} that do not fit the limit go to scratch in {keywords['scratch']}"
+            )
         for name, path in targets.items():
             is_array = format_of(path, images[first].metadata) in ("npy", "zarr")
             kind = ArrayOutput if is_array else PictureOutput
@@ -178,6 +211,8 @@ def run_one(
         notes = [note for feed in feeds.values() for note in feed.notes]
         for note in notes + [note for output in outputs.values() for note in output.notes]:
             console.say("warning", note)
+        for remark in () if options.quiet else remarks:
+            console.say("note", remark)
         if spread:
             spread(model, feeds[first].values, next(iter(arrays.values())), console.progress())
         else:

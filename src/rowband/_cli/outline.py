@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from rowband._io.arrays import Box
+from rowband._layers.fitting import is_scaled
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -75,11 +76,3 @@ def covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | N
     if all(abs(2 * margin * scale) < 1 for margin, scale in zip(margins, scales, strict=True)):
         return None
     return *margins, height, width
-
-
-def is_scaled(before: Shape, after: Shape) -> bool:
-    """Whether a model enlarges or shrinks a picture by a whole factor."""
-    up, down = round(after[0] / before[0]), round(max(before) / max(after))
-    pairs = list(zip(after, before, strict=True))
-    enlarges = all(a == up * b for a, b in pairs)
-    return enlarges or (down > 1 and all(abs(a * down - b) < down for a, b in pairs))

@@ -152,6 +152,7 @@ class PictureOutput(Output):
             return True
         if self._gives_alpha or source.is_transparent():
             reason = "JPEG has none" if self.kind == "JPEG" else "the result has another outline"
+            reason += ", without --full-size" * (self.kind != "JPEG" and self._box is not None)
             raise GeometryError(
                 f"{self.feed.path} has transparency, and {reason}; --drop-alpha leaves it out"
             )

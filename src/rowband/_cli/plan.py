@@ -6,7 +6,7 @@ import os
 
 from rowband._cli import arguments
 from rowband._cli.failures import Subparsers, UsageError
-from rowband._cli.models import call_keywords, load_model
+from rowband._cli.models import call_keywords, fitted, load_model
 from rowband.machine.documents import check_writable
 
 
@@ -33,6 +33,7 @@ def add_parser(subparsers: Subparsers) -> None:
         help="such as 1x3x480x640; once for each input whose size the model leaves open",
     )
     arguments.add_limits(parser)
+    arguments.add_padding(parser)
     parser.add_argument(
         "--machine", metavar="FILE", help="plan for the machine that 'rowband machine -o' saved"
     )
@@ -79,9 +80,11 @@ def _plan(options: argparse.Namespace) -> None:
     if options.svg and os.path.realpath(options.svg) in map(os.path.realpath, sources):
         raise UsageError(f"--svg {options.svg} would overwrite a file that the plan is made from")
     model = load_model(options.model)
+    if options.pad_to_fit or options.full_size:
+        model = fitted(model, options.pad_to_fit, options.full_size)
     plan = model.plan(
         _shapes(options, {port.name: port.shape for port in model.get_inputs()}),
-        **call_keywords(options),
+        **call_keywords(options, os.curdir),
         machine=options.machine,
         costs=options.costs,
         channels_last=options.channels_last,

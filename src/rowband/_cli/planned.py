@@ -9,7 +9,6 @@ import numpy as np
 
 from rowband._cli.inputs import Feed
 from rowband._cli.outputs import Result
-from rowband._cli.ports import dtype_of
 from rowband._cli.progress import Progress
 from rowband._io.arrays import Lazy, item
 from rowband.machine.errors import RowbandError
@@ -43,11 +42,9 @@ class Planned:
     def __init__(self, model: Any, feeds: Mapping[str, Feed], keywords: Mapping[str, Any]) -> None:
         """The first of `feeds` is INPUT."""
         self.model, self.feeds, self.keywords = model, dict(feeds), keywords
-        self._dtypes = {port.name: dtype_of(port) for port in model.get_outputs()}
+        self._dtypes = {port.name: port.dtype for port in model.get_outputs()}
         ports = {port.name: port for port in model.get_inputs()}
-        self._described = {
-            name: _for_planning(feeds[name], dtype_of(ports[name])) for name in ports
-        }
+        self._described = {name: _for_planning(feeds[name], ports[name].dtype) for name in ports}
         name, first = next(iter(feeds.items()))
         self._calls, self._dealt = 1, list[str]()
         if first.picture and (count := first.shape[0]) > 1:
@@ -55,7 +52,8 @@ class Planned:
             if batch != count and (batch == 1 or first.picture.metadata.stack):
                 self._deal(count)
         # Streaming needs the more memory, so a limit that an error suggests serves both ways.
-        self._own_shapes = model.plan(self._described, **keywords, streamed=True).output_shapes
+        plan = model.plan(self._described, **keywords, streamed=True)
+        self._own_shapes, self.scratch_bytes = plan.output_shapes, plan.scratch_bytes
         inputs = (np.shape(d) if isinstance(d, np.ndarray) else d for d in self._described.values())
         size_bytes = _float_bytes(*inputs, *self._own_shapes.values())
         self._streamed = size_bytes > min(_HELD_BYTES, keywords["memory_limit"] or math.inf)

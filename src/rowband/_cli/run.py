@@ -173,6 +173,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "--overwrite", action="store_true", help="in a folder, do not skip results that exist"
     )
     arguments.add_limits(parser)
+    arguments.add_padding(parser)
     parser.add_argument(
         "--progress",
         action=argparse.BooleanOptionalAction,

@@ -5,8 +5,10 @@ import sys
 from typing import NamedTuple
 
 from rowband._dask.graphs import dask_module
+from rowband._requests import conditions
 from rowband.machine.limits import this_machine
 from rowband.machine.system import threads_from_environment
+from rowband.planner.requests import Conditions
 
 
 class Limits(NamedTuple):
@@ -15,6 +17,10 @@ class Limits(NamedTuple):
     threads: int | None
     memory_limit: int | None
     tasks: int  # in the whole job
+    scratch: str | None = None
+
+    def conditions(self, threads: int) -> Conditions:
+        return conditions(threads, self.memory_limit, scratch=self.scratch)
 
 
 def _cluster_slots() -> int | None:

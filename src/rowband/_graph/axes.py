@@ -1,4 +1,4 @@
-"""How a tensor of any rank lies in a batch of images.
+"""How a whole array of any rank is seen as a batch of images.
 
 Each of its axes is one of the images' four, or None if its size is 1. The images' other axes have
 size 1. Transposing a tensor, or adding and removing axes of size 1, then moves no data.

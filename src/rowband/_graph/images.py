@@ -1,22 +1,20 @@
 """Images: float32 NCHW values that band operators make, and the arithmetic of such images."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W
+from rowband._graph.axes import NCHW, Axes, C, N
+from rowband._graph.layouts import layout_of
 from rowband._graph.values import FLOAT32, Array, Op, Placed, Value
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops.base import BandOp
-from rowband.planner.ops.channels import Select
 from rowband.planner.ops.elementwise import Activate, Affine
-from rowband.planner.ops.resizing import Upsample
-from rowband.planner.sizes import derived
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
@@ -36,8 +34,9 @@ class Band(Op):
         return [(each, NCHW) for each in value.inputs]
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed:
-        inputs = bands.on_one_level([bands.image(each, NCHW) for each in value.inputs])
-        return Placed(Value(self, tuple(inputs), value.shape, FLOAT32, name=value.name), NCHW)
+        inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
+        image = Value(self, tuple(inputs), value.shape, FLOAT32, name=value.name)
+        return Placed(image, layout_of(NCHW, value.shape))
 
 
 def band_op(value: Value) -> Any:
@@ -73,23 +72,3 @@ def scaled(name: str, x: Value, scale: Array | float, shift: Array | float, merg
     if (weight == 1).all() and not bias.any():
         return x
     return applied(affine_op(weight, bias), x, parameters=Parameters(weight, bias), name=name)
-
-
-def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
-    table, channels = np.array(places, np.int32), int(x.shape[C])
-    if np.array_equal(table, np.arange(channels)):
-        return x
-    return applied(Select(channels, len(table)), x, parameters=Parameters(places=table), name=name)
-
-
-def _copies_of_first(count: int) -> Parameters:
-    return Parameters(places=np.zeros(count, np.int32))
-
-
-def spread(name: str, x: Value, shape: Sizes) -> Value:
-    """Broadcast, except along the batch."""
-    if x.shape[C] != shape[C]:
-        copies = derived(_copies_of_first, shape[C])
-        x = applied(Select(1, shape[C]), x, parameters=copies, name=name)
-    rows, columns = (shape[axis] if x.shape[axis] == 1 else 1 for axis in (H, W))
-    return x if (rows, columns) == (1, 1) else applied(Upsample((rows, columns)), x, name=name)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rowband._graph.axes import Axes, Sizes
+from rowband._graph.layouts import Layout
 from rowband.machine.errors import GeometryError
 from rowband.planner.requests import Conditions
 from rowband.planner.sizes import Symbol, derived, example, greatest, pinned
@@ -24,12 +25,16 @@ _Item = TypeVar("_Item")
 
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 
+# From here on a tensor is worth keeping on bands by any means, though they be slow or tie the trace
+# to its size. This is no matter of the memory limit, which must not change the bits.
+LARGE_ELEMENTS = 1 << 21
+
 
 class Placed(NamedTuple):
     """A value on bands: the image that holds it, and how it lies in that."""
 
     image: "Value"
-    axes: Axes
+    layout: Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,7 @@ class Op:
     is_view: ClassVar[bool] = False  # its result may share its input's memory
     is_quiet: ClassVar[bool] = False  # it raises no floating-point warning
     in_numpy: ClassVar[bool] = True  # or else only on our kernels, and so is never folded
+    is_exact: ClassVar[bool] = False  # on bands it also serves truths and small integers
 
     @property
     def label(self) -> str:
@@ -71,6 +77,10 @@ class Op:
         return ()
 
     def on_bands(self, value: "Value", bands: "Banding") -> Placed | None:
+        return None
+
+    def on_demand(self, value: "Value", layout: Layout, bands: "Banding") -> Placed | None:
+        """For a value that follows from the sizes alone: in its reader's layout, or close to it."""
         return None
 
     def read_through(self, value: "Value", axes: Axes) -> tuple["Value", Axes]:
@@ -112,6 +122,10 @@ class Value:
     @property
     def size_bytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= LARGE_ELEMENTS
 
     @property
     def is_empty(self) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 
 from rowband._arguments import one_of, whole
 from rowband._graph.axes import C
-from rowband._graph.images import selected
 from rowband._graph.ops.reductions import reduce
+from rowband._graph.rearranging import selected
 from rowband._graph.values import Value
 from rowband._layers.layer import Layer
 from rowband.engine.weights import Parameters

@@ -1,5 +1,6 @@
 """What layers and models share: they are called, planned and pickled alike."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowband._allocation import FLOAT32, new_result
+from rowband._arguments import one_of
 from rowband._layers.tensors import Tensor, as_tensors
 from rowband._requests import Options, by_name, conditions
 from rowband._session.session import Session
@@ -41,6 +43,18 @@ class Operator(ABC):
     def _session(self) -> Session:
         return self._new_session()
 
+    @CachedProperty
+    def _fitted_by_mode(self) -> dict[str, "Operator"]:
+        return {}
+
+    def _fitted(self, mode: Any) -> "Operator":
+        from rowband._layers.fitted import Fitted
+        from rowband._layers.fitting import PAD_MODES
+
+        known = self._fitted_by_mode
+        mode = one_of(mode, "pad_to_fit", list(PAD_MODES))
+        return known.get(mode) or known.setdefault(mode, Fitted(self, mode))
+
     def __call__(
         self,
         x: Any,
@@ -50,6 +64,9 @@ class Operator(ABC):
         channels_last: bool = False,
         progress: Callable[[int, int], object] | None = None,
         plan: Plan | None = None,
+        *,
+        scratch: FilePath | None = None,
+        pad_to_fit: str | None = None,
     ) -> Any:
         """Run on an array, or extend the graph if `x` is one of its tensors.
 
@@ -57,10 +74,18 @@ class Operator(ABC):
         The result is float32 in the same axis order, or `out`; several outputs come as a tuple.
         `threads` and `memory_limit` are ceilings that never change the result. `progress` is
         called with (done, total). `plan` runs a plan made earlier, once it is checked.
+        `scratch` is a folder for what does not fit the limit; without it, no disk is touched.
+        `pad_to_fit` is "reflect", "replicate" or "zeros": the bottom and right are padded to the
+        nearest size that the model takes, and the result is cropped to match.
         For a Dask array, and no `out`, the result is a lazy one; the ceilings are each task's.
         """
+        if pad_to_fit is not None or (plan is not None and getattr(plan, "_pad_to_fit", None)):
+            fitted = self._fitted(pad_to_fit or plan._pad_to_fit)  # type: ignore[union-attr]
+            if fitted is not self:
+                arguments = threads, memory_limit, out, channels_last, progress, plan
+                return fitted(x, *arguments, scratch=scratch)
         key: Any = None
-        plain = out is None and progress is None and plan is None
+        plain = out is None and progress is None and plan is None and scratch is None
         if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
             # The types are part of the key because True and 1.0 equal 1, yet are refused.
             key = x.shape, threads, type(threads), memory_limit, type(memory_limit), channels_last
@@ -77,7 +102,7 @@ class Operator(ABC):
             given = as_tensors(by_name(x, self._input_names, "the input"), "the inputs")
             outputs = self._outputs_for(given)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        options = Options(threads, memory_limit, out, channels_last, progress, plan)
+        options = Options(threads, memory_limit, out, channels_last, progress, plan, scratch)
         results = self._session.call(self, x, options, key)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -90,6 +115,8 @@ class Operator(ABC):
         costs: Costs | FilePath | None = None,
         channels_last: bool = False,
         *,
+        scratch: FilePath | None = None,
+        pad_to_fit: str | None = None,
         streamed: bool = False,
         mesh: int | Sequence[int] | None = None,
         input_mapping: Sequence[int] | None = None,
@@ -102,9 +129,16 @@ class Operator(ABC):
         how the inputs arrive on it, and how the outputs are wanted. Where the values of an input
         matter, give its array for its shape.
         """
+        if pad_to_fit is not None:
+            arguments = shape, threads, memory_limit, machine, costs, channels_last
+            mappings = {"input_mapping": input_mapping, "output_mapping": output_mapping}
+            plan = self._fitted(pad_to_fit).plan(
+                *arguments, scratch=scratch, streamed=streamed, mesh=mesh, **mappings
+            )
+            return dataclasses.replace(plan, _pad_to_fit=pad_to_fit)
         session = self._session.feeding(shape)
         sized, signature = session.sized(shape, channels_last)
-        under = conditions(threads, memory_limit, machine, costs)
+        under = conditions(threads, memory_limit, machine, costs, scratch)
         if mesh is not None:
             from rowband._session.meshes import plan_on_mesh
 

@@ -214,15 +214,22 @@ class Batching:
         return dataclasses.replace(plan, sharding=sharding)
 
     def lazy(
-        self, model: Any, arrays: Sequence[Any], threads: int | None, limit: int | None
+        self,
+        model: Any,
+        arrays: Sequence[Any],
+        threads: int | None,
+        limit: int | None,
+        scratch: str | None,
     ) -> list[Any]:
         first = next(filter(is_dask, arrays))
         split = self.choose(
             lambda axis: arriving_shares(first, axis if axis < first.ndim else None)
         )
         for sized in split.sized.values():
-            sized.plan(conditions(1, limit), False, False, "quick")  # checks the limit
-        limits = Limits(threads, limit, len(split.shares))
+            sized.plan(
+                conditions(1, limit, scratch=scratch), False, False, "quick"
+            )  # checks the limit
+        limits = Limits(threads, limit, len(split.shares), scratch)
         run = functools.partial(
             _run, self.session.input_names, limits, self.signature.channels_last
         )
@@ -240,5 +247,10 @@ def _even_shares(batch: int, most: int) -> tuple[int, ...]:
 def _run(
     names: Sequence[str], limits: Limits, channels_last: bool, model: Any, *arrays: Any
 ) -> Any:
-    options = Options(task_threads(limits), limits.memory_limit, channels_last=channels_last)
+    options = Options(
+        task_threads(limits),
+        limits.memory_limit,
+        channels_last=channels_last,
+        scratch=limits.scratch,
+    )
     return model._session.call(model, dict(zip(names, arrays, strict=True)), options)

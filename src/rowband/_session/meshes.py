@@ -7,7 +7,7 @@ from typing import Any
 from rowband._arrays import as_input
 from rowband._dask.graphs import check_lazy, check_no_progress
 from rowband._graph.passes.partition import Partition
-from rowband._requests import Options, limit_bytes, thread_ceiling
+from rowband._requests import Options, limit_bytes, scratch_folder, thread_ceiling
 from rowband._session.batches import Batching
 from rowband._session.compiler import Signature
 from rowband._session.session import Session, check_plan, signature_of
@@ -41,7 +41,7 @@ def plan_on_mesh(
     found = Splitting(pipeline.graph, sized.slots, request)
     placement = Placement(found, list(partition.inputs), list(partition.outputs), *mesh)
     (part,) = fit_parts(
-        [lambda _: explained_schedule(found.network, placement.request)], [""], [0], under
+        [lambda _: explained_schedule(found.network, placement.request)], lambda _: "", [0], under
     )
     assert isinstance(part, Schedule)
     plan = sized.plan_of([dataclasses.replace(part, request=request)], [0], under)
@@ -70,12 +70,13 @@ def lazy_call(
     check_no_progress(options)
     sized, plan = Sized(partition, slots), options.plan
     threads, limit = thread_ceiling(options.threads), limit_bytes(options.memory_limit)
+    scratch = scratch_folder(options.scratch) or (plan and plan._under.scratch)
     if partition.pipeline is None:
         if plan is not None:
             raise GeometryError("for this model, plan= cannot go with a Dask array; leave it out")
-        return Batching(session, sized, signature).lazy(operator, arrays, threads, limit)
+        return Batching(session, sized, signature).lazy(operator, arrays, threads, limit, scratch)
     if plan is not None:
         check_plan(plan, sized)
         threads, limit = plan.threads, limit or plan._under.memory_limit
-    options = Options(threads, limit, plan=plan)
+    options = Options(threads, limit, plan=plan, scratch=scratch)
     return lazy_pieces(operator, sized, signature, arrays, options, grain)

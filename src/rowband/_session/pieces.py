@@ -13,26 +13,40 @@ from rowband._dask.graphs import TaskGraph, from_numpy, model_key
 from rowband._dask.mosaic import Mosaic
 from rowband._dask.sources import chunk_shape, source_of
 from rowband._dask.tasks import Limits, task_threads
-from rowband._requests import Options, conditions
+from rowband._requests import Options
 from rowband._session.compiler import Signature
 from rowband._session.sized import Sized
+from rowband.engine.scratch import scratch_file
 from rowband.engine.streaming import run_streamed
 from rowband.planner.geometry import AXES, Pair
+from rowband.planner.graph import BandGraph
 from rowband.planner.plan import fit_parts
 from rowband.planner.requests import Request
 from rowband.planner.sharding.chunks import Chunking, Sizes
 from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
 from rowband.planner.sharding.pieces import Splitting, in_array_order
+from rowband.planner.sharding.segments import Segment, segments_of
 
 # Of a task's input and output together: twice the chunk size that Dask aims for.
 _TASK_BYTES = 256 << 20
 
 
-def _schedule(sized: Sized, request: Request) -> Any:
+# An image of this size is worth a round of tasks for each global pool, though it is in one chunk.
+_SEGMENTED_PIXELS = 1 << 22
+
+
+def _segments(sized: Sized, request: Request) -> list[Segment]:
     assert sized.partition.pipeline is not None
-    graph, under = sized.partition.pipeline.graph, request.under
+    graph = sized.partition.pipeline.graph
+    return segments_of(graph, sized.slots, request.images, request.under.machine)
+
+
+def _schedule(graph: BandGraph | Segment, sized: Sized, request: Request) -> Any:
+    under = request.under
     network, scheduler = graph.network(sized.slots, request.images, under.machine)
-    return fit_parts([lambda _: scheduler.schedule(network, request, True)], [""], [0], under)[0]
+    return fit_parts(
+        [lambda _: scheduler.schedule(network, request, True)], lambda _: "", [0], under
+    )[0]
 
 
 class _Piece(NamedTuple):
@@ -48,15 +62,21 @@ class _Piece(NamedTuple):
     rectangles: list[tuple[Pair, Pair]]  # of each stage
     parts: list[list[Box]]  # of each input
     outputs: list[Box]
+    dtypes: list[Any]
+    segment: int | None  # its number, if the network is run in segments
 
     def _prepare(self, session: Any, threads: int, streamed: bool) -> Any:
         sized = Sized(*session.compiler.at(self.signature, {}))
-        pipeline, under = sized.partition.pipeline, conditions(threads, self.limits.memory_limit)
+        pipeline, under = sized.partition.pipeline, self.limits.conditions(threads)
         assert pipeline is not None
         request = sized.request(pipeline, under, streamed)._replace(
             images=self.images, piece=self.size
         )
-        schedule = _schedule(sized, request)
+        graph: BandGraph | Segment = pipeline.graph
+        if self.segment is not None:
+            key = "segments", self.signature, self.images
+            graph = session.cached(key, lambda: _segments(sized, request))[self.segment]
+        schedule = _schedule(graph, sized, request)
         return schedule, session.program(pipeline, schedule, sized)
 
     def compute(self, operator: Any, *given: Sequence[Any]) -> Any:
@@ -64,9 +84,9 @@ class _Piece(NamedTuple):
         session, threads = operator._session, task_threads(self.limits)
         whole = all(len(parts) == 1 and isinstance(parts[0], np.ndarray) for parts in given)
         streamed = self.size is not None or not whole
-        key = self.signature, self.images, self.size, threads, self.limits.memory_limit, streamed
+        key = self.signature, self.images, self.size, self.segment, threads, self.limits, streamed
         schedule, program = session.cached(key, lambda: self._prepare(session, threads, streamed))
-        results = [np.empty(box_shape(box), FLOAT32) for box in self.outputs]
+        results = list(map(np.empty, map(box_shape, self.outputs), self.dtypes))
         arrays = [*(parts[0] for parts in given), *results] if not streamed else []
         if streamed:
             steps, spec = schedule.network.steps, schedule.network.spec
@@ -77,7 +97,9 @@ class _Piece(NamedTuple):
                 [*given, *([y] for y in results)],
             )
             arrays = list(map(Mosaic, shapes, boxes, held))
-        run_streamed(schedule, program, arrays, None, self.rectangles if self.size else None)
+        with scratch_file(self.limits.scratch, schedule.scratch_bytes) as file:
+            rectangles = self.rectangles if self.size else None
+            run_streamed(schedule, program, arrays, None, rectangles, 0, file)
         return results[0] if len(results) == 1 else results
 
 
@@ -103,30 +125,38 @@ def _rebased(box: Box, first_image: int | None) -> Box:
     return (box[0][0] - first_image, box[0][1] - first_image), *box[1:]
 
 
+class _Call(NamedTuple):
+    operator: Any
+    sized: Sized
+    signature: Signature
+    options: Options
+    request: Request
+
+
 class _Job:
+    """The tasks of the whole network, or of one of its segments."""
+
     def __init__(
         self,
-        operator: Any,
-        sized: Sized,
-        signature: Signature,
-        arrays: Sequence[Any],
-        options: Options,
+        call: _Call,
+        graph: BandGraph | Segment,
+        segment: int | None,
+        inputs: Sequence[Any],
+        dtypes: list[Any],
         grain: Sizes | None,
     ) -> None:
-        pipeline, self.signature = sized.partition.pipeline, signature
-        assert pipeline is not None
-        inputs = [
-            from_numpy(np.asarray(x), arrays) if isinstance(x, np.ndarray) else x for x in arrays
-        ]
-        self.request = sized.request(pipeline, conditions(1, options.memory_limit), True)
-        self.found = found = Splitting(pipeline.graph, sized.slots, self.request)
+        operator, sized, self.signature, options, self.request = call
+        self.segment, self.dtypes = segment, dtypes
+        self.found = found = Splitting(graph, sized.slots, self.request)
         self.divisions = _divisions(found, inputs, options, grain)
         images, rows, columns = (spans[0][1] for spans in self.divisions)
         largest = found.piece_request(images, (rows, columns))
-        _schedule(sized, largest)  # so that too low a limit is refused here and now
+        _schedule(graph, sized, largest)  # so that too low a limit is refused here and now
         self.size, channels_last = largest.piece, self.request.channels_last
         tasks = math.prod(map(len, self.divisions))
-        self.limits = Limits(options.threads, options.memory_limit, tasks)
+        self.limits = Limits(
+            options.threads, options.memory_limit, tasks, self.request.under.scratch
+        )
         self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
         self.model = self.graph.hold(model_key(operator._session), operator)
         cut = self.size is not None
@@ -165,6 +195,8 @@ class _Job:
                     self.found.outputs, down.outputs, across.outputs, strict=True
                 )
             ],
+            self.dtypes,
+            self.segment,
         )
         return piece.compute, self.model, *(list(each.values()) for each in parts)
 
@@ -177,7 +209,21 @@ class _Job:
         channels = [(0, self.found.outputs[index].channels)]
         axes = in_array_order(self.request, batch, channels, rows, columns)
         chunks = tuple(map(box_shape, axes))
-        return self.graph.array(chunks, entry=index if len(self.found.outputs) > 1 else None)
+        entry = index if len(self.found.outputs) > 1 else None
+        return self.graph.array(chunks, self.dtypes[index], entry)
+
+    def outputs(self) -> list[Any]:
+        for numbered in itertools.product(*map(enumerate, self.divisions)):
+            (image, row, column), spans = zip(*numbered, strict=True)
+            place = in_array_order(self.request, image, 0, row, column)
+            self.graph.tasks[self.graph.name, *place] = self.task(*spans)
+        return list(map(self.output, range(len(self.found.outputs))))
+
+
+def _is_spread(array: Any, channels_last: bool) -> bool:
+    sides = slice(-3, -1) if channels_last else slice(-2, None)
+    chunk = chunk_shape(array, channels_last) or array.shape
+    return chunk[sides] != array.shape[sides] or math.prod(chunk[sides]) >= _SEGMENTED_PIXELS
 
 
 def lazy_pieces(
@@ -188,9 +234,25 @@ def lazy_pieces(
     options: Options,
     grain: Sizes | None,
 ) -> list[Any]:
-    job = _Job(operator, sized, signature, arrays, options, grain)
-    for numbered in itertools.product(*map(enumerate, job.divisions)):
-        (image, row, column), spans = zip(*numbered, strict=True)
-        place = in_array_order(job.request, image, 0, row, column)
-        job.graph.tasks[job.graph.name, *place] = job.task(*spans)
-    return [job.output(index) for index in range(len(job.found.outputs))]
+    pipeline = sized.partition.pipeline
+    assert pipeline is not None
+    inputs = [from_numpy(np.asarray(x), arrays) if isinstance(x, np.ndarray) else x for x in arrays]
+    request = sized.request(pipeline, options._replace(threads=1).conditions(), True)
+    call, dtypes = (
+        _Call(operator, sized, signature, options, request),
+        [y.dtype for y in pipeline.writes],
+    )
+    spread = any(_is_spread(x, request.channels_last) for x in inputs) and request.images
+    follows_plan = options.plan is not None and options.plan.sharding
+    if not spread or follows_plan or not (segments := _segments(sized, request)):
+        return _Job(call, pipeline.graph, None, inputs, dtypes, grain).outputs()
+    results = pipeline.graph.network(sized.slots, request.images, request.under.machine)[
+        0
+    ].spec.outputs
+    images = dict(enumerate(inputs))
+    for number, segment in enumerate(segments):
+        given = [images[index] for index in segment.inputs]
+        own_grain = grain if set(results).intersection(segment.outputs) else None
+        job = _Job(call, segment, number, given, [FLOAT32] * len(segment.outputs), own_grain)
+        images.update(zip(segment.outputs, job.outputs(), strict=True))
+    return [images[index].astype(dtype) for index, dtype in zip(results, dtypes, strict=True)]

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowband._allocation import make_room, new_result
+from rowband._allocation import FLOAT32, make_room, new_result
 from rowband._graph.ops.elementwise import saturated
 from rowband._graph.passes.partition import Part, Whole
 from rowband._graph.passes.pipelines import Pipeline
@@ -17,6 +17,7 @@ from rowband._session.sized import Sized
 from rowband._session.views import SlicedView, all_of, read_whole, viewer
 from rowband.engine._executor import run_whole
 from rowband.engine._program import Program
+from rowband.engine.scratch import check_room, scratch_file
 from rowband.engine.streaming import run_streamed
 from rowband.machine.errors import GeometryError, RowbandError
 from rowband.planner.plan import Plan
@@ -66,12 +67,16 @@ class _Bands:
             shape = partition.shape(value, slots)
             view = _as_it_is if part.is_plain else viewer(axes, shape)
             ends.append((partition.place[value], view, shape, partition.size_bytes(value, slots)))
+        self.dtypes = [value.dtype for value in part.writes]
         self.entries, self.exits = ends[: len(part.entries)], ends[len(part.entries) :]
 
     def __call__(self, arrays: list[Any]) -> None:
+        if self.schedule.scratch_bytes:
+            self.run_watched(arrays, None, 0)
+            return
         outputs = []
-        for place, view, shape, size_bytes in self.exits:
-            arrays[place] = result = new_result(shape, size_bytes)
+        for (place, view, shape, size_bytes), dtype in zip(self.exits, self.dtypes, strict=True):
+            arrays[place] = result = new_result(shape, size_bytes, dtype)
             outputs.append(view(result))
         run_whole(
             self.program, [view(arrays[place]) for place, view, _, _ in self.entries], outputs
@@ -79,19 +84,21 @@ class _Bands:
 
     def run_watched(self, arrays: list[Any], progress: Progress | None, limit_bytes: int) -> None:
         """`limit_bytes` is what the call's limit leaves beside the whole arrays."""
-        for place, _, shape, size_bytes in self.exits:
+        for (place, _, shape, size_bytes), dtype in zip(self.exits, self.dtypes, strict=True):
             if arrays[place] is None:
-                arrays[place] = new_result(shape, size_bytes)
+                arrays[place] = new_result(shape, size_bytes, dtype)
         seen, views = list[Any](), (*self.part.entries, *self.part.exits)
         for (place, view, _, _), (_, axes) in zip(self.entries + self.exits, views, strict=True):
             in_memory = self.part.is_plain or isinstance(arrays[place], np.ndarray | np.generic)
             seen.append(view(arrays[place]) if in_memory else SlicedView(arrays[place], axes))
         watcher, count = Watcher(self.schedule, seen, progress), len(self.entries)
-        if all(isinstance(array, np.ndarray) for array in seen):
-            run_whole(self.program, seen[:count], seen[count:], watcher.on_pause)
-        else:
-            spare_bytes = max(limit_bytes - self.schedule.workspace_bytes, 0)
-            run_streamed(self.schedule, self.program, seen, watcher.on_pause, None, spare_bytes)
+        schedule, on_pause = self.schedule, watcher.on_pause
+        with scratch_file(schedule.request.under.scratch, schedule.scratch_bytes) as file:
+            if all(isinstance(array, np.ndarray) for array in seen):
+                run_whole(self.program, seen[:count], seen[count:], on_pause, file)
+            else:
+                spare_bytes = max(limit_bytes - schedule.workspace_bytes, 0)
+                run_streamed(schedule, self.program, seen, on_pause, None, spare_bytes, file)
         watcher.finish()
 
 
@@ -126,6 +133,9 @@ class Runner:
             self._actions.append(
                 [*actions, functools.partial(_release, spent)] if spent else actions
             )
+        if plan.scratch_bytes:
+            check = functools.partial(_check_room, plan._under.scratch, plan.scratch_bytes)
+            self._actions[0].insert(0, check)
         self._flat = [action for actions in self._actions for action in actions]
 
     def _action(self, part: Part, plan: Any, sized: Sized, program_of: Any) -> Action:
@@ -139,9 +149,10 @@ class Runner:
     def shortcut(self) -> Shortcut | None:
         """All that a call needs, if it is one program from one array to one array."""
         only = self._flat[0]
-        if self.partition.pipeline and isinstance(only, _Bands) and len(self.partition.arrays) == 2:
-            return only.program, *only.exits[0][2:]
-        return None
+        if not (self.partition.pipeline and isinstance(only, _Bands)) or self.plan.scratch_bytes:
+            return None
+        is_simple = len(self.partition.arrays) == 2 and only.dtypes == [FLOAT32]
+        return (only.program, *only.exits[0][2:]) if is_simple else None
 
     def run(self, inputs: list[Any]) -> list[Any]:
         """On plain arrays, with no progress or `out`."""
@@ -190,6 +201,10 @@ class Runner:
             if value not in partition.written_directly and 0 not in out.shape:
                 out[all_of(out)] = saturated(arrays[place], np.dtype(out.dtype))
         return list(outs) or [np.asarray(arrays[place], order="C") for place in self._results]
+
+
+def _check_room(folder: Any, size_bytes: int, _: list[Any]) -> None:
+    check_room(folder, size_bytes)
 
 
 def _make_room(idle_bytes: int, results: Sequence[int], workspace: int, _: list[Any]) -> None:

@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rowband._graph.axes import Sizes
+from rowband._graph.ops.movement import Move
 from rowband._graph.passes.partition import Part, Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Value
+from rowband.machine.errors import CapacityError
+from rowband.machine.sizes import format_bytes
 from rowband.planner.plan import PartPlan, Plan, fit_parts
 from rowband.planner.requests import Conditions, Request
 from rowband.planner.schedule.schedules import explained_schedule
@@ -65,5 +68,35 @@ class Sized(NamedTuple):
         parts = self.partition.parts
         held = self.partition.held_bytes(self.slots, streamed, copied_out or streamed)
         planners = [functools.partial(self._plan_part, part, streamed, effort) for part in parts]
-        names = [part.name for part in parts]
-        return self.plan_of(fit_parts(planners, names, held, under), held, under)
+        try:
+            return self.plan_of(fit_parts(planners, self._cause, held, under), held, under)
+        except CapacityError as error:
+            if under.scratch is None:
+                raise _with_scratch_advice(error, planners, held, under) from None
+            raise
+
+    def _cause(self, number: int) -> str:
+        """Of the whole arrays around a part: the first operator that has large ones, and no form
+        on bands. What follows it may only be off the bands because of it."""
+        partition = self.partition
+        wholes = [part for part in partition.parts if isinstance(part, Whole)]
+        sizes = [self.slots[part.moved_bytes] for part in wholes]
+        large = [part for part, size in zip(wholes, sizes, strict=True) if 8 * size >= max(sizes)]
+        if not large:
+            name = partition.parts[number].name
+            return f"the whole arrays around {name!r}" * (len(partition.parts) > 1)
+        part = next((each for each in large if not isinstance(each.op, Move)), large[0])
+        return f"{part.name!r} ({part.op.label}), which runs on whole arrays"
+
+
+def _with_scratch_advice(
+    error: CapacityError, planners: Sequence[Any], held: Sequence[int], under: Conditions
+) -> CapacityError:
+    try:
+        fit_parts(planners, lambda _: "", held, under._replace(memory_limit=1, scratch=""))
+    except CapacityError as other:
+        least, without = other.smallest_limit_bytes, error.smallest_limit_bytes
+        if least is not None and (without is None or least < 0.9 * without):
+            advice = f"with scratch, a folder for what does not fit, it is {format_bytes(least)}"
+            return CapacityError(f"{error}; {advice}", without)
+    return error

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import Axes, C, H, Sizes, completed, image_shape, padded, trimmed
+from rowband._graph.axes import Axes, C, H, Sizes, completed, padded
+from rowband._graph.layouts import Layout, along, fitted, lies_in
 from rowband._graph.ops.same_rank import SameRank
 from rowband._graph.values import (
     FLOAT32,
     INT64,
     Array,
-    Op,
+    Function,
+    Placed,
     Value,
-    computed_by,
     constant,
     known,
     scalar,
@@ -39,6 +40,21 @@ _BINARY = {
     "maximum": np.maximum,
     "minimum": np.minimum,
 }
+
+# On bands: the arithmetic of each test, the inputs that it takes, and whether it is then negated.
+_TESTS: dict[Any, tuple[str, tuple[int, int], bool]] = {
+    np.less: ("less", (0, 1), False),
+    np.greater: ("less", (1, 0), False),
+    np.less_equal: ("less_equal", (0, 1), False),
+    np.greater_equal: ("less_equal", (1, 0), False),
+    np.equal: ("equal", (0, 1), False),
+    np.not_equal: ("equal", (0, 1), True),
+    np.isnan: ("equal", (0, 0), True),
+    np.logical_and: ("multiply", (0, 1), False),
+    np.logical_or: ("maximum", (0, 1), False),
+    np.logical_xor: ("equal", (0, 1), True),
+}
+_ROUNDINGS: dict[Any, str] = {np.floor: "floor", np.ceil: "ceil", np.rint: "round"}
 
 # Below this, an activation that stands alone is quicker in NumPy than in a pipeline of its own.
 _LEAST_LONE_ELEMENTS = 2048
@@ -106,8 +122,8 @@ class Activate(SameRank):
         own = completed((), value.shape)
         return () if own is None else [(value, own), *super().wanted_axes(value, own)]
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value:
-        x = bands.image(value.inputs[0], axes)
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+        x = bands.image(value.inputs[0], layout)
         return images.applied(band_ops.Activate(self.activation), x, name=value.name)
 
 
@@ -115,10 +131,33 @@ def activate(x: Value, kind: str, label: str = "", **scalars: Any) -> Value:
     return Value(Activate(Activation(kind, label or kind, **scalars)), (x,), x.shape, x.dtype)
 
 
-def _per_channel(value: Value, axes: Axes) -> Array | None:
-    if not value.is_fixed or not set(trimmed(axes, value.shape)) <= {None, C}:
+def _per_channel(value: Value, layout: Layout) -> Array | None:
+    """A constant's number for each channel, or its only one, if that is all that it has."""
+    own, channels = fitted(layout, value.shape), along(layout, C)
+    factors = [factor for each in own for factor in each]
+    if not value.is_fixed or not lies_in(factors, C) or (factors and value.data is None):
         return None
-    return known(value).ravel()
+    if len(channels) == 1 or not factors:
+        return known(value).ravel()
+    ranks = [factor.rank for factor in factors]
+    numbers = known(value).reshape([int(factor.size) for factor in factors])
+    numbers = numbers.transpose(sorted(range(len(ranks)), key=ranks.__getitem__))
+    numbers = numbers.reshape([int(each.size) if each.rank in ranks else 1 for each in channels])
+    return np.broadcast_to(numbers, [int(each.size) for each in channels]).ravel()
+
+
+def operands(
+    value: Value, inputs: Sequence[Value], layout: Layout, bands: "Banding", pixels: int = 0
+) -> list[Value]:
+    """Images in the value's layout, though the last `pixels` may be single pixels."""
+    found = []
+    for place, x in enumerate(inputs):
+        while x.op.label == "expand" and x.inputs:
+            x = x.inputs[0]
+        found.append(bands.operand(x, value.name, layout, place >= len(inputs) - pixels))
+    if pixels == len(inputs) and all(x.shape[H:] == (1, 1) for x in found):
+        found[0] = bands.operand(inputs[0], value.name, layout)
+    return bands.on_one_level(found)
 
 
 class PRelu(SameRank):
@@ -129,10 +168,13 @@ class PRelu(SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return 2 * value.size_bytes
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        if (slopes := _per_channel(value.inputs[1], axes)) is None:
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        if (slopes := _per_channel(value.inputs[1], layout)) is None:
             return None
-        op, x = band_ops.Activate(Activation("prelu", "prelu")), bands.image(value.inputs[0], axes)
+        op, x = (
+            band_ops.Activate(Activation("prelu", "prelu")),
+            bands.image(value.inputs[0], layout),
+        )
         parameters = Parameters(activation=UserActivation(slopes))
         return images.applied(op, x, parameters=parameters, name=value.name)
 
@@ -148,16 +190,53 @@ def broadcast(shapes: Sequence[Sizes]) -> Sizes:
     return tuple(result)
 
 
+@dataclass(frozen=True, eq=False)
+class Mapped(Function, SameRank):
+    """An elementwise function of NumPy's. On bands, a truth is 1 or 0."""
+
+    is_exact = True
+
+    def _calls_back(self, value: Value) -> bool:
+        """The engine can hand its bands to any function of one float."""
+        return [value.dtype] == [x.dtype for x in value.inputs] == [FLOAT32] and value.is_large
+
+    def _quietly(self, x: Array) -> Any:
+        with np.errstate(all="ignore"):
+            return self.compute(x)
+
+    def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        goes = own is not None and (self.call in _ROUNDINGS or self._calls_back(value))
+        return super().wanted_axes(value, own) if goes else ()
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        name, inputs = value.name, value.inputs
+        if self.call in _TESTS:
+            mode, order, negated = _TESTS[self.call]
+            pair = operands(value, [inputs[place] for place in order], layout, bands, 1)
+            image = images.applied(band_ops.Arithmetic(mode), *pair, name=name)
+            return images.scaled(name, image, -1.0, 1.0, False) if negated else image
+        if self.call is np.logical_not:
+            return images.scaled(name, bands.image(inputs[0], layout), -1.0, 1.0, False)
+        if self.call in _ROUNDINGS:
+            return images.activated(name, bands.image(inputs[0], layout), _ROUNDINGS[self.call])
+        if not self._calls_back(value):
+            return None
+        op = band_ops.Activate(Activation("numpy_function", self.name))
+        parameters = Parameters(activation=UserActivation(function=self._quietly))
+        return images.applied(op, bands.image(inputs[0], layout), parameters=parameters, name=name)
+
+
 def mapped(
     name: str, call: Callable[..., Any], *inputs: Value, dtype: Any = None, **fields: Any
 ) -> Value:
-    """An elementwise function that runs only in NumPy."""
     fields.setdefault("temporaries", 0 if isinstance(call, np.ufunc) else 2)
     shape = broadcast([each.shape for each in inputs])
-    return computed_by(name, call, inputs, shape, dtype or inputs[-1].dtype, **fields)
+    return Value(Mapped(name, call, **fields), inputs, shape, np.dtype(dtype or inputs[-1].dtype))
 
 
-class Where(Op):
+class Where(SameRank):
+    is_exact = True
+
     def compute(self, *arrays: Any) -> Any:
         return np.where(*arrays)
 
@@ -166,6 +245,13 @@ class Where(Op):
 
     def scratch_bytes(self, value: Value) -> int:
         return 2 * value.size_bytes
+
+    def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        return ()
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+        three = operands(value, value.inputs, layout, bands)
+        return images.applied(band_ops.Where(), *three, name=value.name)
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
@@ -211,13 +297,13 @@ class Binary(SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return 2 * value.size_bytes * self.truncates
 
-    def _with_constant(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
+    def _with_constant(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
         mode, name, (a, b) = self.mode, value.name, value.inputs
         x, other = (b, a) if a.is_fixed else (a, b)
-        numbers, bound = _per_channel(other, axes), scalar(other)
+        numbers, bound = _per_channel(other, layout), scalar(other)
         if numbers is None or not np.isfinite(numbers).all():
             return None
-        image = images.spread(name, bands.operand(x, value, axes), image_shape(axes, value.shape))
+        image = bands.operand(x, name, layout)
         if mode in ("maximum", "minimum"):
             side = "low" if mode == "maximum" else "high"
             return None if bound is None else images.activated(name, image, "clip", **{side: bound})
@@ -233,17 +319,12 @@ class Binary(SameRank):
         }.get(mode, (numbers, -0.0))
         return images.scaled(name, image, scale, shift, bands.uses[x] == 1)
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value:
-        if (image := self._with_constant(value, axes, bands)) is not None:
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+        if (image := self._with_constant(value, layout, bands)) is not None:
             return image
-        shape = image_shape(axes, value.shape)
         # The engine itself spreads one pixel over an image.
-        pair = [
-            images.spread(value.name, x, (*shape[:H], 1, 1) if x.shape[H:] == (1, 1) else shape)
-            for x in [bands.operand(each, value, axes) for each in value.inputs]
-        ]
-        op = band_ops.Arithmetic(self.mode)
-        return images.applied(op, *bands.on_one_level(pair), name=value.name)
+        pair = operands(value, value.inputs, layout, bands, 2)
+        return images.applied(band_ops.Arithmetic(self.mode), *pair, name=value.name)
 
 
 def binary(mode: str, a: Value, b: Value | float) -> Value:
@@ -258,8 +339,9 @@ add, subtract, multiply, divide = (
 
 
 @dataclass(frozen=True, eq=False)
-class Cast(Op):
+class Cast(SameRank):
     dtype: np.dtype[Any]
+    is_exact = True
 
     def compute(self, *arrays: Any) -> Any:
         return arrays[0].astype(self.dtype)
@@ -268,6 +350,27 @@ class Cast(Op):
         (sizes,) = arrays
         fits = self.dtype == INT64 or all(-(2**31) <= size < 2**31 for size in sizes.flat)
         return sizes if fits else None
+
+    def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        return ()
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        return super().on_bands(value, bands) if value.inputs[0] in bands.placed else None
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        (x,), dtype = value.inputs, self.dtype
+        if dtype.kind == "u" and dtype.itemsize > 2 and x.dtype.kind == "i":
+            return None  # a negative number wraps round to one that float32 cannot hold
+        if dtype.kind == "b":
+            test = mapped("cast", np.not_equal, x, constant(0, FLOAT32), dtype=bool)
+            test.name = value.name
+            return Mapped("cast", np.not_equal).image(test, layout, bands)
+        image = bands.image(x, layout)
+        if dtype.kind == "f" or np.can_cast(x.dtype, dtype):
+            return image
+        limits = np.iinfo(dtype)
+        bounds = {"low": limits.min, "high": limits.max + 1} if dtype.itemsize <= 2 else {}
+        return images.activated(value.name, image, "truncate", **bounds)
 
     def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
         """The engine reads any real type."""

@@ -4,27 +4,31 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from rowband._graph import images
-from rowband._graph.axes import Axes, C, H, N, Sizes, W, image_shape, reshaped
+from rowband._graph import images, layouts
+from rowband._graph.axes import Axes, C, H, N, Sizes, W, reshaped
+from rowband._graph.layouts import Factor, Layout, fitted, layout_of, lies_in, size_of, whole_axis
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.same_rank import SameRank
+from rowband._graph.rearranging import Places, remapped, taken
 from rowband._graph.values import Array, Op, Placed, Value, constant
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair, Window
 from rowband.planner.ops import channels, padding
 from rowband.planner.ops.pooling import Pool
-from rowband.planner.sizes import always_equal
+from rowband.planner.sizes import always_equal, derived
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
 
+_Each = TypeVar("_Each")
+
 
 class Move(Op):
-    is_quiet = True
+    is_quiet = is_exact = True
 
     def on_sizes(self, *arrays: Array) -> Any:
         return self.compute(*arrays)
@@ -35,16 +39,26 @@ class _Relabelling(Move):
 
     is_view = True
 
-    def forward(self, value: Value, axes: Axes) -> Axes | None:
+    def forward(self, value: Value, layout: Layout) -> Layout | None:
+        raise NotImplementedError
+
+    def backward(self, value: Value, layout: Layout) -> Layout | None:
         raise NotImplementedError
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
         (x,) = value.inputs
-        axes = bands.placed[x].axes if x in bands.placed else bands.wanted.get(x)
-        if axes is None or (x not in bands.placed and value not in bands.wanted):
+        if x in bands.placed:
+            image, layout = bands.placed[x]
+        elif x in bands.wanted and value in bands.wanted:
+            image = bands.image(x, layout := layout_of(bands.wanted[x], x.shape))
+        else:
             return None
-        moved = self.forward(value, axes)
-        return None if moved is None else Placed(bands.image(x, axes), moved)
+        moved = self.forward(value, layout)
+        return None if moved is None else Placed(image, moved)
+
+    def on_demand(self, value: Value, layout: Layout, bands: "Banding") -> Placed | None:
+        moved = self.backward(value, layout)
+        return None if moved is None else Placed(bands.image(value.inputs[0], moved), layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +75,11 @@ class Reshape(_Relabelling):
         axes = None if own is None else reshaped(own, value.shape, value.inputs[0].shape)
         return () if axes is None else [(value.inputs[0], axes)]
 
-    def forward(self, value: Value, axes: Axes) -> Axes | None:
-        return reshaped(axes, value.inputs[0].shape, value.shape)
+    def forward(self, value: Value, layout: Layout) -> Layout | None:
+        return layouts.reshaped(layout, value.shape)
+
+    def backward(self, value: Value, layout: Layout) -> Layout | None:
+        return layouts.reshaped(layout, value.inputs[0].shape)
 
 
 def reshape(x: Value, sizes: Iterable[int]) -> Value:
@@ -97,14 +114,14 @@ class Transpose(_Relabelling):
     def function(self, plan: Any, threads: int) -> Callable[..., Any]:
         return operator.methodcaller("transpose", self.order)
 
-    def backward(self, axes: Axes) -> Axes:
-        return tuple(axes[self.order.index(axis)] for axis in range(len(axes)))
+    def forward(self, value: Value, layout: Layout) -> Layout:
+        return tuple([layout[axis] for axis in self.order])
 
-    def forward(self, value: Value, axes: Axes) -> Axes:
-        return tuple(axes[axis] for axis in self.order)
+    def backward(self, value: Value, layout: tuple[_Each, ...]) -> tuple[_Each, ...]:
+        return tuple([layout[self.order.index(axis)] for axis in range(len(layout))])
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
-        return () if own is None else [(value.inputs[0], self.backward(own))]
+        return () if own is None else [(value.inputs[0], self.backward(value, own))]
 
 
 def transpose(x: Value, axes: Iterable[int]) -> Value:
@@ -133,10 +150,10 @@ class ChannelOrder(Transpose):
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
         own = bands.placed.get(value.inputs[0])
-        return own and Placed(own.image, self.forward(value, own.axes))
+        return own and Placed(own.image, self.forward(value, own.layout))
 
     def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
-        return value.inputs[0], self.backward(axes)
+        return value.inputs[0], self.backward(value, axes)
 
 
 def reorder_channels(x: Value, order: Sizes) -> Value:
@@ -155,41 +172,67 @@ class Span(NamedTuple):
         return always_equal(self.start, 0) and always_equal(self.length, size) and self.step == 1
 
 
+def _places(*spans: Span) -> Array:
+    return np.concatenate([start + step * np.arange(length) for start, length, step in spans])
+
+
+def _joining_channels(layout: Layout, places: Iterable[int]) -> Layout:
+    """Each of some axes as a single factor, if it has only factors of the channels."""
+    found = list(layout)
+    for place in places:
+        if (own := layout[place])[1:] and lies_in(own, C):
+            found[place] = (own[0]._replace(size=size_of(own)),)
+    return tuple(found)
+
+
 @dataclass(frozen=True, eq=False)
 class Slice(Move, SameRank):
     spans: tuple[Span, ...]
     is_view = True
 
-    def _key(self) -> tuple[slice, ...]:
+    def key(self) -> tuple[slice, ...]:
         ends = ((start, start + length * step, step) for start, length, step in self.spans)
         return tuple(slice(start, end if end >= 0 else None, step) for start, end, step in ends)
 
     def compute(self, *arrays: Any) -> Any:
-        return arrays[0][self._key()]
+        return arrays[0][self.key()]
 
     def function(self, plan: Any, threads: int) -> Callable[..., Any]:
-        return operator.itemgetter(self._key())
+        return operator.itemgetter(self.key())
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        x, name = bands.image(value.inputs[0], axes), value.name
-        kept = dict(zip(axes, self.spans, strict=True))
-        spans = [kept.get(axis, Span(0, size)) for axis, size in enumerate(x.shape)]
-        spans = [span._replace(step=1) if span.length == 1 else span for span in spans]
-        if spans[N] != Span(0, x.shape[N]) or spans[H].step < 0 or spans[W].step < 0:
-            return None
-        rows, columns = (
-            (-start, start + (length - 1) * step + 1 - size)
-            for (start, length, step), size in zip(spans[H:], x.shape[H:], strict=True)
-        )
+    def _cut(self, value: Value) -> dict[int, Span]:
+        pairs = enumerate(zip(self.spans, value.inputs[0].shape, strict=True))
+        return {
+            place: span._replace(step=1) if span.length == 1 else span
+            for place, (span, size) in pairs
+            if not (span.is_all_of(size) or size == 1)
+        }
+
+    def adjusted(self, value: Value, layout: Layout) -> Layout:
+        return _joining_channels(layout, self._cut(value))
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        (source,), cut, name = value.inputs, self._cut(value), value.name
+        layout = fitted(layout, source.shape)
+        for place in [place for place in cut if layout[place][1:] or layout[place][0].axis == N]:
+            if cut.pop(place) != Span(0, source.shape[place]):
+                return None
+        x, crops = bands.image(source, layout), {axis: ((0, 0), 1) for axis in (H, W)}
+        for place, (start, length, step) in list(cut.items()):
+            if (axis := whole_axis(layout, place)) in (H, W) and step > 0:
+                crops[axis] = (-start, start + (length - 1) * step + 1 - source.shape[place]), step
+                del cut[place]
+        (rows, down), (columns, across) = crops.values()
         if not all(always_equal(amount, 0) for amount in rows + columns):
             x = images.applied(padding.Pad((rows, columns)), x, name=name)
-        if spans[H].step > 1 or spans[W].step > 1:
-            windows = Window(stride=spans[H].step), Window(stride=spans[W].step)
+        if down > 1 or across > 1:
+            windows = Window(stride=down), Window(stride=across)
             x = images.applied(Pool("max", windows), x, name=name)
-        if spans[C].is_all_of(x.shape[C]):
-            return x
-        start, length, step = spans[C]
-        return images.selected(name, x, range(start, start + length * step, step))
+        for place, span in cut.items():
+            x = taken(name, x, layout, layout[place][0], derived(_places, span), span.length)
+            shorter = layout[place][0]._replace(size=span.length)
+            layout = *layout[:place], (shorter,), *layout[place + 1 :]
+        return x
 
 
 def sliced(x: Value, kept: Mapping[int, Span]) -> Value:
@@ -204,7 +247,7 @@ def sliced(x: Value, kept: Mapping[int, Span]) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Take(Move, SameRank):
-    places: Array
+    places: Array  # or a symbol of them
     axis: int
 
     def compute(self, *arrays: Any) -> Any:
@@ -213,10 +256,15 @@ class Take(Move, SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return value.inputs[0].size_bytes
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        if axes[self.axis] != C:
+    def adjusted(self, value: Value, layout: Layout) -> Layout:
+        return _joining_channels(layout, [self.axis])
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        (x,), own = value.inputs, layout[self.axis]
+        if len(own) != 1 or own[0].axis == N or x.shape[self.axis] == 1:
             return None
-        return images.selected(value.name, bands.image(value.inputs[0], axes), self.places)
+        image, count = bands.image(x, layout), value.shape[self.axis]
+        return taken(value.name, image, fitted(layout, x.shape), own[0], self.places, count)
 
 
 def take(x: Value, places: Array, axis: int) -> Value:
@@ -236,9 +284,8 @@ class Expand(Move, SameRank):
     def compute(self, *arrays: Any) -> Any:
         return np.broadcast_to(arrays[0], self.shape)
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value:
-        x = bands.operand(value.inputs[0], value, axes)
-        return images.spread(value.name, x, image_shape(axes, value.shape))
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+        return bands.operand(value.inputs[0], value.name, layout)
 
 
 def expand(x: Value, sizes: Sizes) -> Value:
@@ -265,10 +312,35 @@ class Concat(Move, SameRank):
     def compute(self, *arrays: Any) -> Any:
         return np.concatenate(arrays, self.axis)
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        if axes[self.axis] != C:
+    def _spans(self, value: Value) -> list[Span]:
+        """Those of its parts, if all are slices of one tensor along its axis, as in a roll."""
+        source, spans = value.inputs[0].inputs[:1], []
+        for part in value.inputs:
+            if not isinstance(part.op, Slice) or part.inputs != source:
+                return []
+            pairs = enumerate(zip(part.op.spans, source[0].shape, strict=True))
+            if not all(place == self.axis or span.is_all_of(size) for place, (span, size) in pairs):
+                return []
+            spans.append(part.op.spans[self.axis])
+        return spans
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        if spans := self._spans(value):
+            op, source = Take(derived(_places, *spans), self.axis), value.inputs[0].inputs
+            if placed := bands.like(value, Value(op, source, value.shape, value.dtype)):
+                return placed
+        return super().on_bands(value, bands)
+
+    def adjusted(self, value: Value, layout: Layout) -> Layout:
+        if not lies_in(layout[self.axis], C):
+            return layout
+        outermost = Factor(C, (-math.inf,), value.shape[self.axis])
+        return *layout[: self.axis], (outermost,), *layout[self.axis + 1 :]
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        if not lies_in(layout[self.axis], C):
             return None
-        parts = bands.on_one_level([bands.image(each, axes) for each in value.inputs])
+        parts = bands.on_one_level([bands.image(each, layout) for each in value.inputs])
         return images.applied(channels.Concat(), *parts, name=value.name)
 
 
@@ -298,19 +370,28 @@ class Pad(SameRank):
         options: Any = {"constant_values": self.fill} if self.mode == "constant" else {}
         return np.pad(arrays[0], self.amounts, self.mode, **options)  # type: ignore[call-overload]
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        x, amounts = bands.image(value.inputs[0], axes), dict(zip(axes, self.amounts, strict=True))
-        sides = [amounts.get(axis, (0, 0)) for axis in (N, C, H, W)]
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        sides: dict[int | None, Pair] = {H: (0, 0), W: (0, 0)}
+        for place, pair in enumerate(self.amounts):
+            if (axis := whole_axis(layout, place)) in sides:
+                sides[axis] = pair
+            elif any(pair):
+                return None
+        x = bands.image(value.inputs[0], layout)
         reaching = (side >= x.shape[axis] for axis in (H, W) for side in sides[axis])
-        if (
-            any(sides[N] + sides[C])
-            or self.mode == "wrap"
-            or (self.mode == "reflect" and any(reaching))
-        ):
-            return None
+        if self.mode == "wrap" or (self.mode == "reflect" and any(reaching)):
+            rows, columns = (
+                Places(derived(_padded_places, n, pair, self.mode), n + sum(pair), n + sum(pair))
+                for n, pair in zip(x.shape[H:], sides.values(), strict=True)
+            )
+            return remapped(value.name, x, rows, columns)
         mode = "replicate" if self.mode == "edge" else self.mode
         op = padding.Pad((sides[H], sides[W]), mode, float(self.fill))
         return images.applied(op, x, name=value.name)
+
+
+def _padded_places(size: int, amounts: Pair, mode: Any) -> Any:
+    return np.pad(np.arange(size), amounts, mode)
 
 
 def pad(x: Value, amounts: Sequence[Pair], mode: str, fill: Any = 0) -> Value:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from rowband._graph.ops.elementwise import activate, add, divide, subtract
-from rowband._graph.ops.reductions import reduce
+from rowband._graph.ops.reductions import standardise
 from rowband._graph.ops.windows import convolved
 from rowband._graph.values import FLOAT32, Value
 from rowband.planner.geometry import Window
@@ -15,8 +14,7 @@ def standardise_groups(x: Value, groups: int, epsilon: float) -> Value:
     size = channels // groups
     averaging = np.full((channels, size, 1, 1), 1 / size, FLOAT32)
 
-    def mean(image: Value) -> Value:
-        return convolved(reduce(image, "mean", range(2, x.rank)), averaging, (Window(), Window()))
+    def pooled(statistic: Value) -> Value:
+        return convolved(statistic, averaging, (Window(), Window()))
 
-    y = subtract(x, mean(x))
-    return divide(y, activate(add(mean(activate(y, "square")), epsilon), "sqrt"))
+    return standardise(x, range(2, x.rank), epsilon, pooled)[0]

@@ -8,21 +8,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import Sizes
+from rowband._graph.axes import C, H, Sizes, W, padded
+from rowband._graph.layouts import (
+    Layout,
+    along,
+    last_in_channels,
+    lies_in,
+    size_of,
+    window_of,
+    windowed,
+)
 from rowband._graph.ops.elementwise import broadcast, cast
-from rowband._graph.ops.movement import squeeze, unsqueeze
+from rowband._graph.ops.movement import squeeze, transpose, unsqueeze
 from rowband._graph.ops.reductions import OnChannels
-from rowband._graph.values import FLOAT32, Array, Value, computed_by, known
+from rowband._graph.values import FLOAT32, Array, Placed, Value, computed_by, known
 from rowband._products import matmul, numpy_matmul
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Window, ceil_div
 from rowband.planner.ops.convolution import Conv
+from rowband.planner.ops.products import Gram, Mix
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
+
+_MOST_REPEATED_WEIGHTS = 1 << 22
 
 
 class Product(OnChannels):
@@ -43,19 +55,98 @@ class Product(OnChannels):
         matrix = value.inputs[1]
         return value.rank - 1 if matrix.rank == 2 and matrix.is_fixed else None
 
-    def image(self, value: Value, x: Value, bands: "Banding") -> Value:
+    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
         matrix = known(value.inputs[1])
         depth, columns = matrix.shape
+        if groups > 1 and groups * matrix.size > _MOST_REPEATED_WEIGHTS:
+            return None
         weight = bands.store.made_from(
-            [matrix], "transposed", lambda: np.ascontiguousarray(matrix.T)[:, :, None, None]
+            [matrix],
+            ("transposed", groups),
+            lambda: np.ascontiguousarray(np.tile(matrix.T, (groups, 1)))[:, :, None, None],
         )
-        op = Conv(depth, columns, 1, (Window(), Window()))
+        op = Conv(groups * depth, groups * columns, groups, (Window(), Window()))
         return images.applied(op, x, parameters=Parameters(weight), name=value.name)
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        if self.channel_axis(value) is not None:
+            return super().on_bands(value, bands)
+        a, b = value.inputs
+        if placed := _over_pixels(value, bands) or _by_matrices(value, a, b, bands):
+            return placed
+        if b not in bands.placed:
+            return None
+        a, b = _flipped(a), _flipped(b)
+        bands.like(value, a)
+        placed = bands.like(value, b) and _by_matrices(value, b, a, bands)
+        return placed and Placed(placed.image, _swapped(placed.layout))
+
+
+def _flipped(x: Value) -> Value:
+    return transpose(x, (*range(x.rank - 2), -1, -2))
+
+
+def _swapped(layout: Layout) -> Layout:
+    return *layout[:-2], layout[-1], layout[-2]
+
+
+def _own_layout(value: Value, x: Value, bands: "Banding") -> Layout | None:
+    """Of an operand that is on bands, and is not broadcast."""
+    if x not in bands.placed or padded(x.shape, value.rank)[:-2] != value.shape[:-2]:
+        return None
+    return ((),) * (value.rank - x.rank) + bands.placed[x].layout
+
+
+def _in_channels(batch: Layout, rows: int, columns: int) -> Layout:
+    """Of matrices that lie in the channels of a pixel."""
+    layout = last_in_channels((*batch, (), ()), len(batch), rows)
+    return last_in_channels(layout, len(batch) + 1, columns)
+
+
+def _over_pixels(value: Value, bands: "Banding") -> Placed | None:
+    """If the terms are the pixels of a window, or of the image."""
+    a, b = value.inputs
+    left, right = (_own_layout(value, x, bands) for x in (a, b))
+    if left is None or right is None or not left[-1] or not lies_in(left[-1] + right[-2], H, W):
+        return None
+    if not lies_in(left[-2] + right[-1], C):
+        return None
+    *batch, _, terms = windowed(left, [value.rank - 1])
+    layout = *_, rows, columns = _in_channels(tuple(batch), *value.shape[-2:])
+    pair = [bands.moved(a, (*batch, rows, terms)), bands.moved(b, (*batch, terms, columns))]
+    if pair[0] is None or pair[1] is None:
+        return None
+    op = Gram(int(size_of(along(tuple(batch), C))), window_of((terms,), [0]))
+    inputs = bands.on_one_level([pair[0], pair[1]])
+    return Placed(images.applied(op, *inputs, name=value.name), layout)
+
+
+def _by_matrices(value: Value, a: Value, b: Value, bands: "Banding") -> Placed | None:
+    """If the rows of `a` are the pixels of a window or the image, and its terms are channels."""
+    own = _own_layout(value, a, bands)
+    if own is None or not own[-2] or not lies_in(own[-2], H, W) or not lies_in(own[-1], C):
+        return None
+    *batch, rows, _ = windowed(own, [value.rank - 2])
+    layout = *_, terms, columns = _in_channels(tuple(batch), *b.shape[-2:])
+    x = bands.moved(a, (*batch, rows, terms))
+    if x is None or not bands.moved(b, layout):
+        # For a small image, whole arrays are quicker than matrices that must enter the bands.
+        if x is None or not (value.is_large or a.is_large):
+            return None
+        bands.moved(b, layout, anywhere=True)
+    inputs = bands.on_one_level([x, bands.operand(b, value.name, layout, keep_pixel=True)])
+    op = Mix(int(size_of(along(tuple(batch), C))), window_of((rows,), [0]))
+    return Placed(images.applied(op, *inputs, name=value.name), (*batch, rows, columns))
 
 
 def _in_numpy(a: Array, b: Array) -> Any:
     """The order of NumPy's sums follows the layout."""
     return numpy_matmul(np.asarray(a, order="C"), np.asarray(b, order="C"))
+
+
+def _is_constant(x: Value) -> bool:
+    """A view that was just made has yet to be folded."""
+    return x.is_fixed or (x.op.is_view and _is_constant(x.inputs[0]))
 
 
 def product(a: Value, b: Value) -> Value:
@@ -66,6 +157,6 @@ def product(a: Value, b: Value) -> Value:
     if a.rank == 1:
         return squeeze(product(unsqueeze(a, [0]), b), [-2])
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
-    if a.dtype != FLOAT32 or a.is_empty or (a.is_fixed and b.is_fixed):
+    if a.dtype != FLOAT32 or a.is_empty or (_is_constant(a) and _is_constant(b)):
         return computed_by("matmul", _in_numpy, (a, cast(b, a.dtype)), shape, a.dtype)
     return Value(Product(), (a, cast(b, FLOAT32)), shape, FLOAT32)

@@ -1,7 +1,7 @@
 """Reductions, and the functions of all the values along an axis."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +9,26 @@ import numpy as np
 
 from rowband._graph import images
 from rowband._graph.axes import Axes, C, H, N, Sizes, W, holds_channels, with_channels
+from rowband._graph.layouts import (
+    Layout,
+    along,
+    last_in_channels,
+    layout_of,
+    size_of,
+    window_of,
+    windowed,
+)
 from rowband._graph.ops.elementwise import activate, add, divide, subtract
+from rowband._graph.ops.moments import moments
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.values import INT64, Array, Op, Placed, Value, computed_by, constant
+from rowband._graph.rearranging import selected
+from rowband._graph.values import FLOAT32, INT64, Array, Op, Placed, Value, constant
 from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.elementwise import Scale
 from rowband.planner.ops.pooling import GlobalPool, Pool
+from rowband.planner.sizes import derived
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
@@ -77,23 +90,37 @@ class Reduce(SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return 8 * value.size
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        reduced, name = [axes[axis] for axis in self.axes], value.name
-        if N in reduced or self.mode not in ("sum", "mean", "max"):
+    def adjusted(self, value: Value, layout: Layout) -> Layout:
+        found = list(windowed(layout, self.axes))
+        for place in self.axes:
+            last = (
+                f._replace(rank=(math.inf, *f.rank)) if f.axis == C else f for f in found[place]
+            )
+            found[place] = tuple(last)
+        return tuple(found)
+
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        reduced, name = tuple(layout[axis] for axis in self.axes), value.name
+        if along(reduced, N) or self.mode == "prod":
             return None
-        x, largest, factor = bands.image(value.inputs[0], axes), self.mode == "max", 1.0
-        if C in reduced:
-            factor /= x.shape[C] if self.mode == "mean" else 1
-            x = images.applied(channels.Across("maximum" if largest else "sum"), x, name=name)
-        rows, columns = (x.shape[axis] if axis in reduced else 1 for axis in (H, W))
-        factor *= rows * columns if self.mode == "sum" else 1
-        if H in reduced or W in reduced:
+        x, largest = bands.image(value.inputs[0], layout), self.mode in ("max", "min")
+        factor = -1.0 if self.mode == "min" else 1.0
+        x = images.scaled(name, x, factor, -0.0, False)
+        rows, columns = window_of(layout, self.axes)
+        if along(reduced, H) or along(reduced, W):
             windows = Window(rows, rows), Window(columns, columns)
             op: BandOp = Pool("max" if largest else "mean_of_pixels", windows)
-            if (rows, columns) == x.shape[H:]:
+            if all(len(along(reduced, axis)) == len(along(layout, axis)) for axis in (H, W)):
                 op = GlobalPool("max" if largest else "mean")
             x = images.applied(op, x, name=name)
-        return images.scaled(name, x, factor, -0.0, False)
+        if own := along(reduced, C):
+            groups = int(size_of(along(layout, C)[: -len(own)]))
+            op = channels.Across("maximum" if largest else "sum", groups=groups)
+            factor /= size_of(own) if self.mode == "mean" else 1
+            x = images.applied(op, x, name=name)
+        if self.mode == "sum" and type(count := rows * columns) is not int:
+            return images.applied(Scale(derived(float, count)), x, name=name)
+        return images.scaled(name, x, rows * columns if self.mode == "sum" else factor, -0.0, False)
 
 
 def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
@@ -117,7 +144,8 @@ class OnChannels(Op):
     def channel_axis(self, value: Value) -> int | None:
         raise NotImplementedError
 
-    def image(self, value: Value, x: Value, bands: "Banding") -> Value:
+    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
+        """The axis is the inner factor of the channels. It must take a single group."""
         raise NotImplementedError
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
@@ -130,13 +158,28 @@ class OnChannels(Op):
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
         if (place := self.channel_axis(value)) is None:
             return None
+        return self._staying(value, place, bands) or self._entering(value, place, bands)
+
+    def _staying(self, value: Value, place: int, bands: "Banding") -> Placed | None:
         x = value.inputs[0]
-        held = bands.placed[x].axes if x in bands.placed else None, bands.wanted.get(x)
-        fitting = (axes for axes in held if axes is not None and holds_channels(axes, place))
-        if (axes := next(fitting, with_channels(x.shape, place))) is None:
+        if x not in bands.placed:
             return None
-        image = self.image(value, bands.image(x, axes), bands)
-        return Placed(image, (*axes[:place], C, *axes[place + 1 :]))
+        layout = last_in_channels(bands.placed[x].layout, place, x.shape[place])
+        if (image := bands.moved(x, layout)) is None:
+            return None
+        image = self.image(value, image, int(size_of(along(layout, C)[:-1])), bands)
+        return image and Placed(image, layout)
+
+    def _entering(self, value: Value, place: int, bands: "Banding") -> Placed | None:
+        x = value.inputs[0]
+        axes = bands.wanted.get(x)
+        if axes is None or not holds_channels(axes, place):
+            axes = with_channels(x.shape, place)
+        if axes is None:
+            return None
+        layout = last_in_channels(layout_of(axes, x.shape), place, x.shape[place])
+        image = self.image(value, bands.image(x, layout), 1, bands)
+        return image and Placed(image, layout)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,29 +211,83 @@ class Across(OnChannels):
     def channel_axis(self, value: Value) -> int | None:
         return self.axis if value.shape[self.axis] <= _MOST_CHANNELS_ACROSS else None
 
-    def image(self, value: Value, x: Value, bands: "Banding") -> Value:
-        return images.applied(channels.Across(self.mode, self.epsilon), x, name=value.name)
+    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value:
+        return images.applied(channels.Across(self.mode, self.epsilon, groups), x, name=value.name)
+
+    def _spelled_out(self, x: Value) -> Value:
+        if self.mode == "standardise":
+            return standardise(x, [self.axis], self.epsilon)[0]
+        y = subtract(x, reduce(x, "max", [self.axis]))
+        total = reduce(powers := activate(y, "exp"), "sum", [self.axis])
+        return (
+            divide(powers, total) if self.mode == "softmax" else subtract(y, activate(total, "log"))
+        )
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        """Along the rows or the columns of a large image, it is made of reductions."""
+        (x,) = value.inputs
+        placed = self._staying(value, self.axis, bands)
+        if placed is None and x in bands.placed and x.is_large:
+            placed = bands.like(value, self._spelled_out(x))
+        return placed or super().on_bands(value, bands)
 
 
 def across(x: Value, mode: str, axis: int, epsilon: float = 0.0) -> Value:
     return Value(Across(mode, x.axis(axis), epsilon), (x,), x.shape, x.dtype)
 
 
-def standardise(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
-    """With the mean and the deviation."""
-    mean = reduce(x, "mean", axes)
-    centred = subtract(x, mean)
-    deviation = activate(add(reduce(activate(centred, "square"), "mean", axes), epsilon), "sqrt")
+def standardise(
+    x: Value, axes: Sequence[int], epsilon: float, pooled: Callable[[Value], Value] = lambda x: x
+) -> tuple[Value, Value, Value]:
+    """With the mean and the deviation. `pooled` may average each statistic further."""
+    if x.rank == 4 and tuple(axes) == (H, W) and x.dtype == FLOAT32 and x.is_large:
+        mean, variance = moments(x, pooled)
+        centred = subtract(x, mean)
+    else:
+        mean = pooled(reduce(x, "mean", axes))
+        centred = subtract(x, mean)
+        variance = pooled(reduce(activate(centred, "square"), "mean", axes))
+    deviation = activate(add(variance, epsilon), "sqrt")
     return divide(centred, deviation), mean, deviation
+
+
+@dataclass(frozen=True, eq=False)
+class _PlaceOfExtreme(OnChannels):
+    mode: str
+    axis: int
+    last: bool
+    is_exact = is_quiet = True
+
+    @property
+    def label(self) -> str:
+        return self.mode
+
+    def compute(self, *arrays: Any) -> Any:
+        (x,), axis = arrays, self.axis
+        if not self.last:
+            return getattr(x, self.mode)(axis, keepdims=True)
+        return x.shape[axis] - 1 - getattr(np.flip(x, axis), self.mode)(axis, keepdims=True)
+
+    def scratch_bytes(self, value: Value) -> int:
+        return value.inputs[0].size_bytes + value.size_bytes
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        return self._staying(value, self.axis, bands)
+
+    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
+        name, length = value.name, value.inputs[0].shape[self.axis]
+        if length > _MOST_CHANNELS_ACROSS:
+            return None
+        if self.last:
+            x = selected(
+                name, x, np.arange(groups * int(length)).reshape(groups, -1)[:, ::-1].ravel()
+            )
+        x = images.scaled(name, x, -1.0 if self.mode == "argmin" else 1.0, -0.0, False)
+        x = images.applied(channels.Across("argmax", groups=groups), x, name=name)
+        return images.scaled(name, x, -1.0, int(length) - 1.0, False) if self.last else x
 
 
 def place_of_extreme(x: Value, mode: str, axis: int, last: bool) -> Value:
     """`mode` is "argmax" or "argmin". Of equal values it takes the first, or the `last`."""
-    axis = x.axis(axis)
-
-    def function(x: Array) -> Any:
-        if not last:
-            return getattr(x, mode)(axis, keepdims=True)
-        return x.shape[axis] - 1 - getattr(np.flip(x, axis), mode)(axis, keepdims=True)
-
-    return computed_by(mode, function, [x], x.resized({axis: 1}), INT64)
+    op = _PlaceOfExtreme(mode, x.axis(axis), last)
+    return Value(op, (x,), x.resized({op.axis: 1}), INT64)

@@ -1,7 +1,6 @@
 """Resizing along any axes."""
 
 import math
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,16 +8,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import Axes, H, W
+from rowband._graph.axes import H, W
+from rowband._graph.layouts import Layout, whole_axis
 from rowband._graph.ops.elementwise import cast, rounded
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.ops.tables import Sampling, Table, repeating, repeats
-from rowband._graph.values import FLOAT32, Value
-from rowband.engine.weights import Parameters
+from rowband._graph.ops.tables import (
+    MOST_PHASES,
+    Sampling,
+    Table,
+    narrowest_reach,
+    repeating,
+    repeats,
+    table_parameters,
+)
+from rowband._graph.rearranging import Places, remapped
+from rowband._graph.values import FLOAT32, Array, Value
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.planner.geometry import Reach
 from rowband.planner.ops import resizing
-from rowband.planner.sizes import derived, exact_quotient
+from rowband.planner.sizes import derived, exact_quotient, items
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
@@ -50,18 +58,16 @@ def _table(sampling: Sampling, given: int, target: Target, dtype: np.dtype[Any])
 
 
 def _band_facts(table: Table, given: int) -> tuple[int, ...]:
-    """Its taps, its repeats, and the narrowest reach that covers it."""
-    places, common = table.places, math.gcd(given, len(table.places))
-    num, den = given // common, len(places) // common
-    line = np.arange(len(places)) * num
-    high = int((places.max(1) * den - line).max())
-    low = min(int((places.min(1) * den + den - 1 - line).min()), high)
-    return places.shape[1], repeats(table, given), num, den, low, high
+    """Its taps, its repeats, and its reach."""
+    return table.places.shape[1], repeats(table, given), *narrowest_reach(table, given)
 
 
-def _parameters(rows: Table, columns: Table) -> Parameters:
-    places, factors = (np.concatenate(each, None) for each in zip(rows, columns, strict=True))
-    return Parameters(factors, places=places.astype(np.int32))
+def _every_tap(table: Table) -> Array:
+    return table.places.ravel()
+
+
+def _side_by_side(table: Table) -> Table:
+    return table._replace(places=np.arange(table.places.size).reshape(table.places.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,27 +105,34 @@ class Resample(SameRank):
             return 0
         return repeats(sampling.table(_PROBE_SIZE, times * _PROBE_SIZE, *target[1:]), _PROBE_SIZE)
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        targets = {axes[axis]: target for axis, target in self.targets}
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        targets = {whole_axis(layout, axis): target for axis, target in self.targets}
         if not targets.keys() <= {H, W}:
             return None
-        x = bands.image(value.inputs[0], axes)
+        x, name = bands.image(value.inputs[0], layout), value.name
         down, across = (self._always_repeats(x.shape[i], targets.get(i)) for i in (H, W))
-        if down and across:
-            return images.applied(resizing.Upsample((down, across)), x, name=value.name)
+        if 0 < min(down, across) <= max(down, across) <= MOST_PHASES:
+            return images.applied(resizing.Upsample((down, across)), x, name=name)
         tables, facts = [], []
         for given, target in ((x.shape[axis], targets.get(axis)) for axis in (H, W)):
             if target is None:
                 table = derived(repeating, given)
             else:
                 table = derived(_table, self.sampling, given, target, FLOAT32)
-            found = derived(_band_facts, table, given)
-            numbers: list[Any] = [derived(operator.getitem, found, i) for i in range(6)]
-            taps, times, *reach = numbers
+            taps, times, *reach = items(derived(_band_facts, table, given), 6)
             tables.append(table)
             facts.append((given if target is None else target.size, taps, Reach(*reach), times))
+        if any(reach.den > MOST_PHASES for _, _, reach, _ in facts) and value.is_large:
+            # Bands would be as tall as the factor. The small image is stored instead.
+            rows, columns = (
+                Places(derived(_every_tap, table), made * taps, made * taps)
+                for table, (made, taps, _, _) in zip(tables, facts, strict=True)
+            )
+            x = remapped(name, x, rows, columns, stored=True)
+            tables = [derived(_side_by_side, table) for table in tables]
+            facts = [(made, taps, Reach(taps, 1, 0, taps - 1), 0) for made, taps, _, _ in facts]
         op = resizing.Resample(*zip(*facts, strict=True))
-        return images.applied(op, x, parameters=derived(_parameters, *tables), name=value.name)
+        return images.applied(op, x, parameters=derived(table_parameters, *tables), name=name)
 
 
 def resize(x: Value, sampling: Sampling, targets: Mapping[int, Target]) -> Value:

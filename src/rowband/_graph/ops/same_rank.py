@@ -1,13 +1,21 @@
 """The base of operators whose result has its inputs' axes, as NumPy broadcasts them."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from rowband._graph.axes import Axes, C, H, N, W, completed, padded
+from rowband._graph.axes import Axes, C, H, N, Sizes, W, completed, padded
+from rowband._graph.layouts import Factor, Layout, axes_of, layout_of
 from rowband._graph.values import Op, Placed, Value
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
+
+
+def _hull(value: Value) -> Sizes:
+    """2 for each axis that the value or an input has, and 1 for the others."""
+    shapes = [padded(each.shape, value.rank) for each in (value, *value.inputs)]
+    return tuple([1 + any(size != 1 for size in sizes) for sizes in zip(*shapes, strict=True)])
 
 
 class SameRank(Op):
@@ -16,25 +24,49 @@ class SameRank(Op):
     # The image axes that its axes are given, when nothing else decides.
     spare_axes: ClassVar[Sequence[int]] = W, H, C, N
 
-    def image(self, value: Value, axes: Axes, bands: "Banding") -> Value | None:
-        """Its image, if it can be made with the value and its inputs on these axes."""
+    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+        """Its image, if it can be made with the value and its inputs fitted to this layout."""
         raise NotImplementedError
 
-    def _spanning(self, value: Value, axes: Axes) -> Axes | None:
-        """Axes that serve a value and its inputs, from those of one of them."""
-        shapes = (padded(each.shape, value.rank) for each in (value, *value.inputs))
-        hull = (1 + any(size != 1 for size in sizes) for sizes in zip(*shapes, strict=True))
-        return completed(axes, tuple(hull), self.spare_axes)
+    def adjusted(self, value: Value, layout: Layout) -> Layout:
+        """The layout that it needs, which is close to this one."""
+        return layout
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
-        axes = None if own is None else self._spanning(value, own)
+        axes = None if own is None else completed(own, _hull(value), self.spare_axes)
         return () if axes is None else [(each, axes) for each in value.inputs]
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
-        held = [each for each in value.inputs if each in bands.placed]
-        lead = max(held, key=lambda each: each.size) if held[1:] else next(iter(held), None)
-        axes = bands.placed[lead].axes if lead else bands.wanted.get(value)
-        if axes is None or (axes := self._spanning(value, axes)) is None:
+    def _spanning(self, value: Value, layout: Layout) -> Layout | None:
+        """With a factor for every axis that the value or an input has. A new axis becomes one that
+        the images lack, though the batch only if it is the first; or else a factor of the channels.
+        """
+        hull, layout = _hull(value), ((),) * (value.rank - len(layout)) + layout
+        missing = [place for place, own in enumerate(layout) if not own and hull[place] > 1]
+        if not missing:
+            return layout
+        axes = axes_of(layout)
+        axes = None if axes is None else completed(axes, hull, self.spare_axes)
+        found = list(layout)
+        for place in missing:
+            shapes = (padded(each.shape, value.rank) for each in (value, *value.inputs))
+            size = next(shape[place] for shape in shapes if shape[place] != 1)
+            if axes is not None and (axis := axes[place]) is not None and (axis != N or not place):
+                found[place] = (Factor(axis, (0,), size),)
+            elif type(size) is int:
+                found[place] = (Factor(C, (math.inf, place), size),)
+            else:
+                return None
+        return tuple(found)
+
+    def on_demand(self, value: Value, layout: Layout, bands: "Banding") -> Placed | None:
+        if (spanning := self._spanning(value, layout)) is None:
             return None
-        image = self.image(value, axes, bands)
-        return None if image is None else Placed(image, axes)
+        image = self.image(value, layout := self.adjusted(value, spanning), bands)
+        return None if image is None else Placed(image, layout)
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        if held := [each for each in value.inputs if each in bands.placed]:
+            lead = max(held, key=lambda each: each.size) if held[1:] else held[0]
+            return self.on_demand(value, bands.placed[lead].layout, bands)
+        axes = bands.wanted.get(value)
+        return None if axes is None else self.on_demand(value, layout_of(axes, value.shape), bands)

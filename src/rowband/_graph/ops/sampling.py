@@ -3,13 +3,22 @@
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rowband._graph import images
+from rowband._graph.axes import Axes, C, H, N, Sizes, W
+from rowband._graph.layouts import Layout, last_in_channels, layout_of, lies_in
 from rowband._graph.ops.tables import cubic_factors
-from rowband._graph.values import Array, Op, Value
+from rowband._graph.values import FLOAT32, Array, Op, Placed, Value
 from rowband.machine.errors import GeometryError
+from rowband.planner.ops import lookup
+
+if TYPE_CHECKING:
+    from rowband._graph.passes.banding import Banding
+
+_PADDINGS = {"zeros": "constant", "border": "replicate", "reflection": "reflect"}
 
 
 def _mirrored(places: Array, size: int, align_corners: int) -> Any:
@@ -69,6 +78,25 @@ class GridSample(Op):
 
     def scratch_bytes(self, value: Value) -> int:
         return 24 * value.size + (16 * self.taps + 48) * value.inputs[1].size
+
+    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+        """Groups of channels that were folded into the batch stay channels."""
+        x, grid = value.inputs
+        if x.rank != 4 or x.is_empty or grid.dtype != FLOAT32:
+            return None
+        batch = layout_of((N,), x.shape[:1])[0]
+        if x in bands.placed and lies_in(own := bands.placed[x].layout[0], N, C):
+            batch = own
+
+        def layout(axes: Axes, shape: Sizes) -> Layout:
+            others = layout_of(axes, shape[1:])
+            return last_in_channels((batch, *others), place := axes.index(C) + 1, shape[place])
+
+        pair = [bands.image(x, layout((C, H, W), x.shape))]
+        pair.append(bands.image(grid, layout((H, W, C), grid.shape)))
+        op = lookup.GridSample(self.taps, _PADDINGS[self.padding], bool(self.align_corners))
+        image = images.applied(op, *bands.on_one_level(pair), name=value.name)
+        return Placed(image, layout((C, H, W), value.shape))
 
 
 def grid_sample(x: Value, grid: Value, op: GridSample) -> Value:

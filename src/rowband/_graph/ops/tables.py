@@ -1,14 +1,19 @@
 """The tables that resizing comes down to: for each output of an axis, its inputs and factors."""
 
 import math
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowband._graph.values import FLOAT32, Array
+from rowband.engine.weights import Parameters
 
 # A centre this near to the middle of two pixels lies on it, but for rounding.
 _TIE_TOLERANCE = 1e-6
+
+_MOST_DRIFT = 8
+MOST_PHASES = 64
 
 PLACINGS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
@@ -37,6 +42,29 @@ def repeats(table: Table, given: int) -> int:
     """How often a table gives each input, if that is all that it does; otherwise 0."""
     times = len(table.places) // given
     return times if times and all(map(np.array_equal, table, repeating(given, times))) else 0
+
+
+def narrowest_reach(table: Table, given: int) -> tuple[int, int, int, int]:
+    """The fields of a reach that covers a table.
+
+    Its ratio is a simple one, if that drifts by only a few positions over the whole axis. Bands
+    then have a short period, and the ratio is that of the strides which it undoes.
+    """
+    places, made = table.places, len(table.places)
+    ratio = Fraction(given, made)
+    whole = Fraction(round(ratio)) if ratio >= 1 else Fraction(1, round(1 / ratio))
+    if max(ratio.numerator, ratio.denominator) > _MOST_DRIFT:
+        close = abs(whole - ratio) * made <= _MOST_DRIFT
+        ratio = whole if close or whole * MOST_PHASES < 1 else ratio.limit_denominator(MOST_PHASES)
+    num, den = ratio.numerator, ratio.denominator
+    line = np.arange(made) * num
+    high = int((places.max(1) * den - line).max())
+    return num, den, min(int((places.min(1) * den + den - 1 - line).min()), high), high
+
+
+def table_parameters(rows: Table, columns: Table) -> Parameters:
+    places, factors = (np.concatenate(each, None) for each in zip(rows, columns, strict=True))
+    return Parameters(factors, places=places.astype(np.int32))
 
 
 def _centres(placing: str, given: int, made: int, scale: Any, roi: Any) -> Any:

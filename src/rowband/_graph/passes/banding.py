@@ -2,7 +2,8 @@
 
 Convolutions, pools, products with weights and functions across an axis need their input to lie in
 a certain way. That is passed back through the operators before them, so that a pipeline starts as
-early as it can. After them, whatever has a form on bands stays there.
+early as it can. After them, whatever has a form on bands stays there. What follows from the sizes
+alone, as a mask does, is made in whatever layout its reader has.
 
 Whole arrays enter the bands and leave them. An image's level counts how often that has happened
 before it: the images of one level and batch size make one pipeline.
@@ -11,14 +12,19 @@ before it: the images of one level and batch size make one pipeline.
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._graph.axes import NCHW, Axes, N, image_shape, trimmed
-from rowband._graph.ops.movement import ChannelOrder, expand
-from rowband._graph.values import FLOAT32, Op, Placed, Value, in_order
+from rowband._graph import layouts, rearranging
+from rowband._graph.axes import NCHW, Axes, N, Sizes, completed, image_shape, trimmed
+from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
+from rowband._graph.ops.indexing import Patches
+from rowband._graph.ops.movement import ChannelOrder, Move, expand, reshape, transpose
+from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
+
+_ANY_LEVEL = -1  # of an image that is made of constants
 
 
 class ImageView(NamedTuple):
@@ -36,7 +42,30 @@ class Entry(Op):
 
 
 class _Spill(Op):
-    """Of an image that is kept whole for a later level."""
+    """Of an image that is kept whole, for a later level or for NumPy."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Reorder(Move):
+    """From the images of a layout to the tensor that they hold."""
+
+    factors: Sizes
+    order: Sizes
+    shape: Sizes
+
+    def compute(self, *arrays: Any) -> Any:
+        moved = arrays[0].reshape(self.factors).transpose(self.order)
+        return np.array(moved, order="C").reshape(self.shape)
+
+
+def _flattened(layout: Layout) -> Layout:
+    """With an axis for each factor."""
+    return tuple((factor,) for own in layout for factor in own)
+
+
+def _image_order(layout: Layout) -> list[int]:
+    factors = [factor[:2] for own in layout for factor in own]
+    return sorted(range(len(factors)), key=factors.__getitem__)
 
 
 class Banding:
@@ -50,6 +79,10 @@ class Banding:
         self._levels: dict[Value, int] = {}
         self._entries: dict[ImageView, Value] = {}
         self._spills: dict[Value, Value] = {}
+        self._static: set[Value] = set()  # those that follow from the sizes alone
+        self._images: dict[Value, list[tuple[Layout, int, Value]]] = {}  # with their batches
+        self._batch = 1  # of the reader for which a static value is being made
+        self._leaving: set[Value] = set()  # those that NumPy makes of their own images
         floats = [value for value in order if value.inputs and value.dtype == FLOAT32]
         for value in reversed(floats):
             for each, axes in value.op.wanted_axes(value, self.wanted.get(value)):
@@ -57,55 +90,208 @@ class Banding:
                     self.wanted[each] = trimmed(axes, each.shape)
         with np.errstate(all="ignore"):
             for value in order:
-                computes = value.inputs and value.dtype == FLOAT32
-                if computes and (placed := value.op.on_bands(value, self)) is not None:
-                    self.placed[value] = Placed(placed.image, trimmed(placed.axes, value.shape))
-                self.level(value)
+                self._place(value)
 
-    def made_by(self, value: Value) -> Value | None:
-        """The image to store, if the whole value is needed. A view of an array needs none."""
+    def _place(self, value: Value) -> None:
+        inputs, op = value.inputs, value.op
+        if op is not INPUT and op.in_numpy and self._static.issuperset(inputs):
+            self._static.add(value)
+        elif inputs and self._may_compute(value):
+            placed = op.on_bands(value, self)
+            if placed is None and (axes := self._large_input_axes(value)) is not None:
+                self.wanted[inputs[0]] = axes
+                entry = self.image(inputs[0], layout := layout_of(axes, inputs[0].shape))
+                self.placed[inputs[0]] = Placed(entry, fitted(layout, inputs[0].shape))
+                placed = op.on_bands(value, self)
+            if placed is not None:
+                self.placed[value] = Placed(
+                    placed.image, merged(fitted(placed.layout, value.shape))
+                )
+        self.level(value)
+
+    def _large_input_axes(self, value: Value) -> Axes | None:
+        """A large image enters the bands, though no reader has asked for that."""
+        x = value.inputs[0]
+        if x in self.placed or x in self._static or x.rank != 4 or not self.is_exact(x):
+            return None
+        return completed((), x.shape) if x.is_large else None
+
+    def is_exact(self, value: Value) -> bool:
+        """Whether float32 is known to hold it."""
+        if value.dtype == FLOAT32 or value.dtype.itemsize <= 2 or value in self.placed:
+            return True
+        return value.data is not None and bool((value.data.astype(FLOAT32) == value.data).all())
+
+    def _may_compute(self, value: Value) -> bool:
+        if value.dtype != FLOAT32 and not value.op.is_exact:
+            return False
+        if value.dtype != FLOAT32 and not any(each in self.placed for each in value.inputs):
+            return value in self._static and all(map(self.is_exact, value.inputs))
+        return all(map(self.is_exact, value.inputs))
+
+    def like(self, value: Value, other: Value) -> Placed | None:
+        """Of a value, by a new one that is the same, and is made of simpler operators."""
+        for each in in_order([other], lambda each: () if each in self._levels else each.inputs):
+            if each not in self._levels:
+                each.name = each.name or value.name
+                self._place(each)
+        return self.placed.get(other)
+
+    def _image_of(self, value: Value) -> Value | None:
         placed = self.placed.get(value)
         return None if placed is None or isinstance(placed.image.op, Entry) else placed.image
 
     def level(self, value: Value) -> int:
         """Of an image; or, for a whole value, the first whose pipelines can read it."""
         if value not in self._levels:
-            image = self.made_by(value)
-            levels = [self.level(image) + 1] if image else map(self.level, value.inputs)
-            self._levels[value] = max(levels, default=0)
+            if image := self._image_of(value):
+                self._levels[value] = max(self.level(image), 0) + 1
+            else:
+                least = 0 if value.op.in_numpy else _ANY_LEVEL
+                self._levels[value] = max([least, *map(self.level, value.inputs)])
         return self._levels[value]
 
-    def image(self, value: Value, axes: Axes) -> Value:
-        axes, placed = trimmed(axes, value.shape), self.placed.get(value)
-        if placed is not None and placed.axes == axes:
-            return placed.image
+    def _spill(self, image: Value, layout: Layout, like: Value) -> Value:
+        shape = tuple(map(size_of, layout))
+        value = Value(_Spill(), (), shape, like.dtype, name=like.name)
+        self.placed[value] = Placed(image, merged(fitted(layout, shape)))
+        return value
+
+    def exit(self, value: Value) -> Placed | None:
+        """For a value that is needed whole: the image that is stored into it, if one is.
+
+        One in a layout that no array has becomes a function of an array that does.
+        """
+        image = self._image_of(value)
+        if image is None or value in self._leaving:
+            return None
+        layout = self.placed[value].layout
+        if axes_of(layout) is not None:
+            return self.placed[value]
+        if axes_of(flat := _flattened(layout)) is not None:
+            whole = reshape(self._spill(image, flat, value), value.shape)
+        else:
+            if value.rank == 4 and (axes := completed((), value.shape)) is not None:
+                plain = fitted(layout_of(axes, value.shape), value.shape)
+                if moved := self.moved(value, plain):
+                    self.placed[value] = Placed(moved, plain)
+                    return self.placed[value]
+            order = _image_order(layout)
+            factors = tuple(flat[place][0].size for place in order)
+            op = _Reorder(factors, tuple(map(order.index, range(len(order)))), value.shape)
+            spill = self._spill(image, layout_of(NCHW, image.shape), value)
+            whole = Value(op, (spill,), value.shape, value.dtype)
+        self._leaving.add(value)
+        value.become(whole)
+        return None
+
+    def _entry(self, value: Value, layout: Layout, batch: int) -> Value:
+        level, name, axes = self.level(value), value.name, axes_of(layout)
+        if axes is None and (axes := axes_of(flat := _flattened(layout))) is not None:
+            value = reshape(value, map(size_of, flat))
+        elif axes is None:
+            moved = transpose(reshape(value, map(size_of, flat)), _image_order(layout))
+            value = reshape(moved, layouts.image_shape(layout))
+            axes = trimmed(NCHW, value.shape)
+        if N not in axes and batch != 1:
+            value, axes = (
+                expand(reshape(value, (1, *value.shape)), (batch, *value.shape)),
+                (N, *axes),
+            )
+        for each in in_order([value], lambda each: () if each.name else each.inputs):
+            each.name = each.name or name
+            self._levels.setdefault(each, level)
         view = ImageView(*value.op.read_through(value, axes))
         if view not in self._entries:
             shape, name = image_shape(axes, value.shape), view.value.name
             self._entries[view] = entry = Value(Entry(view), (), shape, FLOAT32, name=name)
-            self._levels[entry] = self.level(value)
+            self._levels[entry] = level
         return self._entries[view]
 
-    def operand(self, x: Value, result: Value, axes: Axes) -> Value:
-        """The image of an input, with the result's batch."""
-        if N in axes and N not in trimmed(axes, x.shape):
-            sizes = zip(result.shape, axes, strict=True)
-            x = expand(x, tuple(size if axis == N else 1 for size, axis in sizes))
-            x.name = x.name or result.name
-        return self.image(x, axes)
+    def moved(self, value: Value, layout: Layout, anywhere: bool = False) -> Value | None:
+        """The image of a value that is on bands, in another layout, if it can stay on them."""
+        placed, layout = self.placed.get(value), merged(fitted(layout, value.shape))
+        if placed is None or placed.layout == layout:
+            return placed and placed.image
+        for own, _, image in self._images.get(value, ()):
+            if own == layout:
+                return image
+        if (
+            isinstance(placed.image.op, Entry)
+            and axes_of(layout) is not None
+            and not value.is_large
+        ):
+            return None  # another view of the array costs nothing
+        moved = rearranging.rearranged(value.name, *placed, layout, anywhere)
+        if moved is not None:
+            self._images.setdefault(value, []).append((layout, moved.shape[N], moved))
+        return moved
+
+    def _on_demand(self, value: Value, layout: Layout, batch: int) -> Value | None:
+        for own, its_batch, image in self._images.get(value, ()):
+            if own == layout and its_batch == batch:
+                return image
+        if not value.inputs or not self._may_compute(value):
+            return None
+        outer, self._batch = self._batch, batch
+        placed = value.op.on_demand(value, layout, self)
+        self._batch = outer
+        if placed is None:
+            return None
+        own = merged(fitted(placed.layout, value.shape))
+        moved = rearranging.rearranged(value.name, placed.image, own, layout, False)
+        if moved is not None:
+            self._images.setdefault(value, []).append((layout, batch, moved))
+        return moved
+
+    def _constant(self, value: Value, own: Layout, layout: Layout, batch: int) -> Value | None:
+        contents = value.op.patchwork if isinstance(value.op, Patches) else None
+        contents = value.contents if value.is_fixed else contents
+        if contents is None or along(own, N):
+            return None
+        return rearranging.constant_image(value.name, contents, own, layout, batch)
+
+    def _batch_of(self, layout: Layout) -> int:
+        return size_of(factors) if (factors := along(layout, N)) else self._batch
+
+    def image(self, value: Value, layout: Layout) -> Value:
+        """By any means. The layout is that of a reader, with which the value may broadcast."""
+        batch, own = self._batch_of(layout), merged(fitted(layout, value.shape))
+        image = None
+        if value in self._static:
+            image = self._constant(value, own, own, batch) or self._on_demand(value, own, batch)
+        elif along(own, N) or batch == 1:
+            image = self.moved(value, own)
+            if image is None and value in self.placed and value.is_large:
+                image = self.moved(value, own, anywhere=True)
+        return image or self._entry(value, own, batch)
+
+    def upright(self, value: Value) -> Value:
+        return self.image(value, layout_of(NCHW, value.shape))
+
+    def operand(self, x: Value, name: str, layout: Layout, keep_pixel: bool = False) -> Value:
+        """The image of an input, broadcast to a result's layout: unless, with `keep_pixel`, it is a
+        single pixel that is computed."""
+        own = fitted(layout, x.shape)
+        if 0 < len(along(own, N)) < len(along(layout, N)):
+            x, own = expand(x, tuple(map(size_of, layout))), layout
+            x.name = x.name or name
+        constant = self._constant(x, own, layout, self._batch_of(layout))
+        return constant or rearranging.spread(name, self.image(x, layout), own, layout, keep_pixel)
 
     def _spilled(self, image: Value) -> Value:
         if image not in self._spills:
-            value = Value(_Spill(), (), image.shape, FLOAT32, name=image.name)
-            self._levels[value] = self.level(image) + 1
-            self._spills[image] = self.image(value, NCHW)
-            self.placed[value] = Placed(image, trimmed(NCHW, image.shape))
+            layout = layout_of(NCHW, image.shape)
+            value = self._spill(image, layout, image)
+            self._spills[image] = self._entry(value, fitted(layout, image.shape), image.shape[N])
         return self._spills[image]
 
     def on_one_level(self, inputs: Sequence[Value]) -> list[Value]:
         """Images as the operator that joins them reads them."""
-        level = max(map(self.level, inputs))
+        levels = _ANY_LEVEL, max(map(self.level, inputs))
         return [
-            each if isinstance(each.op, Entry) or self.level(each) == level else self._spilled(each)
+            each
+            if isinstance(each.op, Entry) or self.level(each) in levels
+            else self._spilled(each)
             for each in inputs
         ]

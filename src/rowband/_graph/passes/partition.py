@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rowband._graph.axes import N, Sizes, reshaped, trimmed
+from rowband._graph.images import Band
+from rowband._graph.layouts import axes_of
 from rowband._graph.ops.movement import Copy, Reshape
 from rowband._graph.passes.banding import Banding, Entry, ImageView
 from rowband._graph.passes.pipelines import Pipeline
-from rowband._graph.values import INPUT, Op, Value, in_order
+from rowband._graph.values import INPUT, Constant, Input, Op, Value, in_order
 from rowband._graph.weights import Store
 from rowband.planner.sizes import Slots, active_trace, resolved, slots_in
 
@@ -42,7 +44,7 @@ class Partition:
         self._store, banding, seen = store, Banding(list(outputs.values()), store), set[Value]()
         for name, value in outputs.items():
             # No result shares its memory with an input, a constant or another result.
-            fresh = banding.made_by(value) or (value.inputs and not value.op.is_view)
+            fresh = banding.exit(value) or (value.inputs and not value.op.is_view)
             if not fresh or value in seen:
                 self.outputs[name] = Value(
                     Copy(), (value,), value.shape, value.dtype, name=value.name
@@ -86,22 +88,23 @@ class Partition:
         def needs(value: Value) -> Sequence[Value]:
             if isinstance(value.op, Entry):
                 return [value.op.view.value]
-            return [image] if (image := banding.made_by(value)) else value.inputs
+            return [placed.image] if (placed := banding.exit(value)) else value.inputs
 
         levels: dict[int, list[Part]] = defaultdict(list)
         groups: dict[int, list[tuple[int, dict[ImageView, Value]]]] = defaultdict(list)
         order = in_order(self.outputs.values(), needs)
-        images = set(in_order(filter(None, map(banding.made_by, order)), lambda each: each.inputs))
         for value in order:
-            if image := banding.made_by(value):
+            if placed := banding.exit(value):
+                image, axes = placed.image, axes_of(placed.layout)
+                assert axes is not None
                 # Sizes can be compared, but to hash one would pin it.
-                group = groups[banding.level(image)]
+                group = groups[max(banding.level(image), 0)]
                 if not any(batch == image.shape[N] for batch, _ in group):
                     group.append((image.shape[N], {}))
                 exits = next(exits for batch, exits in group if batch == image.shape[N])
-                exits[ImageView(value, banding.placed[value].axes)] = image
-            elif value not in images and not value.is_fixed and value.op is not INPUT:
-                levels[banding.level(value)].append(Whole(value, self._store))
+                exits[ImageView(value, axes)] = image
+            elif not isinstance(value.op, Band | Entry | Constant | Input):
+                levels[max(banding.level(value), 0)].append(Whole(value, self._store))
         ends = [*self.inputs.values(), *self.outputs.values()]
         for level, group in groups.items():
             levels[level] += [

@@ -77,7 +77,7 @@ class Pipeline:
         self.name = self.writes[0].name
         self.parameters: list[Any] = []  # of each node
         self.attachments: dict[Any, Any] = {}  # their forms for the kernels, kept by the engine
-        inner = [image for image in order if image.inputs]
+        inner = [image for image in order if not isinstance(image.op, Entry)]
         self.graph = self._graph([entries[view] for view in self.entries], inner, outputs, store)
         self._varies = any(isinstance(each, Symbol) for each in self.parameters)
         forms = ((form, each) for each in (last, not last) for form in _FORMS[each])
@@ -104,9 +104,8 @@ class Pipeline:
         for image in inner:
             band: Any = image.op
             sources, own = tuple(index_of[source] for source in image.inputs), band.parameters
-            host = nodes[sources[0]].op
             scales = isinstance(band.op, Affine) and uses[image.inputs[0]] == 1
-            if scales and isinstance(host, Filter) and host.activation is None:
+            if scales and isinstance(host := nodes[sources[0]].op, Filter) and not host.activation:
                 conv = self.parameters[sources[0]]
                 folded = store.made_from(
                     [own.weight, own.bias],

@@ -1,18 +1,10 @@
-"""What a model's inputs and outputs say about themselves."""
+"""What the declared shape of a model's input or output says about the image in it."""
 
 from typing import Any
-
-import numpy as np
 
 from rowband._graph.bodies import Port
 
 _PICTURE_CHANNELS = (1, 3, 4)
-_TYPE_NAMES = {"float": "float32", "double": "float32", "float16": "float32", "bfloat16": "float32"}
-
-
-def dtype_of(port: Port) -> np.dtype[Any]:
-    name = port.type.removeprefix("tensor(").removesuffix(")")
-    return np.dtype(_TYPE_NAMES.get(name, name))
 
 
 def _is_fixed(size: object) -> bool:

@@ -1,0 +1,70 @@
+"""Operators that read anywhere: in a stored image, or in a constant."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rowband.planner.geometry import Pair, Shape, Window
+from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
+from rowband.planner.ops.base import BandOp, Lowering
+
+_REMAP = Kernel("remap", per_channel=True, tabled=True)
+_CONSTANT = _REMAP._replace(label="constant")
+_GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, 16, reads_window=True, whole_pixels=True)
+
+
+@dataclass(frozen=True)
+class Remap(BandOp):
+    """A table names the input's row for each row that is `made`, and another its column. The tables
+    repeat, and have these `lengths`."""
+
+    made: Pair
+    lengths: Pair
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return self.made[axis]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        windows = tuple(Window(dilation=length) for length in self.lengths)
+        fields = {"windows": windows, "lookup": into.storable(sources[0])}
+        return into.add(step, kernel=_REMAP, inputs=(), weights_node=into.node, **fields)
+
+
+@dataclass(frozen=True)
+class Constant(BandOp):
+    """The same from its weight, which is [row][column][channel] and has this `width`."""
+
+    made: Shape
+    lengths: Pair
+    width: int
+
+    def shape(self, inputs: Sequence[Shape]) -> Shape:
+        return self.made
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        windows = tuple(Window(stride=self.width, dilation=length) for length in self.lengths)
+        return into.add(step, kernel=_CONSTANT, windows=windows, weights_node=into.node)
+
+
+@dataclass(frozen=True)
+class GridSample(BandOp):
+    """The first image where the second says, which has x and y for each group of its channels."""
+
+    taps: int
+    padding: str  # "constant", "replicate" or "reflect"
+    align_corners: bool
+
+    def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        return inputs[1]
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        image, grid = sources
+        return into.add(
+            step,
+            kernel=_GRID_SAMPLE,
+            inputs=(Operand(grid),),
+            lookup=into.storable(image),
+            groups=into.steps[grid].shape.channels // 2,
+            windows=(Window(self.taps), Window(self.taps)),
+            mode=self.padding,
+            fill=0.0 if self.align_corners else 0.5,
+        )

@@ -1,0 +1,75 @@
+"""A network that pools globally, as a series of networks that workers can share.
+
+It is cut before and after each step that makes one pixel of an image. The segments between the cuts
+split by rows and columns like any network. Those that total an image's cells, or work on single
+pixels, are small. Every step keeps the method and the tile grid that it has in the whole network,
+and so its bits.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+from rowband.machine.limits import Machine
+from rowband.planner.graph import BandGraph
+from rowband.planner.kernels.algorithms import Network
+from rowband.planner.kernels.networks import NetworkSpec
+from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, Operand, StepSpec
+from rowband.planner.schedule import stages
+from rowband.planner.schedule.schedules import Scheduler
+from rowband.planner.sizes import Slots, Trace, resolved
+
+
+class Segment:
+    """It stands in for a band graph. Its inputs and outputs are images of the whole network, known
+    by their steps."""
+
+    def __init__(
+        self, whole: Callable[[Machine], Network], machine: Machine, section: stages.Section
+    ) -> None:
+        spec, self._whole, self._computed = whole(machine).spec, whole, section.computed
+        needs = (source for index in section.computed for source in spec.patterns[index].needs)
+        self.inputs = sorted(set(needs).difference(section.computed))
+        self.outputs = sorted({*section.stored, *(spec.outputs[i] for i in section.outputs)})
+
+    def network(self, slots: Slots, images: int, machine: Machine) -> tuple[Network, Scheduler]:
+        whole = self._whole(machine)
+        specs = [StepSpec(INPUT, whole.steps[i].name, whole.steps[i].shape) for i in self.inputs]
+        place = {index: number for number, index in enumerate(self.inputs)}
+        copies = {-1: -1}  # a step looks up a stored image, never an input
+        for index in self.inputs:
+            if any(whole.steps[reader].lookup == index for reader in self._computed):
+                copies[index] = len(specs)
+                copy = {"kernel": ELEMENTWISE, "inputs": (Operand(place[index]),)}
+                specs.append(specs[place[index]]._replace(**copy))  # type: ignore[arg-type]
+        for index in self._computed:
+            own = whole.steps[index].spec
+            own = StepSpec(own.kernel, *resolved(own[1:], whole.slots))
+            inputs = tuple(Operand(place[source], reaches) for source, reaches in own.inputs)
+            place[index] = len(specs)
+            specs.append(own._replace(inputs=inputs, lookup=(place | copies)[own.lookup]))
+        outputs = tuple(place[index] for index in self.outputs)
+        with Trace([]) as trace:
+            spec = NetworkSpec(specs, len(self.inputs), outputs, machine.vectors)
+        network = Network(spec, trace.slots)
+        for index in self._computed:
+            network.steps[place[index]].follow(whole.steps[index])
+        return network, Scheduler()
+
+
+def segments_of(graph: BandGraph, slots: Slots, images: int, machine: Machine) -> list[Segment]:
+    """None, unless that frees the network's large images to be split."""
+    whole = functools.cache(lambda machine: graph.network(slots, images, machine)[0])
+    network = whole(machine)
+    steps, spec, cuts = network.steps, network.spec, set(network.spec.forced_cuts)
+    for index, step in enumerate(steps):
+        if step.lookup >= 0 and not steps[step.lookup].is_vector():
+            return []
+        if step.is_vector() and not all(steps[source].is_vector() for source in step.sources):
+            # Only the next step of its own network can read a total.
+            end = index + 1 + spec.patterns[index].is_total
+            cuts = cuts - {index + 1} | {index, end}
+    if cuts == set(spec.forced_cuts) or min(spec.outputs) < spec.input_count:
+        return []
+    sections = stages.cut(network, sorted(cuts), math.inf, set(), (), math.inf)
+    return [Segment(whole, machine, section) for section in sections]

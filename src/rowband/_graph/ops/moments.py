@@ -1,0 +1,42 @@
+"""The mean and the variance of a large image, in one pass over it.
+
+That pass leaves the mean and the variance of each cell. The variance about any centre is then the
+cells' own, plus that of their means, so no sum of squares has to cancel.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from rowband._graph import images
+from rowband._graph.axes import C, H, W
+from rowband._graph.ops.elementwise import activate, add, multiply, subtract
+from rowband._graph.ops.movement import Span, sliced
+from rowband._graph.values import CONSTANT, FLOAT32, Array, Value, constant
+from rowband.planner.ops.pooling import MEAN_CELL, Moments, Total
+from rowband.planner.sizes import Symbol, derived
+
+
+def _fullness(extent: int, cell: int, axis: int) -> Array:
+    shares = np.minimum(extent - np.arange(0, extent, cell), cell) / cell
+    return np.expand_dims(shares.astype(FLOAT32), [i for i in range(4) if i != axis])
+
+
+def moments(x: Value, pooled: Callable[[Value], Value]) -> tuple[Value, Value]:
+    """Of each channel of an NCHW image. `pooled` may average a statistic over some channels."""
+    cells, channels = images.applied(Moments(), x), x.shape[C]
+    factor = derived(operator.truediv, math.prod(MEAN_CELL), x.shape[H] * x.shape[W])
+
+    def mean_of(values: Value) -> Value:
+        for axis, cell in zip((H, W), MEAN_CELL, strict=True):
+            shares = derived(_fullness, x.shape[axis], cell, axis)
+            shape = tuple(size if i == axis else 1 for i, size in enumerate(cells.shape))
+            varying = Value(CONSTANT, (), shape, FLOAT32, formula=shares)
+            values = multiply(values, varying if isinstance(shares, Symbol) else constant(shares))
+        return pooled(images.applied(Total(factor), values))
+
+    means, variances = (sliced(cells, {C: Span(first, channels)}) for first in (0, channels))
+    mean = mean_of(means)
+    return mean, mean_of(add(variances, activate(subtract(means, mean), "square")))

@@ -1,0 +1,267 @@
+"""The band operators that take an image from one layout to another, or broadcast it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowband._graph.axes import C, H, N, Sizes, W
+from rowband._graph.images import Band, applied, band_op
+from rowband._graph.layouts import Factor, Layout, along, image_shape, paired, size_of
+from rowband._graph.ops.tables import Table, narrowest_reach, table_parameters
+from rowband._graph.patchworks import Patchwork, runs
+from rowband._graph.values import FLOAT32, Array, Value
+from rowband.engine.weights import Parameters
+from rowband.planner.geometry import Reach, Shape
+from rowband.planner.ops import lookup, resizing
+from rowband.planner.ops.channels import Select
+from rowband.planner.sizes import Symbol, derived, items, pinned
+
+# Rows that lie within so many of their place are taken from the bands, and not from a stored image.
+_MOST_LOCAL_ROWS = 32
+_MOST_REPEATS = 64
+_MOST_CHANNELS = 1 << 22
+
+
+class Places(NamedTuple):
+    """For each of `made` rows or columns, the one that it copies. The table repeats."""
+
+    table: Any
+    length: int
+    made: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Remapped(Band):
+    places: tuple[Places | None, Places | None] = None, None
+    stored: bool = False
+
+
+def _table(places: Places | None, given: int) -> Table:
+    table = np.arange(given) if places is None else np.resize(places.table, places.made)
+    return Table(table[:, None], np.ones((len(table), 1), FLOAT32))
+
+
+def _local_reach(table: Table, given: int) -> tuple[int, ...]:
+    num, den, low, high = reach = narrowest_reach(table, given)
+    return int(max(high - low, num) <= _MOST_LOCAL_ROWS * den and den <= _MOST_REPEATS), *reach
+
+
+def _lookup_parameters(rows: Array, columns: Array, weight: Array | None = None) -> Parameters:
+    return Parameters(weight, places=np.concatenate([rows, columns]).astype(np.int32))
+
+
+def _composed(first: Array, second: Array) -> Any:
+    return first[second % len(first)]
+
+
+def remapped(
+    name: str, x: Value, rows: Places | None, columns: Places | None, stored: bool = False
+) -> Value:
+    """Rows and columns by tables. It reads the `stored` image if asked to, or if they reach far."""
+    if rows is columns is None:
+        return x
+    if isinstance(x.op, _Remapped):
+        rows, columns = (
+            new._replace(table=derived(_composed, old.table, new.table))
+            if old and new
+            else new or old
+            for old, new in zip(x.op.places, (rows, columns), strict=True)
+        )
+        x, stored = x.inputs[0], stored or x.op.stored
+    sides = list(zip((rows, columns), x.shape[H:], strict=True))
+    made: Any = tuple(own.made if own else given for own, given in sides)
+    tables = [] if stored else [derived(_table, *side) for side in sides]
+    facts = [
+        items(derived(_local_reach, t, n), 5) for t, n in zip(tables, x.shape[H:], strict=False)
+    ]
+    op: Any
+    if facts and all(is_local for is_local, *_ in facts):
+        op = resizing.Resample(made, (1, 1), (Reach(*facts[0][1:]), Reach(*facts[1][1:])))
+        parameters = derived(table_parameters, *tables)
+    else:
+        down, across = (own or Places(derived(np.arange, n), n, n) for own, n in sides)
+        op = lookup.Remap(made, (down.length, across.length))
+        parameters = derived(_lookup_parameters, down.table, across.table)
+    band = _Remapped(op, parameters, (rows, columns), stored)
+    return Value(band, (x,), (*x.shape[:H], *made), FLOAT32, name=name)
+
+
+def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
+    """Some channels. The choice joins one before it, and comes before a remapping if it can."""
+    table, channels = np.array(places, np.int32), int(x.shape[C])
+    if np.array_equal(table, np.arange(channels)):
+        return x
+    if isinstance(x.op, _Remapped) and len(table) < channels:
+        return remapped(name, selected(name, x.inputs[0], table), *x.op.places, x.op.stored)
+    earlier: Any = x.op
+    if isinstance(band_op(x), Select) and not isinstance(earlier.parameters, Symbol):
+        return selected(name, x.inputs[0], earlier.parameters.places[table])
+    return applied(Select(channels, len(table)), x, parameters=Parameters(places=table), name=name)
+
+
+def _taken(sizes: Sizes, place: int, places: Array) -> Array:
+    return np.arange(math.prod(sizes)).reshape(sizes).take(places, place).ravel()
+
+
+def taken(name: str, x: Value, layout: Layout, factor: Factor, places: Any, count: int) -> Value:
+    """`count` places along one factor of the channels, the rows or the columns."""
+    factors = along(layout, factor.axis)
+    place = [each.rank for each in factors].index(factor.rank)
+    sizes = tuple(each.size for each in factors)
+    if factor.axis == C:
+        chosen = pinned(places, np.array_equal)
+        return selected(name, x, _taken(tuple(map(int, sizes)), place, chosen))
+    made = math.prod((*sizes[:place], count, *sizes[place + 1 :]))
+    own = Places(derived(_taken, sizes, place, places), made, made)
+    return remapped(name, x, *((own, None) if factor.axis == H else (None, own)))
+
+
+def _permutation(sizes: Sizes, order: Sizes) -> Array:
+    return np.arange(math.prod(sizes)).reshape(sizes).transpose(order).ravel()
+
+
+def rearranged(name: str, x: Value, source: Layout, target: Layout, anywhere: bool) -> Value | None:
+    """None if no band operators can do it. Only with `anywhere` may all the rows or all the columns
+    go into the channels, which ties the trace to their number."""
+    pairs: list[tuple[Factor, Factor]] = []
+    for both in map(paired, source, target):
+        if both is None:
+            return None
+        pairs += both
+    if any(
+        a.axis != b.axis and (C not in (a.axis, b.axis) or N in (a.axis, b.axis)) for a, b in pairs
+    ):
+        return None
+
+    def order(side: int, axis: int, other: int | None = None) -> list[int]:
+        """The pairs that lie along an axis of the source or the target, and along the other's."""
+        found = [i for i, pair in enumerate(pairs) if pair[side].axis == axis]
+        found = [i for i in found if other in (None, pairs[i][1 - side].axis)]
+        return sorted(found, key=lambda i: pairs[i][side].rank)
+
+    def size(members: Sequence[int]) -> int:
+        return size_of(pairs[i][0] for i in members)
+
+    def reordering(old: list[int], new: list[int]) -> Places | None:
+        sizes, steps = tuple(pairs[i][0].size for i in old), tuple(map(old.index, new))
+        return None if old == new else Places(derived(_permutation, sizes, steps), *[size(old)] * 2)
+
+    kept = {axis: order(1, axis, axis) for axis in (H, W)}
+    leaving, arriving = ({axis: order(side, axis, C) for axis in (H, W)} for side in (0, 1))
+    if order(0, N) != order(1, N) or any(leaving[i] and not (kept[i] or anywhere) for i in (H, W)):
+        return None
+    old, new = leaving[H] + leaving[W] + order(0, C), arriving[H] + arriving[W] + order(1, C)
+    if size(old) > _MOST_CHANNELS:
+        return None
+    x = remapped(name, x, *(reordering(order(0, i), kept[i] + leaving[i]) for i in (H, W)))  # type: ignore[arg-type]
+    if leaving[H] or leaving[W]:
+        window = int(size(leaving[H])), int(size(leaving[W]))
+        x = applied(resizing.SpaceToDepth(window), x, name=name)
+    if channels := reordering(old, new):
+        x = selected(name, x, pinned(channels.table, np.array_equal))
+    if arriving[H] or arriving[W]:
+        window = int(size(arriving[H])), int(size(arriving[W]))
+        x = applied(resizing.DepthToSpace(window), x, name=name)
+    return remapped(name, x, *(reordering(kept[i] + arriving[i], order(1, i)) for i in (H, W)))  # type: ignore[arg-type]
+
+
+def _positions(sizes: Sizes, own: Sequence[Any]) -> Array:
+    """Along a broadcast axis with factors of these sizes. For each, `own` has None if the operand
+    lacks it, or else its size there and the operand's place for each of the result's."""
+    table = np.zeros(1, np.intp)
+    for size, each in zip(sizes, own, strict=True):
+        length, places = each or (1, np.zeros(size, np.intp))
+        table = np.add.outer(table * length, np.arange(size) if places is None else places).ravel()
+    return table
+
+
+def _has(layout: Layout, factor: Factor) -> bool:
+    return any(each[:2] == factor[:2] for own in layout for each in own)
+
+
+def _from_first_own(factors: Sequence[Factor], own: Layout) -> Sequence[Factor]:
+    return list(itertools.dropwhile(lambda factor: not _has(own, factor), factors))
+
+
+def _broadcasting(factors: Sequence[Factor], own: Layout, repeats: bool) -> Places | None:
+    """If the table `repeats`, it leaves out the outer factors that the operand lacks."""
+    if all(_has(own, factor) for factor in factors):
+        return None
+    tabled = _from_first_own(factors, own) if repeats else factors
+    sizes = tuple(factor.size for factor in tabled)
+    held = tuple((factor.size, None) if _has(own, factor) else None for factor in tabled)
+    return Places(derived(_positions, sizes, held), math.prod(sizes), size_of(factors))
+
+
+def _repeats(factors: Sequence[Factor], own: Sequence[Factor]) -> int:
+    """How often each position is given, if a few inner factors are all that is missing; or 0."""
+    times = size_of(factors[len(own) :])
+    is_start = [factor.rank for factor in own] == [factor.rank for factor in factors[: len(own)]]
+    return times if is_start and type(times) is int and times <= _MOST_REPEATS else 0
+
+
+def _select_parameters(table: Array) -> Parameters:
+    return Parameters(places=table.astype(np.int32))
+
+
+def spread(name: str, x: Value, own: Layout, layout: Layout, keep_pixel: bool = False) -> Value:
+    """Broadcast, except along the batch. `own` has some of the layout's factors."""
+    if channels := _broadcasting(along(layout, C), own, False):
+        parameters = derived(_select_parameters, channels.table)
+        x = applied(Select(x.shape[C], channels.made), x, parameters=parameters, name=name)
+    if keep_pixel and not along(own, H) and not along(own, W):
+        return x
+    down, across = (_repeats(along(layout, axis), along(own, axis)) for axis in (H, W))
+    if down and across:
+        return (
+            x if down == across == 1 else applied(resizing.Upsample((down, across)), x, name=name)
+        )
+    rows, columns = (_broadcasting(along(layout, axis), own, True) for axis in (H, W))
+    return remapped(name, x, rows, columns, stored=True)
+
+
+def _constant_parameters(contents: Array | Patchwork, own: Layout, layout: Layout) -> Parameters:
+    factors = [factor for each in own for factor in each]
+    places: list[Any] = [None] * len(factors)
+    if isinstance(contents, Patchwork):
+        # Only rows and columns that differ from their neighbours are written out.
+        keys = []
+        for key, each in zip(contents.places, own, strict=True):
+            key = key.reshape([factor.size for factor in each])
+            for axis, factor in enumerate(each):
+                if factor.axis != C:
+                    key, places[factors.index(factor)] = runs(key, axis)
+            keys.append(key)
+        sizes = [size for key in keys for size in key.shape]
+        contents = contents.core[np.ix_(*(key.ravel() for key in keys))]
+    else:
+        sizes = [factor.size for factor in factors]
+    held = {factor[:2]: each for factor, *each in zip(factors, sizes, places, strict=True)}
+    rows, columns, channels = (along(layout, axis) for axis in (H, W, C))
+    order = [list(held).index(f[:2]) for f in (*rows, *columns, *channels) if f[:2] in held]
+    shape = [held.get(factor[:2], [1])[0] for factor in (*rows, *columns, *channels)]
+    weight = np.empty([*shape[: len(rows + columns)], *(f.size for f in channels)], FLOAT32)
+    weight[...] = contents.reshape(sizes).transpose(order).reshape(shape)
+    height = math.prod(shape[: len(rows)])
+    down, across = (
+        _positions(tuple(f.size for f in side), [held.get(f[:2]) for f in side])
+        for side in (_from_first_own(each, own) for each in (rows, columns))
+    )
+    return _lookup_parameters(down, across, weight.reshape(height, -1, size_of(channels)))
+
+
+def _width(parameters: Any) -> int:
+    return int(parameters.weight.shape[1])
+
+
+def constant_image(name: str, contents: Any, own: Layout, layout: Layout, batch: int) -> Value:
+    """An array, a patchwork or a symbol of one, broadcast to a layout. `own` has no batch."""
+    parameters = derived(_constant_parameters, contents, own, layout)
+    down, across = (size_of(_from_first_own(along(layout, axis), own)) for axis in (H, W))
+    shape = Shape(*image_shape(layout)[C:])
+    op = lookup.Constant(shape, (down, across), derived(_width, parameters))
+    return Value(Band(op, parameters), (), (batch, *shape), FLOAT32, name=name)
