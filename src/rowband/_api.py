@@ -5,7 +5,7 @@ from rowband._calibration import calibrate
 from rowband._layers.activations import Activation, Clip, LeakyReLU, PReLU
 from rowband._layers.channels import ChannelShuffle, ReduceChannels, SelectChannels
 from rowband._layers.convolution import Conv2d, ConvTranspose2d, conv2d
-from rowband._layers.model import Model, Pipeline, load
+from rowband._layers.model import Model, Pipeline, from_torch, load
 from rowband._layers.normalisation import (
     BatchNorm2d,
     GroupNorm,
@@ -86,6 +86,7 @@ __all__ = [
     "concat",
     "conv2d",
     "crop_like",
+    "from_torch",
     "load",
     "maximum",
     "minimum",

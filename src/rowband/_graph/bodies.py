@@ -55,7 +55,7 @@ class Body:
     optional: Collection[str] = ()  # inputs that have a default
 
     def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
-        """Add its values to a graph. The keys that it gives them start with `path`."""
+        """Add its values to a graph. The paths of its frames start with `path`."""
         raise NotImplementedError
 
     def check(self, shapes: Sequence[Sizes], channels_last: bool) -> None:

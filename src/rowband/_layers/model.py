@@ -116,6 +116,17 @@ def load(source: FilePath | bytes) -> Model:
     return model
 
 
+def from_torch(module: Any, example_input: Any) -> Model:
+    """A torch module as it is in eval mode, with its batch, height and width left open.
+
+    The example is a tensor or an array, or a tuple of them. The model is checked against the
+    module at that size and at others, and an UnsupportedError says where it failed.
+    """
+    from rowband._importers.torch.modules import exported
+
+    return load(exported(module, example_input))
+
+
 class Pipeline(Model):
     """A model that is a plain chain of layers, or of other models."""
 

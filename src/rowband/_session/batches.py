@@ -173,7 +173,7 @@ class Batching:
         for size in set(shares):
             shapes = tuple(box_shape(each.box((0, size))) for each in given)
             try:
-                share, slots = self.session.compiler.at(self.signature._replace(shapes=shapes), {})
+                share, slots = self.session.compiler.at(self.signature._replace(shapes=shapes))
             except GeometryError:
                 return None
             parts = self.whole.partition.parts

@@ -1,12 +1,11 @@
 """From a model's body and its inputs' shapes to its parts and their plan.
 
 A body is traced once for all the sizes that its guards allow. Where a shape, a branch or a kernel's
-weights depend on data, the trace ends in a fork instead: that data is found on each call, and given
-to another trace.
+weights depend on data, the trace ends in a fork instead, from which other traces go on.
 """
 
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +15,9 @@ from rowband._graph.bodies import Body, FixedSizeError, Port, as_declared
 from rowband._graph.ops.movement import reorder_channels, squeeze, unsqueeze
 from rowband._graph.passes.folding import Builder
 from rowband._graph.passes.partition import Partition
-from rowband._graph.values import INPUT, Array, UnknownValueError, Value, in_order
+from rowband._graph.values import INPUT, UnknownValueError, Value
 from rowband._graph.weights import Store
+from rowband._session.forks import Fork, Turn, leg
 from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
 from rowband.planner.plan import Plan
@@ -26,9 +26,6 @@ from rowband.planner.sizes import Formulas, Slots, Trace, size_in
 _MOST_TRACES = 32
 _MOST_PLANS = 32
 
-# What depends only on integer inputs of at most this size is told apart by those inputs.
-_MOST_KEY_ELEMENTS = 64
-
 _SUGGESTED_MULTIPLES = (2, 4, 8, 16, 32, 64)
 
 
@@ -36,36 +33,29 @@ class Signature(NamedTuple):
     shapes: tuple[Sizes, ...]
     dtypes: tuple[np.dtype[Any], ...]
     channels_last: bool
+    turns: tuple[Turn, ...] = ()
 
 
-class Fork(NamedTuple):
-    """It depends on the inputs numbered in `reads`: directly, or through the output of `probe`."""
+def _inputs(body: Body, signature: Signature) -> list[Value]:
+    inputs, slot = [], 0
+    for port, shape, dtype in zip(body.inputs, *signature[:2], strict=True):
+        # Sizes of 0 and 1 change the graph itself.
+        sizes = tuple(size if size < 2 else size_in(i) for i, size in enumerate(shape, slot))
+        inputs.append(Value(INPUT, (), sizes, dtype, name=port.name or "input"))
+        slot += len(shape)
+    return inputs
 
-    reads: tuple[int, ...]
-    probe: Partition | None
-    needed: Value
-    is_condition: bool
-    keys: tuple[str, ...]  # of the values to give the next trace
 
-
-class _Tracing:
+class _Tracing(NamedTuple):
     """One attempt to build a body's graph, between the caller's arrays."""
 
-    def __init__(
-        self, body: Body, signature: Signature, given: Mapping[str, Array], unbatched: bool
-    ) -> None:
-        self.body, self.builder, self.unbatched = body, Builder(given), unbatched
-        self.last, self.inputs, slot = signature.channels_last, dict[str, Value](), 0
-        for port, shape, dtype in zip(body.inputs, *signature[:2], strict=True):
-            # Sizes of 0 and 1 change the graph itself.
-            sizes = tuple(size if size < 2 else size_in(i) for i, size in enumerate(shape, slot))
-            name, slot = port.name or "input", slot + len(shape)
-            self.inputs[port.name] = Value(INPUT, (), sizes, dtype, name=name, key=f"\0{port.name}")
+    body: Body
+    inputs: list[Value]
+    builder: Builder
+    last: bool
+    unbatched: bool
 
     def _entering(self, x: Value, port: Port) -> Value:
-        if x.key in self.builder.given:
-            x = Value(INPUT, (), self.builder.given[x.key].shape, x.dtype, name=x.name, key=x.key)
-            self.builder.identify(x, x.key)
         bare = self.unbatched and x.rank == 3 and len(port.shape) == 4
         if self.last and x.rank + bare == 4:
             x = reorder_channels(x, (2, 0, 1) if bare else (0, 3, 1, 2))
@@ -83,20 +73,25 @@ class _Tracing:
         return y
 
     def outputs(self) -> dict[str, Value]:
-        inputs = list(map(self._entering, self.inputs.values(), self.body.inputs))
+        inputs = list(map(self._entering, self.inputs, self.body.inputs))
         made = zip(self.body.output_names, self.body.build(inputs, self.builder), strict=True)
         return {name: self._leaving(y, name) for name, y in made}
 
-    def fork(self, unknown: UnknownValueError, store: Store) -> Fork:
-        needed, probe = unknown.value, None
-        sources = [v for v in in_order([needed], lambda v: v.inputs) if v.op is INPUT]
-        reads = tuple(map(list(self.inputs.values()).index, sources))
-        small = (
-            v is needed or (v.dtype.kind != "f" and v.size <= _MOST_KEY_ELEMENTS) for v in sources
-        )
-        if not sources or not all(small):
-            sources, probe = [needed], Partition(self.inputs, {needed.name: needed}, store, False)
-        return Fork(reads, probe, needed, unknown.is_condition, tuple(v.key for v in sources))
+    def result(self, store: Store) -> Partition | Fork:
+        names = [port.name for port in self.body.inputs]
+        try:
+            outputs = self.outputs()
+        except UnknownValueError as unknown:
+            fork = Fork(unknown, self.inputs, names, self.builder, store)
+            fork.unbatched = self.unbatched
+            return fork
+        return leg(self.inputs, names, outputs, store, self.last)
+
+    def is_complete(self) -> bool:
+        try:
+            return bool(self.outputs())
+        except UnknownValueError:
+            return False
 
 
 class _Traced(NamedTuple):
@@ -105,42 +100,50 @@ class _Traced(NamedTuple):
     result: Partition | Fork
 
 
+def _traced(
+    holder: "Compiler | Fork", key: Any, given: Slots, make: Callable[[], tuple[Any, Trace]]
+) -> tuple[Partition | Fork, Slots]:
+    """From one of the holder's last traces, if its guards allow, or else from a new one."""
+    for traced in holder.traces:
+        if traced.key == key and (slots := traced.formulas.evaluate(given)) is not None:
+            break
+    else:
+        result, trace = make()
+        traced, slots = _Traced(key, trace.formulas, result), trace.slots
+    others = [each for each in holder.traces if each is not traced]
+    holder.traces = [traced, *others[: _MOST_TRACES - 1]]
+    return traced.result, slots
+
+
 class Compiler:
     """It keeps a body's last few traces and plans. Any number of threads may use it at once."""
 
     def __init__(self, body: Body) -> None:
         self.body, self.plans = body, LRU[Hashable, Plan](_MOST_PLANS)
-        self._traces: list[_Traced] = []
+        self.traces: list[Any] = []
         self._weights: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
-    def _attempt(
-        self, signature: Signature, given: Mapping[str, Array], unbatched: bool, parted: bool
-    ) -> Any:
-        tracing, store = _Tracing(self.body, signature, given, unbatched), Store(self._weights)
-        try:
-            outputs = tracing.outputs()
-        except UnknownValueError as unknown:
-            return parted and tracing.fork(unknown, store)
-        return not parted or Partition(tracing.inputs, outputs, store, signature.channels_last)
+    def _attempt(self, signature: Signature, unbatched: bool, parted: bool) -> Any:
+        inputs = _inputs(self.body, signature)
+        tracing = _Tracing(self.body, inputs, Builder(), signature.channels_last, unbatched)
+        return tracing.result(Store(self._weights)) if parted else tracing.is_complete()
 
-    def _trace(
-        self, signature: Signature, given: Mapping[str, Array], parted: bool = True
-    ) -> tuple[Any, Trace]:
+    def _trace(self, signature: Signature, parted: bool = True) -> tuple[Any, Trace]:
         """An image may come without its batch axis, unless the declared rank is what is wrong."""
         pairs = zip(self.body.inputs, signature.shapes, strict=True)
         unbatched = {len(shape) for port, shape in pairs if len(port.shape) == 4} == {3}
         with Trace([size for shape in signature.shapes for size in shape]) as trace:
             try:
-                return self._attempt(signature, given, unbatched, parted), trace
+                return self._attempt(signature, unbatched, parted), trace
             except GeometryError as error:
                 if not unbatched or isinstance(error, FixedSizeError):
                     raise
                 try:
-                    return self._attempt(signature, given, False, parted), trace
+                    return self._attempt(signature, False, parted), trace
                 except GeometryError:
                     raise error from None
 
-    def _advice(self, signature: Signature, given: Mapping[str, Array]) -> str:
+    def _advice(self, signature: Signature) -> str:
         """A size near the first input's that the model takes."""
         first, *others = signature.shapes or [()]
         start = len(first) - 2 - signature.channels_last
@@ -155,31 +158,34 @@ class Compiler:
                 continue
             shape: Any = *first[:start], *sizes, *first[start + 2 :]
             try:
-                if self._trace(signature._replace(shapes=(shape, *others)), given, False)[0]:
+                if self._trace(signature._replace(shapes=(shape, *others)), False)[0]:
                     return f". An input of height {sizes[0]} and width {sizes[1]} works"
             except GeometryError:
                 continue
         return ""
 
-    def at(
-        self, signature: Signature, given: Mapping[str, Array]
-    ) -> tuple[Partition | Fork, Slots]:
-        """`given` has the data that earlier forks asked for."""
+    def _first_trace(self, signature: Signature) -> tuple[Any, Trace]:
+        try:
+            return self._trace(signature)
+        except GeometryError as error:
+            advice = "" if isinstance(error, FixedSizeError) else self._advice(signature)
+            raise GeometryError(f"{error}{advice}") from None
+
+    def at(self, signature: Signature) -> tuple[Partition | Fork, Slots]:
+        """From the inputs to the outputs, or to the first fork."""
         self.body.check(signature.shapes, signature.channels_last)
         sizes = [size for shape in signature.shapes for size in shape]
         forms = [[min(size, 2) for size in shape] for shape in signature.shapes]
-        data = [(name, array.shape, array.tobytes()) for name, array in given.items()]
-        key: Any = forms, signature[1:], data
-        for traced in self._traces:
-            if traced.key == key and (slots := traced.formulas.evaluate(sizes)) is not None:
-                break
-        else:
-            try:
-                result, trace = self._trace(signature, given)
-            except GeometryError as error:
-                advice = "" if isinstance(error, FixedSizeError) else self._advice(signature, given)
-                raise GeometryError(f"{error}{advice}") from None
-            traced, slots = _Traced(key, trace.formulas, result), trace.slots
-        others = [each for each in self._traces if each is not traced]
-        self._traces = [traced, *others[: _MOST_TRACES - 1]]
-        return traced.result, slots
+        return _traced(self, (forms, signature[1:3]), sizes, lambda: self._first_trace(signature))
+
+    def after(self, signature: Signature) -> tuple[Partition | Fork, Slots]:
+        """From the last of its turns to the outputs, or to the next fork."""
+        fork, slots, data = signature.turns[-1]
+
+        def trace_on() -> tuple[Any, Trace]:
+            with fork.new_trace(slots, data) as trace:
+                layout = signature.channels_last, fork.unbatched
+                tracing = _Tracing(self.body, *fork.resumed(data), *layout)
+                return tracing.result(Store(self._weights)), trace
+
+        return _traced(fork, fork.key(data), [*slots, *fork.numbers(data)], trace_on)

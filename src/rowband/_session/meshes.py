@@ -62,7 +62,7 @@ def lazy_call(
         check_lazy(array, name)
     arrays = list(map(as_input, given, session.input_names))
     signature = signature_of(arrays, options)
-    partition, slots = session.compiler.at(signature, {})
+    partition, slots = session.compiler.at(signature)
     if grain is not None and not (isinstance(partition, Partition) and partition.pipeline):
         raise UnsupportedError(_NEEDS_PIPELINE)
     if not isinstance(partition, Partition):

@@ -66,7 +66,7 @@ class _Piece(NamedTuple):
     segment: int | None  # its number, if the network is run in segments
 
     def _prepare(self, session: Any, threads: int, streamed: bool) -> Any:
-        sized = Sized(*session.compiler.at(self.signature, {}))
+        sized = Sized(*session.compiler.at(self.signature))
         pipeline, under = sized.partition.pipeline, self.limits.conditions(threads)
         assert pipeline is not None
         request = sized.request(pipeline, under, streamed)._replace(

@@ -1,5 +1,6 @@
 """The front end of every call and dry run, with the calls that it has prepared."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ from rowband._graph.passes.partition import Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Array
 from rowband._requests import Options, by_name, limit_bytes, thread_ceiling
-from rowband._session.compiler import Compiler, Fork, Signature
+from rowband._session.compiler import Compiler, Signature
+from rowband._session.forks import Fork, Turn
 from rowband._session.runner import Runner, Shortcut
 from rowband._session.sized import Sized
 from rowband._session.views import read_whole
@@ -51,13 +53,14 @@ def _plan_key(
 ) -> _PlanKey:
     partition = sized.partition
     direct = partition.written_directly.issuperset(partition.outputs.values())
-    return _PlanKey(partition, signature.shapes, under, streamed, has_out and not direct)
+    shapes = *signature.shapes, *(tuple(fork.numbers(data)) for fork, _, data in signature.turns)
+    return _PlanKey(partition, shapes, under, streamed, has_out and not direct)
 
 
 class _Call:
     """A model at one size, under one set of conditions."""
 
-    def __init__(self, sized: Sized, key: Any, plan: Plan) -> None:
+    def __init__(self, sized: Sized, key: Any, plan: Plan, is_steered: bool) -> None:
         self.sized, self.key, self.plan = sized, key, plan
         self.runner: Runner | None = None
         # A plan that was made without a search gets one once its runs could have repaid it.
@@ -65,7 +68,7 @@ class _Call:
         self.unpaid_seconds = sum([schedule.repaying_seconds for schedule in schedules])
         self.is_quick = self.unpaid_seconds > 0
         self.is_small = not is_large(plan.workspace_bytes + plan.output_bytes)
-        self.is_steered = False  # by the values of the inputs
+        self.is_steered = is_steered  # by the values of the inputs
 
     @property
     def shortcut(self) -> Shortcut | None:
@@ -76,12 +79,14 @@ class _Call:
 class _Steering:
     """A fork at one size, and where each value that it has seen leads."""
 
-    def __init__(
-        self, fork: Fork, signature: Signature, slots: Slots, given: Mapping[str, Array]
-    ) -> None:
-        self.fork, self.signature, self.slots, self.given = fork, signature, slots, given
+    def __init__(self, fork: Fork, signature: Signature, slots: Slots) -> None:
+        self.fork, self.signature, self.slots = fork, signature, slots
         self.probe: _Call | None = None
         self.branches = LRU[Hashable, "_Call | _Steering"](_MOST_CALLS)
+
+    def turned(self, data: Array) -> Signature:
+        turn = Turn(self.fork, self.slots, np.array(data))
+        return self.signature._replace(turns=(*self.signature.turns, turn))
 
 
 def _is_plain(array: Any) -> bool:
@@ -195,34 +200,40 @@ class Session:
                 self.compiler.plans.keep(key, plan)
         return plan
 
-    def _prepare(
-        self, signature: Signature, given: Mapping[str, Array], options: Options, streamed: bool
-    ) -> _Call | _Steering:
-        found, slots = self.compiler.at(signature, given)
+    def _prepare(self, signature: Signature, options: Options, streamed: bool) -> _Call | _Steering:
+        found, slots = (self.compiler.after if signature.turns else self.compiler.at)(signature)
         if isinstance(found, Fork):
-            return _Steering(found, signature, slots, given)
+            return _Steering(found, signature, slots)
         return self._call_of(Sized(found, slots), signature, options, streamed)
 
     def _call_of(
         self, sized: Sized, signature: Signature, options: Options, streamed: bool
     ) -> _Call:
-        if options.plan is not None:
-            check_plan(options.plan, sized)
-            return _Call(sized, None, options.plan)
-        under = options.conditions()
-        key = _plan_key(sized, signature, under, streamed, options.out is not None)
-        return _Call(sized, key, self._planned(sized, key, "quick"))
+        plan, is_steered = options.plan, bool(signature.turns)
+        if plan is not None:
+            if is_steered:  # then the parts of the probes come first
+                own = slice(-len(sized.partition.parts), None)
+                plan = dataclasses.replace(
+                    plan, _parts=plan._parts[own], _held_bytes=plan._held_bytes[own]
+                )
+            check_plan(plan, sized)
+            return _Call(sized, None, plan, is_steered)
+        key = _plan_key(sized, signature, options.conditions(), streamed, options.out is not None)
+        return _Call(sized, key, self._planned(sized, key, "quick"), is_steered)
 
-    def _steer(self, at: _Steering, arrays: list[Any], options: Options) -> Any:
-        """The data that a fork needs."""
-        fork = at.fork
+    def _probe(
+        self, at: _Steering, arrays: list[Any], options: Options, plain: bool
+    ) -> tuple[Array, list[Any]]:
+        """The data that a fork needs, and the inputs of the leg after it."""
+        fork, plan = at.fork, options.plan
         if fork.probe is None:
-            return [read_whole(arrays[place]) for place in fork.reads]
-        limits = options.limits()
-        streamed = not all(isinstance(array, np.ndarray) for array in arrays)
+            return read_whole(arrays[fork.reads[0]]), arrays
+        limits = Options(plan.threads, plan._under.memory_limit) if plan else options.limits()
         if at.probe is None:
+            streamed = any(x is not None and not isinstance(x, np.ndarray) for x in arrays)
             at.probe = self._call_of(Sized(fork.probe, at.slots), at.signature, limits, streamed)
-        return self._run(at.probe, arrays, [], limits, False)
+        data, *carried = self._run(at.probe, arrays, [], limits, plain)
+        return data, [arrays[place] for place in fork.kept] + carried
 
     def _run(
         self, call: _Call, arrays: list[Any], outs: list[Any], options: Options, plain: bool
@@ -252,7 +263,10 @@ class Session:
         limit = min(plan.memory_limit, limit_bytes(options.memory_limit) or plan.memory_limit)
         return runner.run_watched(arrays, outs, options.progress, limit)
 
-    def _find_call(self, arrays: list[Any], options: Options, streamed: bool) -> _Call:
+    def _find_call(
+        self, arrays: list[Any], options: Options, streamed: bool, plain: bool
+    ) -> tuple[_Call, list[Any]]:
+        """With its inputs, which after a fork include what the probes have computed."""
         forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
         layout = options.channels_last, streamed, options.out is None
         key: Any = forms, options.limits_key(), layout, options.plan
@@ -261,18 +275,20 @@ class Session:
         except TypeError:
             call = key = None
         if call is None:
-            call = self._prepare(signature_of(arrays, options), {}, options, streamed)
+            call = self._prepare(signature_of(arrays, options), options, streamed)
             if key is not None:
                 self._calls.keep(key, call)
         while isinstance(call, _Steering):
-            at, found = call, self._steer(call, arrays, options)
-            seen = tuple([array.tobytes() for array in found])
+            at, fork, data = call, call.fork, None
+            if fork.is_by_inputs:
+                seen: Hashable = tuple([read_whole(arrays[i]).tobytes() for i in fork.reads])
+            else:
+                data, arrays = self._probe(at, arrays, options, plain)
+                seen = data.tobytes()
             if (call := at.branches.find(seen)) is None:
-                data = {**at.given, **dict(zip(at.fork.keys, map(np.array, found), strict=True))}
-                call = at.branches.keep(seen, self._prepare(at.signature, data, options, streamed))
-                if isinstance(call, _Call):
-                    call.is_steered = True
-        return call
+                data = self._probe(at, arrays, options, plain)[0] if data is None else data
+                call = at.branches.keep(seen, self._prepare(at.turned(data), options, streamed))
+        return call, arrays
 
     def call(
         self, operator: Any, x: Any, options: Options, shortcut_key: Hashable = None
@@ -299,7 +315,8 @@ class Session:
                 isinstance(array, np.ndarray) or hasattr(array, "__dlpack__")
                 for array in (*arrays, *outs)
             )
-        call, plain = self._find_call(arrays, options, streamed), plain and options.progress is None
+        call, arrays = self._find_call(arrays, options, streamed, plain)
+        plain = plain and options.progress is None
         results = self._run(call, arrays, outs, options, plain)
         if shortcut_key and plain and (shortcut := call.shortcut):
             self.shortcuts.keep(shortcut_key, shortcut)
@@ -330,26 +347,45 @@ class Session:
             shapes.append(tuple(whole(size, what, 0, math.inf) for size in sizes))
             dtypes.append(arrays[-1].dtype if is_array else port.dtype)
         signature = Signature(tuple(shapes), tuple(dtypes), bool(channels_last))
-        given: dict[str, Array] = {}
-        while True:
-            found, slots = self.compiler.at(signature, given)
-            if isinstance(found, Partition):
-                return Sized(found, slots), signature
-            missing = [self.input_names[i] for i in found.reads if arrays[i] is None]
-            if not missing:
-                data = self._steer(_Steering(found, signature, slots, given), arrays, Options())
-                given = given | dict(zip(found.keys, map(np.array, data), strict=True))
+        found, slots = self.compiler.at(signature)
+        missing: list[str] = []
+        while isinstance(found, Fork):
+            at, unknown = (
+                _Steering(found, signature, slots),
+                [arrays[i] is None for i in found.reads],
+            )
+            names = enumerate(self.input_names)
+            missing += [name for i, name in names if i in found.reads and arrays[i] is None]
+            if not any(unknown):
+                data, arrays = self._probe(at, arrays, Options(), False)
             elif found.is_condition:
-                given = given | {
-                    found.needed.key: np.ones(resolved(found.needed.shape, slots), bool)
-                }
+                data = np.ones(resolved(found.needed.shape, slots), bool)
+                arrays = [arrays[place] for place in found.kept] + [None] * len(found.carried)
             else:
                 raise GeometryError(
-                    f"the plan depends on the values of {missing}; give their arrays for shapes"
+                    f"the plan depends on the values of {list(dict.fromkeys(missing))}; give "
+                    "their arrays for shapes"
                 )
+            signature = at.turned(data)
+            found, slots = self.compiler.after(signature)
+        return Sized(found, slots), signature
 
     def plan(self, sized: Sized, signature: Signature, under: Conditions, streamed: bool) -> Plan:
         """The calls that follow under the same conditions run this very plan."""
-        return self._planned(
-            sized, _plan_key(sized, signature, under, streamed, False), "explained"
+        legs = [
+            (Sized(fork.probe, slots), signature._replace(turns=signature.turns[:place]))
+            for place, (fork, slots, _) in enumerate(signature.turns)
+            if fork.probe and not fork.is_by_inputs
+        ]
+        plans = [
+            self._planned(own, _plan_key(own, upto, under, streamed, False), "explained")
+            for own, upto in (*legs, (sized, signature))
+        ]
+        if not legs:
+            return plans[0]
+        return dataclasses.replace(
+            plans[-1],
+            input_shapes=dict(zip(self.input_names, signature.shapes, strict=True)),
+            _parts=[part for plan in plans for part in plan._parts],
+            _held_bytes=[held for plan in plans for held in plan._held_bytes],
         )

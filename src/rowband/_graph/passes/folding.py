@@ -1,7 +1,7 @@
 """Settling new values as a graph is built: each is named, folded if it is constant, and fused."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from rowband._graph.values import (
     known,
     sizes_constant,
 )
-from rowband.planner.sizes import Symbol, derived, slots_in
+from rowband.planner.sizes import Slots, Symbol, derived, slots_in
 
 # A constant that outgrows its inputs and this is not kept: each call makes it, in its workspace.
 MOST_GROWN_BYTES = 16 << 20
@@ -46,10 +46,20 @@ def _as_sizes(value: Value) -> Value | None:
     return None if sizes is None else sizes_constant(sizes, value.dtype)
 
 
+class Frame(NamedTuple):
+    """How far a body has been built, and the values that the rest of it reads."""
+
+    position: int
+    scope: dict[str, Value]
+    state: Any = None  # the body's own
+
+
 class Builder:
-    def __init__(self, given: Mapping[str, Array]) -> None:
-        """`given` has the data of some values, by their keys."""
-        self.given, self._folded_bytes = given, 0
+    def __init__(self, earlier: Sequence[Callable[[Slots], Any] | None] = ()) -> None:
+        """After a fork, `earlier` has the formula of each slot that the trace goes on from."""
+        self.earlier, self._folded_bytes = earlier, 0
+        # By path. A body that meets unknown data leaves them, and the next trace is given them.
+        self.frames: dict[str, Frame] = {}
 
     def _fold(self, value: Value) -> Value | None:
         inputs = value.inputs
@@ -84,9 +94,3 @@ class Builder:
                 self.settle(better.inputs, name)
             if better is not None:
                 value.become(better)
-
-    def identify(self, value: Value, key: str) -> None:
-        """By its key, a value that steers the graph is given to the trace that follows."""
-        value.key = value.key or key
-        if value.key in self.given:
-            value.become(constant(self.given[value.key]))

@@ -5,6 +5,7 @@ result at another size too, but not the one that the network would. So where an 
 its declared size, each operator that could hold one must be shown not to.
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -31,15 +32,24 @@ _SMALLEST_GLOBAL_WINDOW = 3
 class _AsDeclared(dict[int, Any]):
     """The trace's slots as they would be at the declared sizes."""
 
+    def __init__(self, axes: dict[int, int], earlier: Sequence[Any]) -> None:
+        """`earlier` has the formulas of the traces that this one goes on from."""
+        super().__init__(axes)
+        self._earlier = earlier
+
     def __missing__(self, slot: int) -> Any:
         trace = active_trace()
         number = slot - len(trace.slots) + len(trace.formulas.functions)
-        self[slot] = trace.formulas.functions[number](self) if number >= 0 else trace.slots[slot]  # type: ignore[arg-type]
+        function: Any = trace.formulas.functions[number] if number >= 0 else None
+        function = self._earlier[slot] if slot < len(self._earlier) else function
+        self[slot] = function(self) if function else trace.slots[slot]
         return self[slot]
 
 
 class ExportedSizes:
-    def __init__(self, ports: Sequence[Port], inputs: Sequence[Value]) -> None:
+    def __init__(
+        self, ports: Sequence[Port], inputs: Sequence[Value], earlier: Sequence[Any]
+    ) -> None:
         """Each size that differs from its declared one gets a slot of its own, to be followed."""
         self.axes: dict[int, int] = {}  # the declared size, by that slot
         self.kept: list[int] = []  # the declared sizes that the inputs have
@@ -58,8 +68,17 @@ class ExportedSizes:
             x.shape = tuple(shape)
             if len(self.axes) > before:
                 self._shapes.append(f"{port.name} of {'x'.join(str(n or '?') for n in port.shape)}")
-        self._declared = _AsDeclared(self.axes)
+        self._begin(earlier)
+
+    def _begin(self, earlier: Sequence[Any]) -> None:
+        self._declared = _AsDeclared(self.axes, earlier)
         self._origins = {slot: {slot} for slot in self.axes}
+
+    def continued(self, earlier: Sequence[Any]) -> "ExportedSizes":
+        """For a trace after a fork, whose new slots are its own."""
+        other = copy.copy(self)
+        other._begin(earlier)
+        return other
 
     def origins(self, sizes: Any) -> set[int]:
         """The inputs' changed axes that some sizes follow from."""
@@ -226,7 +245,8 @@ _RULES: dict[str, Callable[[ExportedSizes, Inputs, Any], str | None]] = {
     "Gather": _gather,
     "ConvTranspose": _transposed,
     **dict.fromkeys(("Expand", "Tile"), _spread),
-    **dict.fromkeys(("GatherND", "GatherElements", "ScatterND", "GridSample"), _indexed),
-    **dict.fromkeys(("AveragePool", "MaxPool"), _pool),
+    **dict.fromkeys(("GatherND", "GatherElements", "GridSample"), _indexed),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), _indexed),
+    **dict.fromkeys(("AveragePool", "MaxPool", "LpPool"), _pool),
     **dict.fromkeys(("Mul", "Div"), _scaling),
 }

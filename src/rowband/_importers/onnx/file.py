@@ -11,7 +11,11 @@ from rowband._graph.values import Array
 from rowband._importers.onnx.nodes import ELEMENTS
 from rowband.machine.errors import FormatError, UnsupportedError, import_extra
 
+_EXTERNAL = 1  # the number of that location of a tensor's data
 _LFS_POINTER = b"version https://git-lfs"
+_CONVERT = (
+    ". `rowband convert` turns an upscaler's weights into one, and rb.from_torch takes any module"
+)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x80\x02": "a pickle, such as an old PyTorch checkpoint",
@@ -57,7 +61,16 @@ class File:
             )
         for start, kind in _OTHER_FORMATS.items():
             if data.startswith(start):
-                raise FormatError(f"{self.label} is not an ONNX model: it looks like {kind}")
+                advice = _CONVERT * ("PyTorch" in kind)
+                raise FormatError(
+                    f"{self.label} is not an ONNX model: it looks like {kind}{advice}"
+                )
+        if data[8:10] == b'{"' and int.from_bytes(data[:8], "little") < len(data):
+            raise FormatError(
+                f"{self.label} is not an ONNX model: it looks like a safetensors file{_CONVERT}"
+            )
+        if data[4:8] == b"ORTM":
+            raise FormatError(f"{self.label} is in ONNX Runtime's own format; use the .onnx file")
         model = onnx_package().ModelProto()
         errors = import_extra("google.protobuf.message", "onnx", "Reading ONNX models")
         try:
@@ -101,16 +114,15 @@ class File:
 
     def array(self, tensor: Any) -> Array:
         """Read-only, with 16-bit floats widened."""
-        onnx = onnx_package()
         if tensor.data_type not in ELEMENTS:
             raise UnsupportedError(f"tensors of type {element_name(tensor.data_type)}")
         name, dtype = ELEMENTS[tensor.data_type]
         stored = np.dtype({"float16": "<f2", "bfloat16": "<u2"}.get(name, dtype))
-        shape = tuple(tensor.dims)
+        shape = tuple(tensor.dims[:])
         try:
             if min(shape, default=0) < 0:
                 raise ValueError(f"its shape is {shape}")
-            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            if tensor.data_location == _EXTERNAL:
                 data = self._external(tensor, math.prod(shape) * stored.itemsize)
                 array = np.frombuffer(data, stored)
             elif tensor.HasField("raw_data"):
@@ -118,7 +130,7 @@ class File:
             elif name.endswith("float16"):
                 array = np.array(tensor.int32_data).astype(np.uint16).view(stored)
             else:
-                array = onnx.numpy_helper.to_array(tensor)
+                array = onnx_package().numpy_helper.to_array(tensor)
             array = array.reshape(shape)
         except FormatError:
             raise

@@ -26,8 +26,10 @@ class FlatNode(NamedTuple):
     opset: int
 
     @property
-    def reads(self) -> set[str]:
+    def reads(self) -> Iterable[str]:
         """With what its subgraphs take from outside them."""
+        if not self.graphs:
+            return filter(None, self.inputs)
         return set(self.inputs).union(*(graph.captured for graph in self.graphs.values())) - {""}
 
 
@@ -36,6 +38,8 @@ class FlatGraph(NamedTuple):
     tensors: dict[str, Any]  # the initializers, dense or sparse
     outputs: tuple[str, ...]
     captured: set[str]
+    inputs: tuple[str, ...]  # those that have no initializer
+    ports: Sequence[Any]  # the protocol buffers of those inputs, and then of the outputs
 
 
 class _Frame(NamedTuple):
@@ -53,10 +57,16 @@ class _Frame(NamedTuple):
             return name
         return self.arguments.get(name, f"{self.number}\1{name}")
 
+    def renamed(self, given: Iterable[Any]) -> tuple[str, ...]:
+        names = tuple(given)
+        if self.number or bytes in map(type, names):
+            return tuple(map(self.rename, names))
+        return names
+
     def resolved(self, node: Any) -> dict[str, tuple[Any, "_Frame"]]:
         """A reference to an attribute that was not given, and has no default, is left out."""
         found = {}
-        for attribute in node.attribute:
+        for attribute in node.attribute[:]:
             reference = as_text(attribute.ref_attr_name)
             if reference and not self.number:
                 raise FormatError(f"the attribute {reference!r} is referred to outside a function")
@@ -84,7 +94,14 @@ def _ordered(nodes: Sequence[FlatNode], given: Iterable[str]) -> list[FlatNode]:
         if name in made or name in taken:
             raise FormatError(f"the tensor {name!r} is defined twice")
         made.add(name)
-    awaited = [node.reads & made for node in nodes]
+    pending = set(made)
+    for node in nodes:
+        if not pending.isdisjoint(node.reads):
+            break
+        pending.difference_update(node.outputs)
+    else:
+        return list(nodes)
+    awaited = [made.intersection(node.reads) for node in nodes]
     readers = defaultdict(list)
     for place, names in enumerate(awaited):
         for name in names:
@@ -118,7 +135,9 @@ class _Expansion:
         frame = frame._replace(attributes=defaults | given)
         yield from self._nodes(function.node, frame, depths)
         for own, name in zip(function.output, node.outputs, strict=False):
-            yield FlatNode(node.name, "", "Identity", (frame.rename(own),), (name,), {}, {}, opset)
+            if name:
+                made = (frame.rename(own),)
+                yield FlatNode(node.name, "", "Identity", made, (name,), {}, {}, opset)
 
     def _nodes(self, protos: Any, frame: _Frame, depths: tuple[int, int]) -> Iterator[FlatNode]:
         graph_depth, call_depth = depths
@@ -132,14 +151,14 @@ class _Expansion:
                 frame.label + name,
                 as_text(proto.domain),
                 as_text(proto.op_type),
-                tuple(map(frame.rename, proto.input)),
-                tuple(map(frame.rename, proto.output)),
+                frame.renamed(proto.input[:]),
+                frame.renamed(proto.output[:]),
                 {key: attribute for key, (attribute, _) in given.items()},
                 {},
                 frame.opset,
             )
-            function = self.functions.get((proto.domain, proto.op_type, proto.overload))
-            if function is None:
+            function = self.functions and self.functions.get((*node[1:3], proto.overload))
+            if not function:
                 for key, (attribute, owner) in given.items():
                     if attribute.type == attribute.GRAPH:
                         deeper = graph_depth + 1, call_depth
@@ -166,7 +185,9 @@ class _Expansion:
         outputs = tuple(frame.rename(port.name) for port in proto.output)
         read = set(outputs).union(*(node.reads for node in nodes))
         captured = read.difference(given, *(node.outputs for node in nodes))
-        return FlatGraph(nodes, tensors, outputs, captured)
+        ports = [port for port in proto.input if frame.rename(port.name) not in tensors]
+        inputs = frame.renamed(port.name for port in ports)
+        return FlatGraph(nodes, tensors, outputs, captured, inputs, [*ports, *proto.output])
 
 
 def flattened(model: Any) -> FlatGraph:

@@ -33,11 +33,12 @@ class Node(NamedTuple):
 
 
 class Subgraph(NamedTuple):
-    """The main graph or a branch. Each node comes after those that it reads."""
+    """The main graph, a branch or a body. Each node comes after those that it reads."""
 
     nodes: tuple[Node, ...]
     constants: dict[str, Array]
     outputs: tuple[str, ...]
+    inputs: tuple[str, ...] = ()  # of a loop or a function, which reads nothing else from outside
 
 
 class Declared(NamedTuple):
@@ -89,7 +90,7 @@ def _body_record(body: Subgraph) -> dict[str, Any]:
         )
         for node in body.nodes
     ]
-    return {"nodes": nodes, "constants": body.constants, "outputs": body.outputs}
+    return body._asdict() | {"nodes": nodes}
 
 
 def _body_from(record: dict[str, Any]) -> Subgraph:
@@ -99,7 +100,7 @@ def _body_from(record: dict[str, Any]) -> Subgraph:
         )
         for *fields, given in record["nodes"]
     )
-    return Subgraph(tuple(nodes), record["constants"], record["outputs"])
+    return Subgraph(tuple(nodes), record["constants"], record["outputs"], record.get("inputs", ()))
 
 
 def to_record(source: Source) -> tuple[Any, ...]:

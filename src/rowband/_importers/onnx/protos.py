@@ -1,21 +1,28 @@
 """From protocol buffers to nodes. Everything that is unsupported is gathered into one error."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rowband._graph.values import Array
 from rowband._importers.onnx.file import File, as_text, element_name, onnx_package
-from rowband._importers.onnx.functions import DOMAINS, FlatGraph, FlatNode, flattened, opset_of
+from rowband._importers.onnx.functions import FlatGraph, FlatNode, flattened, opset_of
 from rowband._importers.onnx.nodes import ELEMENTS, Declared, Node, Source, Subgraph
 from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.operators.defined import DEFINED
+from rowband._importers.onnx.schemas import Schema, plain_value, schema_of
 from rowband._importers.onnx.translator import OnnxBody, simplified
+from rowband._importers.onnx.upgrades import UPGRADES
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, RowbandError, UnsupportedError
 from rowband.planner.report.text import printable
 
-OLDEST_OPSET = 11
+_TENSOR = 4  # the number of that type of attribute
+_ELEMENT_KEYS = ("to", "dtype", "output_dtype", "output_datatype")
 
-_QUANTISED = ("quantize", "qlinear", "integer", "nbits", "qgemm", "qattention")
+# The input that holds the weight.
+_CONVOLUTIONS = {
+    "Conv": 1, "ConvTranspose": 1, "ConvInteger": 1, "QLinearConv": 3, "com.microsoft.FusedConv": 1
+}  # fmt: skip
 
 # The least that these attributes may hold, in every operator that has them.
 _LEAST = {
@@ -27,10 +34,11 @@ _LEAST = {
 
 def _check_ranges(node: Node) -> None:
     for key, value in node.attributes.items():
-        numbers = value if isinstance(value, tuple) else (value,)
-        if key in _LEAST and min(numbers, default=1) < _LEAST[key]:
-            raise FormatError(f"node {node}: {key}={value} must be at least {_LEAST[key]}")
-        if key == "perm" and len({axis % len(value) for axis in value}) < len(value):
+        if key in _LEAST:
+            numbers = value if isinstance(value, tuple) else (value,)
+            if not all(type(number) is int and number >= _LEAST[key] for number in numbers):
+                raise FormatError(f"node {node}: {key}={value} must be at least {_LEAST[key]}")
+        elif key == "perm" and len({axis % len(value) for axis in value}) < len(value):
             raise FormatError(f"node {node}: perm={value} is not an order of axes")
 
 
@@ -38,9 +46,13 @@ def _needed(graph: FlatGraph) -> set[str]:
     """The tensors that its outputs depend on."""
     needed = set(graph.outputs)
     for node in reversed(graph.nodes):
-        if needed.intersection(node.outputs):
-            needed |= node.reads
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
     return needed
+
+
+def _numbered(letter: str, names: Sequence[str]) -> list[str]:
+    return [name and f"{letter}{place}" for place, name in enumerate(names)]
 
 
 class _Conversion:
@@ -51,90 +63,127 @@ class _Conversion:
     def _refuse(self, problem: str, place: str) -> None:
         self.problems.setdefault(printable(problem), []).append(printable(place))
 
-    def _attribute(self, attribute: Any) -> Any:
-        value = self.onnx.helper.get_attribute_value(attribute)
-        if attribute.type == attribute.TENSOR:
-            return self.file.array(value)
-        if isinstance(value, list):
-            return tuple(map(as_text, value))
-        return as_text(value)
-
-    def _schema(self, flat: FlatNode) -> Any:
-        name, op, opset = flat.name, flat.op, flat.opset
-        if flat.domain not in DOMAINS or op not in OPERATORS:
-            quantised = any(word in op.lower() for word in _QUANTISED)
-            kind = "quantised operator" if quantised else "operator"
-            self._refuse(f"{kind} {flat.domain}{'.' * bool(flat.domain)}{op}", name)
-            return None
-        defs = self.onnx.defs
-        try:
-            schema = defs.get_schema(op, opset)
-        except defs.SchemaError:
-            self._refuse(f"operator {op} in opset {opset}", name)
-            return None
-        if schema.since_version != defs.get_schema(op, max(opset, OLDEST_OPSET)).since_version:
-            self._refuse(f"opset {opset}, which is older than {OLDEST_OPSET}", name)
-            return None
-        return schema
-
-    def _attributes(self, flat: FlatNode, schema: Any, scope: set[str]) -> dict[str, Any]:
-        name, op, given = flat.name, flat.op, flat.attributes
-        operator, attributes = OPERATORS[op], dict[str, Any]()
-        if "opset" in operator.attributes and flat.opset != self.opset:
-            attributes["opset"] = flat.opset
-        for key in given.keys() - (operator.attributes & schema.attributes.keys()):
-            self._refuse(f"{op} with the attribute {key}", name)
-        for key, described in schema.attributes.items():
-            attribute = given.get(key, described.default_value)
-            if (key in given or described.required) and attribute.type != int(described.type):
-                raise FormatError(f"node {name!r} ({op}) lacks a valid attribute {key}")
-            if key in flat.graphs:
-                attributes[key] = self.body(flat.graphs[key], scope)
-            elif attribute.type and key in operator.attributes:
+    def _attributes(self, flat: FlatNode, schema: Schema, scope: set[str]) -> dict[str, Any]:
+        name, given, attributes = flat.name, flat.attributes, dict(schema.defaults)
+        invalid = schema.required and schema.required - given.keys()
+        for key, attribute in given.items():
+            if key not in schema.types:
+                self._refuse(f"{flat.op} with the attribute {key}", name)
+            elif schema.types[key] not in (0, attribute.type):
+                invalid = frozenset([key])
+            elif key in flat.graphs:
+                inner = flat.graphs[key]
+                attributes[key] = self.body(inner, scope.union(inner.inputs))
+            elif attribute.type != _TENSOR:
+                attributes[key] = plain_value(attribute)
+            else:
                 try:
-                    attributes[key] = self._attribute(attribute)
+                    attributes[key] = self.file.array(attribute.t)
                 except UnsupportedError as error:
                     self._refuse(str(error), name)
+        if invalid:
+            raise FormatError(f"node {name!r} ({flat.op}) lacks a valid attribute {min(invalid)}")
+        return attributes
+
+    def _supported(self, node: Node, flat: FlatNode) -> Node:
+        """With only the attributes that its operator takes."""
+        operator, attributes = OPERATORS[node.op], node.attributes
+        if "opset" in operator.extras and flat.opset != self.opset:
+            attributes.setdefault("opset", flat.opset)
+        if not operator.attributes.issuperset(attributes):
+            for key in attributes.keys() - operator.attributes:
+                del attributes[key]
+                if key in flat.attributes:
+                    self._refuse(f"{flat.op} with the attribute {key}", node.name)
         for key, choices in operator.choices.items():
             if key in attributes and attributes[key] not in choices:
-                shown = element_name(attributes[key]) if key == "to" else attributes[key]
-                self._refuse(f"{op} with {key}={shown}", name)
-        return attributes
+                shown = element_name(attributes[key]) if key in _ELEMENT_KEYS else attributes[key]
+                self._refuse(f"{flat.op} with {key}={shown}", node.name)
+        _check_ranges(node)
+        return node
+
+    def _defined(self, node: Node, flat: FlatNode) -> Node:
+        """It keeps its protocol buffer, from which the standard makes its body."""
+        sides = _numbered("x", node.inputs), _numbered("y", node.outputs)
+        proto = self.onnx.helper.make_node(node.op, *sides)
+        for key, attribute in flat.attributes.items():
+            proto.attribute.append(attribute)
+            proto.attribute[-1].name = key
+        return node._replace(attributes={"node": proto.SerializeToString(), "opset": flat.opset})
+
+    def _closed(self, node: Node, graph: FlatGraph) -> Node:
+        """What a loop's body reads from outside becomes further inputs."""
+        captured, attributes = tuple(sorted(graph.captured)), node.attributes
+        scanned = attributes.get("num_scan_inputs", 2)
+        controls = node.op == "Loop"
+        if (
+            len(graph.inputs) != max(len(node.inputs), 2 * controls)
+            or not 0 < scanned <= len(graph.inputs)
+            or not len(graph.inputs) - scanned <= len(graph.outputs) - controls >= len(node.outputs)
+            or not all(node.inputs[2 * controls :])
+        ):
+            raise FormatError(f"node {node} and its body differ in number of inputs or outputs")
+        attributes["body"] = attributes["body"]._replace(inputs=graph.inputs + captured)
+        ports = [tuple(self.declared(port))[1:] for port in graph.ports]
+        attributes |= {"captured": len(captured), "ports": tuple(ports)}
+        return node._replace(inputs=(*node.inputs, "", "")[: len(graph.inputs)] + captured)
+
+    def _check_special(self, node: Node, flat: FlatNode, constants: dict[str, Array]) -> None:
+        op, attributes = node.op, node.attributes
+        if op in _CONVOLUTIONS:
+            weight = constants.get(node.inputs[_CONVOLUTIONS[op]])
+            axes = max(len(attributes.get("kernel_shape", ())), len(attributes.get("strides", ())))
+            axes = max(axes, 0 if weight is None else weight.ndim - 2)
+            if axes > 2:
+                self._refuse(f"{flat.op} in {axes}-D", node.name)
+        elif op == "BatchNormalization" and flat.opset < 14 and any(flat.outputs[1:]):
+            attributes["training_mode"] = 1  # which these outputs stood for, before the attribute
+            if any(node.outputs[3:]):
+                self._refuse("BatchNormalization with saved_mean or saved_var", node.name)
+        elif op == "If" and {len(g.outputs) for g in flat.graphs.values()} != {len(node.outputs)}:
+            raise FormatError(
+                f"node {node.name!r} (If) and its branches differ in number of outputs"
+            )
 
     def _node(
         self, flat: FlatNode, scope: set[str], constants: dict[str, Array], needed: set[str]
     ) -> Node | None:
         name, inputs, outputs = flat.name, flat.inputs, flat.outputs
-        if missing := [each for each in inputs if each and each not in scope]:
-            raise FormatError(f"node {name!r} reads {missing[0]!r}, which no earlier node can make")
-        if (schema := self._schema(flat)) is None:
+        if not scope.issuperset(filter(None, inputs)):
+            missing = next(each for each in inputs if each and each not in scope)
+            raise FormatError(f"node {name!r} reads {missing!r}, which no earlier node can make")
+        schema = schema_of(flat.domain, flat.op, flat.opset)
+        if isinstance(schema, str):
+            self._refuse(schema, name)
             return None
-        op = schema.name
+        op, least = schema.name, schema.inputs.start
+        if op == "Loop" or not schema.since:
+            least = 0 if op == "Loop" else 1  # the others may be left out by name
         if (
-            not schema.min_input <= len(inputs) <= schema.max_input
-            or not schema.min_output <= len(outputs) <= schema.max_output
-            or not all(inputs[: schema.min_input])
+            len(inputs) not in schema.inputs
+            or len(outputs) not in schema.outputs
+            or not all(inputs[:least])
         ):
             raise FormatError(f"node {name!r} ({op}) has the wrong number of inputs or outputs")
         attributes = self._attributes(flat, schema, scope)
-        if op in ("Conv", "ConvTranspose"):
-            weight = constants.get(inputs[1])
-            axes = max(len(attributes.get(key, ())) for key in ("kernel_shape", "strides"))
-            axes = max(axes, 0 if weight is None else weight.ndim - 2)
-            if axes > 2:
-                self._refuse(f"{op} in {axes}-D", name)
-        if op == "BatchNormalization" and flat.opset < 14 and any(outputs[1:]):
-            attributes["training_mode"] = 1  # which these outputs stood for, before the attribute
-            if needed.intersection(outputs[3:]):
-                self._refuse("BatchNormalization with saved_mean or saved_var", name)
-        if op == "MaxPool" and needed.intersection(outputs[1:]):
-            self._refuse("MaxPool with the output Indices", name)
-        if op == "If" and {len(each.outputs) for each in flat.graphs.values()} != {len(outputs)}:
-            raise FormatError(f"node {name!r} (If) and its branches differ in number of outputs")
-        kept = tuple(each if each in needed else "" for each in outputs)
+        if op == "Constant" and len(attributes) == 1 and attributes.get("value") is not None:
+            constants[outputs[0]] = attributes["value"]
+            return None
+        if op in UPGRADES and schema.since < UPGRADES[op][0]:
+            op, given, attributes = UPGRADES[op][1](inputs, attributes)
+            inputs = tuple(
+                each if isinstance(each, str) else f"{outputs[0]}\1{place}"
+                for place, each in enumerate(given)
+            )
+            constants |= {
+                k: v for k, v in zip(inputs, given, strict=True) if not isinstance(v, str)
+            }
+        kept = tuple([each if each in needed else "" for each in outputs])
         node = Node(name, op, inputs, kept, attributes)
-        _check_ranges(node)
-        return node
+        if op in DEFINED:
+            return self._defined(node, flat)
+        self._check_special(self._supported(node, flat), flat, constants)
+        return self._closed(node, flat.graphs["body"]) if "body" in flat.graphs else node
 
     def body(self, graph: FlatGraph, outer: Iterable[str]) -> Subgraph:
         constants, nodes, scope, needed = {}, [], {*outer, *graph.tensors}, _needed(graph)
@@ -170,8 +219,8 @@ class _Conversion:
 
     def refusal(self) -> UnsupportedError:
         lines = [f"{what}: {', '.join(places)}" for what, places in sorted(self.problems.items())]
-        if any(line.startswith("quantised") for line in lines):
-            lines.append("The model is quantised (quantized); use its float32 or float16 original.")
+        if any("com.microsoft.nchwc" in line for line in lines):
+            lines.append("ONNX Runtime saved it for one CPU; use the original, or a lower level.")
         if any(line.startswith("opset") for line in lines):
             lines.append("Export it again, or convert it with onnx.version_converter.")
         return UnsupportedError(
@@ -194,10 +243,35 @@ def _convert(file: File) -> Source:
     return Source(body, inputs, outputs, conversion.opset, optional)
 
 
+def read_function(model: Any) -> Subgraph:
+    """The graph of a model that was made to call one function."""
+    conversion, graph = _Conversion(File(model.SerializeToString()), 0), flattened(model)
+    body = conversion.body(graph, graph.inputs)
+    if conversion.problems:
+        raise UnsupportedError(f"its definition needs {', '.join(conversion.problems)}")
+    return simplified(Source(body._replace(inputs=graph.inputs), (), (), 0)).body
+
+
+def _metadata(model: Any) -> dict[str, Any]:
+    """By ONNX Runtime's names."""
+    properties = {as_text(each.key): as_text(each.value) for each in model.metadata_props}
+    return {
+        "custom_metadata_map": properties,
+        "description": as_text(model.doc_string),
+        "domain": as_text(model.domain),
+        "graph_description": as_text(model.graph.doc_string),
+        "graph_name": as_text(model.graph.name),
+        "producer_name": as_text(model.producer_name),
+        "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
+    }
+
+
 def read_onnx(source: FilePath | bytes) -> OnnxBody:
     file = File(source)
     try:
-        return OnnxBody(simplified(_convert(file)))
+        body = OnnxBody(simplified(_convert(file)))
+        body.metadata = _metadata(file.model)
+        return body
     except RowbandError as error:
         if file.path is not None and not str(error).startswith(file.label):
             error.args = (f"{file.label}: {error}",)

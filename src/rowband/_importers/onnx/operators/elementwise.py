@@ -19,8 +19,9 @@ from rowband._graph.ops.elementwise import (
     multiply,
     where,
 )
+from rowband._graph.ops.integers import as_floats
 from rowband._graph.ops.movement import expand
-from rowband._graph.values import Array, Value, constant, known, scalar
+from rowband._graph.values import FLOAT32, Array, Value, constant, known, scalar
 from rowband._importers.onnx.nodes import ELEMENTS
 from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import GeometryError, UnsupportedError
@@ -34,7 +35,8 @@ _ACTIVATIONS = (
 )  # fmt: skip
 _EXACT_FUNCTIONS = {
     "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign, "Not": np.logical_not,
-    "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
+    "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor, "BitwiseNot": np.invert,
+    "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
 _INEXACT_FUNCTIONS = {
     "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos,
@@ -114,6 +116,20 @@ def _remainder(a: Value, b: Value, *, fmod: int) -> Value:
     return mapped("remainder", np.fmod if fmod else np.mod, a, b)
 
 
+@operator("BitShift", direction=("LEFT", "RIGHT"))
+def _shift(x: Value, y: Value, *, direction: str) -> Value:
+    return mapped("shift", np.left_shift if direction == "LEFT" else np.right_shift, x, y)
+
+
+@operator("BitCast", to=ELEMENTS.keys() - {16})
+def _reinterpret(x: Value, *, to: int) -> Value:
+    name, dtype = ELEMENTS[to]
+    stored = np.dtype(np.float16) if name == "float16" else dtype
+    if stored.itemsize != x.dtype.itemsize:
+        raise UnsupportedError(f"the bits of {x.dtype}, or of a widened type, are not a {name}")
+    return mapped("bit cast", lambda x: x.view(stored).astype(dtype), x, dtype=dtype)
+
+
 operator("Where")(where)
 
 
@@ -126,7 +142,8 @@ def _is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Val
 @operator("Cast", to=ELEMENTS)
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
     """The last two attributes apply only to 8-bit floats."""
-    return cast(x, ELEMENTS[to][1])
+    dtype = ELEMENTS[to][1]
+    return as_floats(x) if dtype == FLOAT32 else cast(x, dtype)
 
 
 @operator("CastLike")

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from rowband._graph.ops.cells import ACTIVATIONS, Cell, Stepped
 from rowband._graph.ops.elementwise import cast, mapped
 from rowband._graph.ops.movement import Item, expand, reshape, transpose
 from rowband._graph.ops.recurrence import Recurrence
-from rowband._graph.values import FLOAT32, Array, Value, constant, known
+from rowband._graph.values import FLOAT32, Array, Op, Value, constant, known
 from rowband._importers.onnx.registry import operator
 from rowband._recurrent.cells import GRU, LSTM, RNN
 from rowband._recurrent.layer import Recurrent
@@ -22,6 +23,11 @@ _DIRECTIONS = ("forward", "reverse", "bidirectional")
 # ONNX's place for each of our gates. It has i, o, f, c and z, r, h.
 _GATES: dict[type[Recurrent], list[int]] = {LSTM: [0, 2, 3, 1], GRU: [1, 0, 2], RNN: [0]}
 _PEEPHOLES = [0, 2, 1]
+_USUAL: dict[type[Recurrent], tuple[str, ...]] = {
+    LSTM: ("sigmoid", "tanh", "tanh"),
+    GRU: ("sigmoid", "tanh"),
+    RNN: ("tanh",),
+}
 
 
 def _layer(kind: type[Recurrent], options: dict[str, Any], *weights: Any) -> Recurrent:
@@ -43,20 +49,48 @@ def _is_zero(state: Value) -> bool:
     return state.is_fixed and not derived(lambda array: int(array.any()), state.contents)
 
 
-def _each_way(*names: str) -> list[tuple[str, ...]]:
-    return [spelled * ways for ways in (1, 2) for spelled in (names, tuple(map(str.lower, names)))]
+class _Activations:
+    def __contains__(self, names: Any) -> bool:
+        return all(name.lower() in ACTIVATIONS for name in names)
+
+
+def _activations(
+    kind: type[Recurrent], direction: str, given: Sequence[Any]
+) -> tuple[tuple[Any, ...], ...]:
+    """Each with its numbers, which those that take any draw in turn from the two lists."""
+    count = len(_USUAL[kind]) * (2 if direction == "bidirectional" else 1)
+    names, supplies = given[0] or _USUAL[kind] * 2, [iter(numbers) for numbers in given[1:]]
+    if len(names) < count:
+        raise GeometryError(f"it needs {count} activations, not {names}")
+    return tuple(
+        (name, *map(next, supplies, ACTIVATIONS[name][1])) for name in map(str.lower, names[:count])
+    )
+
+
+def _recurrence(kind: type[Recurrent], weights: Sequence[Any], cell: Cell, lengths: bool) -> Op:
+    """On the kernels, if they have such a cell."""
+    names = tuple(name for name, *_ in cell.activations)
+    usual = names == (_USUAL[kind] * 2)[: len(names)] or (kind is RNN and set(names) == {"relu"})
+    if not usual or cell.couples_gates or len(weights) > 4:
+        return Stepped(cell, weights, lengths)
+    options: dict[str, Any] = {"clip": cell.clip, "reverse": cell.direction == "reverse"}
+    if kind is not LSTM:
+        options |= {"nonlinearity": names[0]} if kind is RNN else {"reset_after": cell.reset_after}
+    layer = functools.partial(_layer, kind, options)
+    return Recurrence(layer, weights, (kind, *options.items()), lengths)
 
 
 def _recur(
     kind: type[Recurrent],
     x: Value,
-    weights: tuple[Value, Value, Value | None, Value | None],
+    weights: Sequence[Any],
     lengths: Value | None,
     firsts: Sequence[Value | None],
-    direction: str,
+    cell: Cell,
     layout: int,
-    **options: Any,
 ) -> list[Value]:
+    """The weights are W, R, B and P; and then the scales and zero points of a quantised W and R."""
+    direction = cell.direction
     swap = (1, 0, 2) if layout else (0, 1, 2)
     (w, r, *_), dtype, x = weights, x.dtype, transpose(cast(x, FLOAT32), swap)
     (steps, samples, features), hidden = x.shape, r.shape[2]
@@ -64,7 +98,7 @@ def _recur(
     rows, state = len(_GATES[kind]) * hidden, (ways, samples, hidden)
     if (w.shape, r.shape) != ((ways, rows, features), (ways, rows, hidden)):
         raise GeometryError(f"W {w.shape} and R {r.shape} do not suit a {direction} X {x.shape}")
-    for name, each, size in zip("BP", weights[2:], (2 * rows, 3 * hidden), strict=True):
+    for name, each, size in zip("BP", weights[2:4], (2 * rows, 3 * hidden), strict=True):
         if each and each.shape != (ways, size):
             raise GeometryError(f"{name} has shape {each.shape}, not {(ways, size)}")
     zeros = expand(constant(0, FLOAT32), state)
@@ -75,13 +109,8 @@ def _recur(
         raise GeometryError(f"sequence_lens has shape {lengths.shape}, for {samples} sequences")
     given = not all(_is_zero(first) for first in firsts if first)
     inputs = x, *states * given, *filter(None, [lengths])
-    options["reverse"] = direction == "reverse"
-    op = Recurrence(
-        functools.partial(_layer, kind, options),
-        [known(each) if each else None for each in weights],
-        (kind, *options.items()),
-        lengths is not None,
-    )
+    arrays = [known(each) if each else None for each in weights]
+    op = _recurrence(kind, arrays, cell, lengths is not None)
     shapes = [(steps, samples, ways * hidden), *[state] * len(firsts)]
     results = Value(op, inputs, (sum(map(math.prod, shapes)),), FLOAT32)
     y, *lasts = (Value(Item(i), (results,), shape, FLOAT32) for i, shape in enumerate(shapes))
@@ -101,12 +130,10 @@ def _recur(
     return [cast(output, dtype) for output in outputs]
 
 
-@operator(
-    "LSTM",
-    direction=_DIRECTIONS,
-    activations=_each_way("Sigmoid", "Tanh", "Tanh"),
-    input_forget=(0,),
-)
+_CHOICES: Any = {"direction": _DIRECTIONS, "activations": _Activations()}
+
+
+@operator("LSTM", "com.microsoft.DynamicQuantizeLSTM", **_CHOICES)
 def _lstm(
     x: Value,
     w: Value,
@@ -116,51 +143,47 @@ def _lstm(
     h: Value | None = None,
     c: Value | None = None,
     p: Value | None = None,
-    *,
-    direction: str,
-    input_forget: int,
+    *quantisation: Value,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
     clip: float | None = None,
+    direction: str = "forward",
     hidden_size: int = 0,
+    input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    return _recur(LSTM, x, (w, r, b, p), lengths, [h, c], direction, layout, clip=clip)
+    functions = _activations(LSTM, direction, (activations, activation_alpha, activation_beta))
+    cell = Cell("LSTM", direction, functions, clip, couples_gates=bool(input_forget))
+    if quantisation:
+        w, r = (constant(known(each).swapaxes(1, 2)) for each in (w, r))
+    return _recur(LSTM, x, (w, r, b, p, *quantisation), lengths, [h, c], cell, layout)
 
 
-@operator("GRU", direction=_DIRECTIONS, activations=_each_way("Sigmoid", "Tanh"))
-def _gru(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    direction: str,
-    linear_before_reset: int,
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> list[Value]:
-    options = {"clip": clip, "reset_after": bool(linear_before_reset)}
-    return _recur(GRU, x, (w, r, b, None), lengths, [h], direction, layout, **options)
+def _with_one_state(kind: type[Recurrent]) -> Any:
+    def apply(
+        x: Value,
+        w: Value,
+        r: Value,
+        b: Value | None = None,
+        lengths: Value | None = None,
+        h: Value | None = None,
+        *,
+        direction: str,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        activations: Sequence[str] = (),
+        clip: float | None = None,
+        hidden_size: int = 0,
+        layout: int = 0,
+        linear_before_reset: int = 0,
+    ) -> list[Value]:
+        functions = _activations(kind, direction, (activations, activation_alpha, activation_beta))
+        cell = Cell(kind.__name__, direction, functions, clip, bool(linear_before_reset))
+        return _recur(kind, x, (w, r, b, None), lengths, [h], cell, layout)
+
+    return apply
 
 
-@operator("RNN", direction=_DIRECTIONS, activations=_each_way("Tanh") + _each_way("Relu"))
-def _rnn(
-    x: Value,
-    w: Value,
-    r: Value,
-    b: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    *,
-    direction: str,
-    activations: Sequence[str],
-    clip: float | None = None,
-    hidden_size: int = 0,
-    layout: int = 0,
-) -> list[Value]:
-    options = {"clip": clip, "nonlinearity": activations[0].lower()}
-    return _recur(RNN, x, (w, r, b, None), lengths, [h], direction, layout, **options)
+operator("GRU", **_CHOICES)(_with_one_state(GRU))
+operator("RNN", **_CHOICES)(_with_one_state(RNN))

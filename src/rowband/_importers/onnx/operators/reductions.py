@@ -86,6 +86,12 @@ def _global_max(x: Value) -> Value:
     return reduce(x, "max", range(2, x.rank))
 
 
+@operator("GlobalLpPool")
+def _global_norm(x: Value, *, p: int) -> Value:
+    powers = activate(activate(x, "abs"), "power", slope=p)
+    return activate(reduce(powers, "sum", range(2, x.rank)), "power", slope=1 / p)
+
+
 def _softmax(mode: str) -> Callable[..., Value]:
     def apply(x: Value, *, axis: int, opset: int) -> Value:
         axis = x.axis(axis)
@@ -109,7 +115,7 @@ def _scaled(x: Value, scale: Value, bias: Value) -> Value:
     return add(multiply(x, _per_channel(scale, x)), _per_channel(bias, x))
 
 
-@operator("BatchNormalization", training_mode=(0, 1))
+@operator("BatchNormalization", training_mode=(0, 1), spatial=(1,))
 def _batch_norm(
     x: Value,
     scale: Value,
@@ -120,6 +126,7 @@ def _batch_norm(
     epsilon: float,
     momentum: float,
     training_mode: int = 0,
+    spatial: int = 1,
 ) -> tuple[Value, ...]:
     running: list[Value] = []
     if training_mode:

@@ -35,7 +35,7 @@ def _targets(
     "Resize",
     mode=("nearest", "linear", "cubic"),
     coordinate_transformation_mode=PLACINGS,
-    nearest_mode=ROUNDINGS,
+    nearest_mode=(*ROUNDINGS, "simple"),
     keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
 )
 def _resize(
@@ -65,6 +65,11 @@ def _resize(
         targets = {axis: targets[axis]._replace(roi=tuple(edge)) for axis, edge in edges}
     flags = bool(antialias), bool(exclude_outside), bool(sizes and not sizes.is_empty)
     sampling = Sampling(mode, placing, nearest_mode, cubic_coeff_a, *flags)
+    if nearest_mode == "simple":  # before opset 11: up where it shrinks, and down where it grows
+        shrunk = {axis: each for axis, each in targets.items() if (each.scale or 1) < 1}
+        grown = {axis: each for axis, each in targets.items() if axis not in shrunk}
+        x = resize(x, sampling._replace(rounding="ceil"), shrunk)
+        return resize(x, sampling._replace(rounding="floor"), grown)
     y = resize(x, sampling, targets)
     for axis, (size, _, edge) in targets.items():
         if crops and edge != (0, 1):

@@ -22,7 +22,7 @@ from rowband._graph.values import (
     known,
     sizes_constant,
 )
-from rowband._importers.onnx.nodes import Subgraph
+from rowband._importers.onnx.nodes import ELEMENTS, Subgraph
 from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import ceil_div
@@ -79,8 +79,20 @@ def _numbers(first: Array, step: Array, count: int) -> Any:
 def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     for unknown in (each for each in (start, limit, delta) if not each.is_fixed):
         raise UnknownValueError(unknown)
-    count = derived(_count, start.contents, limit.contents, delta.contents)
+    if start.dtype.kind == "i" and delta.data is not None and (step := int(delta.data.item())) > 0:
+        # As a formula, its length is seen to equal the size that it was made from.
+        (first,), (last,) = integers(start), integers(limit)
+        count = ceil_div(last - first, step) if last > first else 0
+    else:
+        count = derived(_count, start.contents, limit.contents, delta.contents)
     return computed_by("range", _numbers, (start, delta), [count], start.dtype, arguments=(count,))
+
+
+@operator("EyeLike", dtype=ELEMENTS)
+def _eye(x: Value, *, k: int, dtype: int = 0) -> Value:
+    (rows, columns), kind = x.shape, ELEMENTS[dtype][1] if dtype else x.dtype
+    arguments = rows, columns, k, kind
+    return computed_by("eye", np.eye, (), x.shape, kind, arguments=arguments, temporaries=0)
 
 
 @operator("Shape")

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 
 from rowband._arguments import whole
 from rowband._graph.axes import Sizes
+from rowband._graph.ops.elementwise import activate, multiply
+from rowband._graph.ops.integers import as_floats, exactly
 from rowband._graph.ops.movement import Pad, reshape
 from rowband._graph.ops.windows import planes, windowed
 from rowband._graph.values import FLOAT32, Value, known
+from rowband._importers.onnx.operators.unpooling import places_of_maxima
 from rowband._importers.onnx.registry import operator
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError, UnsupportedError
@@ -15,17 +18,17 @@ from rowband.planner.geometry import Window, ceil_div
 from rowband.planner.ops.convolution import MOST_PHASES, Conv, ConvTranspose
 from rowband.planner.ops.pooling import Pool
 
-_AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+AUTO_PADS = ("NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-def _windows(
+def windows_over(
     x: Value, kernel: Sizes, strides: Sizes, dilations: Sizes, pads: Sizes, auto_pad: str
 ) -> list[Window]:
     count = len(kernel)
     if not count or x.rank != count + 2 or not all(x.shape[1:]):
         axes = "NCHW" if count == 2 else f"batch, channels and {count} more axes"
         raise GeometryError(f"its input has shape {x.shape}; it must be {axes}, and not empty")
-    ones, pads = (1,) * count, pads if pads and auto_pad in _AUTO_PADS[:2] else (0,) * 2 * count
+    ones, pads = (1,) * count, pads if pads and auto_pad in AUTO_PADS[:2] else (0,) * 2 * count
     columns = kernel, strides or ones, dilations or ones, pads[:count], pads[count:]
     return [
         Window(
@@ -36,13 +39,18 @@ def _windows(
     ]
 
 
-def _padded(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, Window]:
-    if len(windows) > 2:
-        raise UnsupportedError(f"it is in {len(windows)}-D; only 1-D and 2-D are supported")
+def _auto_padded(windows: Sequence[Window], x: Value, auto_pad: str) -> Sequence[Window]:
     if auto_pad.startswith("SAME"):
         windows = [w.padded_to_same(n) for w, n in zip(windows, x.shape[2:], strict=True)]
     if auto_pad == "SAME_LOWER":
         windows = [w._replace(before=w.after, after=w.before) for w in windows]
+    return windows
+
+
+def planar(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, Window]:
+    if len(windows) > 2:
+        raise UnsupportedError(f"it is in {len(windows)}-D; only 1-D and 2-D are supported")
+    windows = _auto_padded(windows, x, auto_pad)
     return windows[0] if len(windows) == 2 else Window(), windows[-1]
 
 
@@ -76,7 +84,7 @@ def _absorb_padding(
     return x.inputs[0], (rows, columns)
 
 
-@operator("Conv", auto_pad=_AUTO_PADS)
+@operator("Conv", auto_pad=AUTO_PADS)
 def _conv(
     x: Value,
     weight: Value,
@@ -89,14 +97,14 @@ def _conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    x, pair = _absorb_padding(x, _padded(windows, x, auto_pad))
+    windows = windows_over(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    x, pair = _absorb_padding(x, planar(windows, x, auto_pad))
     outputs, inputs = map(int, weight.shape[:2])
     op = Conv(inputs * group, outputs, group, pair)
     return windowed(op, x, _parameters(weight, bias, outputs, group))
 
 
-@operator("ConvTranspose", auto_pad=_AUTO_PADS)
+@operator("ConvTranspose", auto_pad=AUTO_PADS)
 def _conv_transpose(
     x: Value,
     weight: Value,
@@ -111,7 +119,7 @@ def _conv_transpose(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    windows = _windows(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    windows = windows_over(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     if math.prod(window.stride for window in windows) > MOST_PHASES:
         raise UnsupportedError(f"strides={strides} must multiply to at most {MOST_PHASES}")
     for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
@@ -123,7 +131,7 @@ def _conv_transpose(
             after = total - before
         windows[axis] = window._replace(before=before, after=after - extra)
     inputs, outputs = int(weight.shape[0]), int(weight.shape[1]) * group
-    op = ConvTranspose(inputs, outputs, group, _padded(windows, x, ""))
+    op = ConvTranspose(inputs, outputs, group, planar(windows, x, ""))
     return windowed(op, x, _parameters(weight, bias, outputs, group))
 
 
@@ -155,15 +163,15 @@ def _pool(
         x = reshape(flat, (images, *outer, math.prod(flat.shape[2:])))
         x = _pool(mode, x, [*windows[:-2], Window()], auto_pad, ceil_mode, counts_overhang)
         return reshape(x, (*x.shape[:-1], *flat.shape[2:]))
-    ceil = bool(ceil_mode) and auto_pad in _AUTO_PADS[:2]
+    ceil = bool(ceil_mode) and auto_pad in AUTO_PADS[:2]
     rows, columns = (
         window if ceil else _fitted(window, size, counts_overhang)
-        for window, size in zip(_padded(windows, x, auto_pad), planes(x).shape[2:], strict=True)
+        for window, size in zip(planar(windows, x, auto_pad), planes(x).shape[2:], strict=True)
     )
     return windowed(Pool(mode, (rows, columns), False, ceil), x)
 
 
-@operator("MaxPool", auto_pad=_AUTO_PADS)
+@operator("MaxPool", auto_pad=AUTO_PADS)
 def _max_pool(
     x: Value,
     *,
@@ -174,12 +182,43 @@ def _max_pool(
     pads: Sizes = (),
     storage_order: int = 0,
     strides: Sizes = (),
+    outputs: int = 1,
+) -> list[Value]:
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if x.dtype.itemsize == 1:
+        y = exactly(_pool("max", as_floats(x), windows, auto_pad, ceil_mode), x.dtype)
+    else:
+        y = _pool("max", x, windows, auto_pad, ceil_mode)
+    if outputs == 1:
+        return [y]
+    return [y, places_of_maxima(x, y, _auto_padded(windows, x, auto_pad), bool(storage_order))]
+
+
+@operator("LpPool", auto_pad=AUTO_PADS)
+def _norm_pool(
+    x: Value,
+    *,
+    auto_pad: str,
+    kernel_shape: Sizes,
+    p: int,
+    ceil_mode: int = 0,
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
 ) -> Value:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return _pool("max", x, windows, auto_pad, ceil_mode)
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and auto_pad in AUTO_PADS[:2]:
+        for axis, (window, size) in enumerate(zip(windows, x.shape[2:], strict=True)):
+            reach = window.before + size + window.after - window.span
+            extra = int(-reach % window.stride)
+            if reach + extra < window.before + size:  # the last window starts on a pixel
+                windows[axis] = window._replace(after=window.after + extra)
+    powers = activate(activate(x, "abs"), "power", slope=p)
+    means = _pool("mean_with_padding", powers, windows, auto_pad, 0, True)
+    return activate(multiply(means, math.prod(kernel_shape)), "power", slope=1 / p)
 
 
-@operator("AveragePool", auto_pad=_AUTO_PADS)
+@operator("AveragePool", auto_pad=AUTO_PADS)
 def _average_pool(
     x: Value,
     *,
@@ -192,7 +231,7 @@ def _average_pool(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = windows_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     mode = "mean_with_padding" if count_include_pad else "mean_of_pixels"
     counts_overhang = bool(count_include_pad) and opset < 19  # as ONNX Runtime does
     return _pool(mode, x, windows, auto_pad, ceil_mode, counts_overhang)

@@ -1,0 +1,1 @@
+"""torch modules and checkpoints, by way of ONNX. torch is imported only when one is given."""

@@ -1,0 +1,137 @@
+"""From the weights of an upscaler or restorer to an ONNX model. spandrel finds its architecture."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+from rowband._importers.torch.modules import exported, first_line, torch_package
+from rowband.machine.documents import FilePath
+from rowband.machine.errors import FormatError, RowbandError, UnsupportedError, import_extra
+
+SUFFIXES = (".pth", ".pt", ".ckpt", ".safetensors")
+
+_PURPOSE = "Reading a checkpoint"
+_EXAMPLE_SIDES = 32, 48
+
+# A smaller least size is left to the network, since to pad for it costs every picture a copy.
+_LEAST_PADDED_MINIMUM = 5
+
+
+def is_checkpoint(path: FilePath) -> bool:
+    return Path(path).suffix.lower() in SUFFIXES
+
+
+def _import_spandrel() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return import_extra("spandrel", "spandrel", _PURPOSE)
+        except RuntimeError as error:
+            if "torchvision::nms" not in str(error):
+                raise
+        # A torchvision that was built for another torch cannot load its own operators. spandrel
+        # calls none, so they need only be declared, and the broken import be done again.
+        for name in ("nms", "qnms"):
+            schema = "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
+            torch_package().library.define(f"torchvision::{name}", schema)
+        for name in [name for name in sys.modules if name.startswith("spandrel.")]:
+            del sys.modules[name]
+        return importlib.import_module("spandrel")
+
+
+def _weights(path: Path) -> Any:
+    """No code in the file is run."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise FormatError("it is a Git LFS pointer, not the weights; fetch it with `git lfs pull`")
+    torch = torch_package()
+    safe = start[8:9] == b"{" and import_extra("safetensors.torch", "safetensors", _PURPOSE)
+    try:
+        if safe:
+            return safe.load_file(path)
+        with warnings.catch_warnings(), path.open("rb") as file:
+            warnings.simplefilter("ignore")
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file raises errors of many kinds
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise FormatError(
+                "it holds Python objects beside weights, and loading those could run any code; "
+                "if you trust it, save its state_dict() alone"
+            ) from None
+        raise FormatError(
+            "it is not a checkpoint of weights only, or is truncated or corrupt"
+        ) from None
+
+
+def _described(weights: Any) -> Any:
+    spandrel = _import_spandrel()
+    with contextlib.suppress(ImportError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        importlib.import_module("spandrel_extra_arches").install(ignore_duplicates=True)
+    if not isinstance(weights, dict):
+        raise FormatError(f"it holds a {type(weights).__name__}, and no state_dict")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            found = spandrel.ModelLoader().load_from_state_dict(weights)
+    except spandrel.UnsupportedModelError:
+        raise UnsupportedError(
+            "spandrel knows no architecture with these weights; build the module yourself and "
+            "use rb.from_torch, or try `pip install spandrel_extra_arches`"
+        ) from None
+    except Exception as error:  # each architecture reads the weights in its own way
+        raise FormatError(
+            f"its weights do not fit their architecture: {first_line(error)}"
+        ) from None
+    if not isinstance(found, spandrel.ImageModelDescriptor):
+        raise UnsupportedError(f"{found.architecture.name} needs a mask; use rb.from_torch")
+    return found
+
+
+def _greater(a: Any, b: Any) -> Any:
+    """By arithmetic, since tracing would keep the outcome of a comparison."""
+    return (a + b + abs(a - b)) // 2
+
+
+def _as_spandrel_calls(described: Any) -> Any:
+    """It pads a picture to a size that the network takes, and crops and clamps the result."""
+    torch, needs, scale = torch_package(), described.size_requirements, described.scale
+    pads = needs.multiple_of > 1 or needs.square or needs.minimum >= _LEAST_PADDED_MINIMUM
+    step, pad = needs.multiple_of, torch.nn.functional.pad
+
+    def forward(self: Any, x: Any) -> Any:
+        if not pads:
+            return described._call_fn(self.model, x).clamp(0, 1)
+        sizes = x.shape[2], x.shape[3]
+        wanted = [(_greater(size, needs.minimum) + step - 1) // step * step for size in sizes]
+        wanted = [_greater(*wanted)] * 2 if needs.square else wanted
+        rest = [_greater(new - 2 * old + 1, 0) for new, old in zip(wanted, sizes, strict=True)]
+        rows, columns = (new - old - n for new, old, n in zip(wanted, sizes, rest, strict=True))
+        x = pad(pad(x, (0, columns, 0, rows), "reflect"), (0, rest[1], 0, rest[0]), "replicate")
+        y = described._call_fn(self.model, x).clamp(0, 1)
+        return y[..., : sizes[0] * scale, : sizes[1] * scale]
+
+    module = type(described.architecture.name, (torch.nn.Module,), {"forward": forward})()
+    module.model = described.model.float()
+    return module
+
+
+def converted(path: FilePath) -> bytes:
+    """An ONNX file's bytes. It takes RGB from 0 to 1 in NCHW, at any size."""
+    path = Path(os.fsdecode(path))
+    try:
+        described = _described(_weights(path))
+        torch = torch_package()
+        shape = 1, described.input_channels, *_EXAMPLE_SIDES
+        example = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return exported(_as_spandrel_calls(described), example)
+    except RowbandError as error:
+        raise type(error)(f"{str(path)!r}: {error}") from None
