@@ -69,14 +69,17 @@ lint: build .venv/extra-lint
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-# OpenVINO goes without its dependencies, which keeps its telemetry package out.
+# These go without their dependencies, which keeps out OpenVINO's telemetry package, and a second
+# OpenCV or torch.
 bench: build .venv/extra-bench
-	$(PIP) --no-deps openvino
+	$(PIP) --no-deps openvino rapidocr-onnxruntime ddddocr silero-vad piper-tts
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
 	$(BIN)/python benches/sizes.py
+	$(BIN)/python benches/programs.py
 	$(BIN)/python benches/large_images.py
+	$(BIN)/python benches/limits.py
 	$(BIN)/python benches/no_data.py
 	$(BIN)/python benches/files.py
 	$(BIN)/python benches/cluster.py

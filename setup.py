@@ -7,7 +7,6 @@ import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
-from Cython.Compiler.Options import get_directive_defaults
 from setuptools import Extension, setup
 
 STAGING = Path("build/pxd")
@@ -95,8 +94,6 @@ def planner_extensions() -> list[Extension]:
 
 
 def translated(extensions: list[Extension], **directives: bool) -> list[Extension]:
-    # cythonize takes only the directives that have a default.
-    get_directive_defaults().setdefault("no_gc", False)
     return cythonize(
         extensions,
         include_path=[str(STAGING)],
@@ -131,7 +128,6 @@ setup(
             infer_types=True,
             overflowcheck=True,
             auto_pickle=True,
-            no_gc=True,  # their objects form no cycles
         ),
     ],
     options={

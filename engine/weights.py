@@ -66,7 +66,7 @@ def _runs(places: NDArray[np.int32]) -> NDArray[np.int32]:
     run_ends, lengths = ends(np.diff(places) != 1)
     long, here = lengths >= _SHORTEST_RUN, np.arange(len(places))
     scattered_ends, _ = ends(long[1:] != long[:-1])
-    return np.where(long, run_ends - here, here - scattered_ends).astype(np.int32)
+    return np.asarray(np.where(long, run_ends - here, here - scattered_ends), np.int32)
 
 
 class Parameters:

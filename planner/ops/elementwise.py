@@ -48,16 +48,6 @@ class Affine(BandOp):
 
 
 @dataclass(frozen=True)
-class Scale(BandOp):
-    """By a factor that follows from the sizes, and is not 0."""
-
-    factor: float
-
-    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        return into.add(step, fill=self.factor)
-
-
-@dataclass(frozen=True)
 class Activate(BandOp):
     activation: Activation
 

@@ -63,7 +63,7 @@ class GridSample(BandOp):
             kernel=_GRID_SAMPLE,
             inputs=(Operand(grid),),
             lookup=into.storable(image),
-            groups=into.steps[grid].shape.channels // 2,
+            groups=int(into.steps[grid].shape.channels) // 2,
             windows=(Window(self.taps), Window(self.taps)),
             mode=self.padding,
             fill=0.0 if self.align_corners else 0.5,

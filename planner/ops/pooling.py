@@ -23,7 +23,7 @@ _SINGLE_CELL_PIXELS = 1024
 
 @dataclass(frozen=True)
 class Pool(BandOp):
-    mode: str  # "max", "mean_with_padding" or "mean_of_pixels"
+    mode: str  # "max", "sum", "mean_with_padding" or "mean_of_pixels"
     windows: tuple[Window, Window]
     same: bool = False
     ceil_mode: bool = False
@@ -62,7 +62,7 @@ def _add_whole(step: StepSpec, source: int, into: Lowering) -> int:
 
 @dataclass(frozen=True)
 class GlobalPool(BandOp):
-    mode: str  # "mean" or "max"
+    mode: str  # "mean", "sum" or "max"
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return 1
@@ -75,10 +75,13 @@ class GlobalPool(BandOp):
             pool = step._replace(kernel=_MAX)
             source = _add_cells(pool, source, _MAX_CELL, into) if large else source
             return _add_whole(pool._replace(starts_stage=large), source, into)
+        is_sum = self.mode == "sum"
         if not large:
-            return _add_whole(step._replace(kernel=_MEAN, mode="mean_of_pixels"), source, into)
+            mode = "sum" if is_sum else "mean_of_pixels"
+            return _add_whole(step._replace(kernel=_MEAN, mode=mode), source, into)
         cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, MEAN_CELL, into)
-        return Total(derived(operator.truediv, 1, height * width)).lower(step, [cells], into)
+        total = Total() if is_sum else Total(derived(operator.truediv, 1, height * width))
+        return total.lower(step, [cells], into)
 
 
 @dataclass(frozen=True)

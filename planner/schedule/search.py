@@ -1,6 +1,6 @@
 """Choosing where to cut a network, what to store, and each stage's tiling, within a memory limit.
 
-The cuttings on offer do not depend on the limit, so the smallest limit that works is exact.
+The leanest cuttings are on offer under every limit, so the smallest limit that works is exact.
 """
 
 import math
@@ -20,6 +20,10 @@ from rowband.planner.schedule.tuning import Stage, Tuner, score
 
 _MOST_STORAGE_BOUNDS = 4
 
+# The search over cuts is quadratic. It is offered few beside the forced ones, and many only if the
+# limit cannot hold an image, or nothing has fitted.
+_FEW_CUTS, _MANY_CUTS = 5, 12
+
 # A bound that lets the moments of an image's cells be stored where the image itself is not.
 _PIXELS_PER_MOMENT = 64
 
@@ -31,6 +35,11 @@ _BUDGET_SHARES = (1.0, 2**-0.25, 0.5, 0.25, 0.0)
 
 # What carries over to another size: the sections, the images of a pass, and any tilings.
 Outline = tuple[list[Section], int, Sequence[Tiling | None]]
+
+
+def _rung(limit: float) -> float:
+    """Rounded down to a ladder."""
+    return limit and math.pow(2, math.floor(8 * math.log2(min(limit, 2**62))) / 8)
 
 
 class Outcome:
@@ -74,38 +83,43 @@ class Search:
             tuner = self._tuners[key] = self._new_tuner(section, outcome.pass_images, in_file)
         return tuner
 
-    def _stage_seconds(self, start: int, end: int, wanted: list[int]) -> float:
+    def _stage_seconds(self, start: int, end: int, wanted: list[int], budget: float) -> float:
         sections = stages.sections_between(self.network, start, end, set(wanted), math.inf, set())
         outcome = Outcome(sections, 1)
-        found = [self.tuner(outcome, section).choose(math.inf, {}) for section in sections]
-        return sum([stage.seconds for stage in found if stage is not None])
+        found = [self.tuner(outcome, section).choose(budget, {}) for section in sections]
+        return sum([math.inf if stage is None else stage.seconds for stage in found])
 
     def _fastest_cuts(
-        self, optional: list[int], crossing: dict[int, list[int]], seconds: dict[object, float]
+        self,
+        optional: list[int],
+        crossing: dict[int, list[int]],
+        seconds: dict[object, float],
+        budget: float,
     ) -> list[int]:
-        """A shortest path through the cuts, with every image that crosses one stored."""
+        """A shortest path through the cuts, with every image that crosses one stored, and each
+        stage's bands within the budget."""
         cuts = self.network.spec.forced_cuts[:1]
         for first, last in pairwise(self.network.spec.forced_cuts):
             between = [place for place in optional if first < place < last]
             paths: dict[int, tuple[float, list[int]]] = {first: (0.0, [])}
             for end in [*between, last] if between else []:
                 for start in paths:
-                    if (start, end) not in seconds:
-                        seconds[start, end] = self._stage_seconds(start, end, crossing[end])
-                paths[end] = min(
-                    [(time + seconds[at, end], [*path, end]) for at, (time, path) in paths.items()]
-                )
+                    if (key := (start, end, budget)) not in seconds:
+                        seconds[key] = self._stage_seconds(start, end, crossing[end], budget)
+                ways = paths.items()
+                paths[end] = min([(t + seconds[at, end, budget], [*p, end]) for at, (t, p) in ways])
             cuts += paths[last][1] if between else [last]
         return cuts
 
-    def _cuts(self) -> Iterator[tuple[list[int], float]]:
+    def _cuts(self, count: int, limit: float) -> Iterator[tuple[list[int], float]]:
         """For a few bounds on the size of a stored image, the largest first: the fewest cuts, the
-        fastest and the most. A schedule that is run in pieces keeps no image between stages."""
+        fastest (with no limit, and under any that is given) and the most. A schedule that is run
+        in pieces keeps no image between stages."""
         network, forced = self.network, self.network.spec.forced_cuts
         if self.request.piece is not None:
             yield forced, 0
             return
-        optional, seconds = stages.optional_cuts(network), dict[object, float]()
+        optional, seconds = stages.optional_cuts(network, count), dict[object, float]()
         crossing = stages.crossing_images(network, sorted({*forced, *optional}))
         largest = {
             cut: max([network.steps[index].elements for index in images], default=0)
@@ -113,14 +127,21 @@ class Search:
         }
         sizes = sorted(set(largest.values()) - {0}, reverse=True)
         bounds = sizes[:: max(1, ceil_div(len(sizes), _MOST_STORAGE_BOUNDS))]
-        if any([step.method.name == "moments" for step in network.steps]):
+        if sizes and any([step.method.name == "moments" for step in network.steps]):
             bounds.append(sizes[0] / _PIXELS_PER_MOMENT)
         for bound in (*sorted(bounds, reverse=True), 0):
             allowed = [cut for cut in optional if largest[cut] <= bound]
             yield forced, bound
             if allowed:
-                yield self._fastest_cuts(allowed, crossing, seconds), bound
+                yield self._fastest_cuts(allowed, crossing, seconds, math.inf), bound
+                if 0 < limit < math.inf:
+                    yield self._fastest_cuts(allowed, crossing, seconds, _rung(limit)), bound
                 yield sorted({*forced, *allowed}), bound
+
+    def _offers(self, hopeless: list[float], limit: float) -> Iterator[tuple[list[int], float]]:
+        yield from self._cuts(_FEW_CUTS, math.inf)
+        if hopeless[0] == math.inf or limit < 4 * self.network.most_elements:
+            yield from self._cuts(_MANY_CUTS, limit)
 
     def _least_seconds(self) -> list[float]:
         floors = []
@@ -144,14 +165,14 @@ class Search:
         """For the stored images. A larger limit offers much the same ones, and some larger."""
         if self.request.under.scratch is None or self.request.piece is not None:
             return [math.inf]
-        top = limit and 2 ** (math.floor(8 * math.log2(min(limit, 2**62))) / 8)
+        top = _rung(limit)
         return [math.inf, *[top * share for share in _BUDGET_SHARES]]
 
     def _outlines(self, hopeless: list[float], limit: float) -> Iterator[Outcome]:
         """Outcomes with no stages yet. Those whose arithmetic alone takes longer than the number
         in `hopeless` are given up early, so recomputing does not make a deep search quadratic."""
         network, seen, floors = self.network, set[object](), self._least_seconds()
-        for cuts, bound in self._cuts():
+        for cuts, bound in self._offers(hopeless, limit):
             for cheap in self._cheap_sets(cuts, bound, floors):
                 most = hopeless[0] * self.threads / self.images
                 sections = stages.cut(network, cuts, bound, cheap, floors, most)

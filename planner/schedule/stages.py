@@ -7,9 +7,6 @@ from rowband.planner.integers import ceil_div
 from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.steps import Step
 
-# The search over cuts is quadratic, so it is offered only this many beside the forced ones.
-_MOST_OPTIONAL_CUTS = 5
-
 
 class Section:
     """The steps of one stage, by their index in the network. It holds for any size."""
@@ -35,14 +32,14 @@ def crossing_images(network: Network, cuts: list[int]) -> dict[int, list[int]]:
     return crossing
 
 
-def optional_cuts(network: Network) -> list[int]:
+def optional_cuts(network: Network, count: int) -> list[int]:
     """Cuts worth pricing: in each even share of the convolutions, the one that stores least."""
     steps, forced = network.steps, set(network.spec.forced_cuts)
     convolutions = [index for index, step in enumerate(steps) if step.method.is_convolution]
     places = [index for index in convolutions[1:] if index not in forced]
     crossing = crossing_images(network, places)
     elements = [(sum([steps[index].elements for index in crossing[cut]]), cut) for cut in places]
-    share = max(1, ceil_div(len(places), _MOST_OPTIONAL_CUTS))
+    share = max(1, ceil_div(len(places), count))
     return [min(elements[i : i + share])[1] for i in range(0, len(places), share)]
 
 

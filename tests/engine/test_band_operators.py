@@ -71,6 +71,11 @@ CASES = {
 }
 
 
+def test_mish_does_not_overflow():
+    source, x = rb.Input(), np.float32([[[1e30, -1e30, 3e38]]])
+    assert rb.Model(source, activation("mish")(source))(x).tolist() == np.maximum(x, 0).tolist()
+
+
 @pytest.mark.parametrize("channels", [3, 37])
 @pytest.mark.parametrize("name", CASES)
 def test_against_float64(name, channels):

@@ -60,7 +60,7 @@ def test_the_pieces_of_a_random_graph_have_the_bits_of_the_whole(operators, seed
         (chain(), ((1, 1), (3,), (64, 64, 32), (96, 96))),
         (conv(3, 5, stride=2), ((1, 1), (5,), (32, 32, 16), (48, 48))),
         (rb.Upsample(2, "bilinear"), ((1, 1), (3,), (128, 128, 64), (192, 192))),
-        (squeeze_excite(), ((1, 1), (3,), (160,), (192,))),
+        (squeeze_excite(), ((1, 1), (3,), (64, 64, 32), (96, 96))),
     ],
 )
 def test_the_arriving_chunks_are_kept_where_the_rules_allow(net, chunks):
@@ -250,7 +250,8 @@ def test_a_large_stored_chunk_is_decoded_at_most_twice(chunks):
 
 def test_a_stored_image_that_cannot_be_cut_is_read_within_the_limit():
     net, x = rb.Pipeline([conv(3, 8), rb.GlobalAvgPool2d()]), noise(3, 900, 900)
-    store = CountingStore(x, (3, 512, 512))
-    (y,) = meshes.lazy_call(net, net._session, [store], Options(memory_limit="1MiB"))
+    store, plan = CountingStore(x, (3, 512, 512)), net.plan(x.shape, 1, "1MiB", mesh=2)
+    assert plan.sharding.workers[1].idle and "between the pools" in str(plan)
+    (y,) = meshes.lazy_call(net, net._session, [store], Options(plan=plan))
     assert_same_bits(y.compute(), net(x))
     assert 0 < store.largest_read <= 1 << 20

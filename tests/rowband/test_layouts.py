@@ -288,3 +288,13 @@ def test_it_needs_no_whole_array(name, tmp_path):
     y = model(x)
     for plan in other_plans(model, x.shape, 3) + in_scratch(model, x.shape, tmp_path):
         assert_same_bits(model(x, plan=plan), y)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 6, 5), (4, 6, 5)])
+def test_a_cast_that_changes_values_is_made_before_the_bands_read_it(shape):
+    d, x, other = Draft(), noise(1, 4, 6, 5), abs(noise(*shape)) * 9
+    weight = np.eye(4, dtype=np.float32)[..., None, None]
+    placed = d("Cast", d("Abs", d("Conv", d.input(x), weight)), to=2)
+    whole = d("Reshape", d("Cast", d.input(other), to=2), x.shape)
+    y = d.load(d("Cast", d("Max", placed, whole), to=1))(d.feed)
+    np.testing.assert_array_equal(y, np.maximum(np.trunc(abs(x)), np.trunc(other)))

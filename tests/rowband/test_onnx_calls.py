@@ -24,7 +24,7 @@ def drafted(kind):
     y = draft("Relu", draft("Conv", draft.input(X), noise(8, 3, 3, 3), pads=[1] * 4))
     if kind == "classifier":
         return draft, draft("Gemm", draft("Flatten", draft("GlobalAveragePool", y)), noise(8, 5))
-    return draft, draft("Conv", draft("Sin", y) if kind == "glued" else y, noise(2, 8, 1, 1))
+    return draft, draft("Conv", draft("CumSum", y, 1) if kind == "glued" else y, noise(2, 8, 1, 1))
 
 
 @pytest.fixture(params=["pipeline", "glued", "classifier"])
@@ -124,7 +124,7 @@ def test_an_nhwc_model_is_one_pipeline():
 def test_numpy_glue_is_shown_and_counted():
     draft, y = drafted("glued")
     model, x = draft.load(y), noise(1, 3, 1500, 1500)
-    assert "NumPy sin" in algorithms(model, x.shape)
+    assert "NumPy cumsum" in algorithms(model, x.shape)
     plan = model.plan(x.shape)
     assert "whole arrays" in str(plan)
     tracemalloc.start()
@@ -132,7 +132,7 @@ def test_numpy_glue_is_shown_and_counted():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 2 * 4 * 8 * 1500**2 <= peak <= plan.workspace_bytes + (2 << 20)
-    with pytest.raises(rb.CapacityError, match="Sin_"):
+    with pytest.raises(rb.CapacityError, match="CumSum_"):
         model(x, memory_limit="64MiB")
     with pytest.raises(rb.CapacityError, match="the machine has"):
         model.plan((1, 3, 10**6, 10**6))

@@ -88,41 +88,33 @@ def test_a_damaged_byte_gives_a_known_refusal_or_a_model():
 
 def test_one_error_lists_all_that_is_unsupported(draft):
     branch = helper.make_graph(
-        [helper.make_node("Det", [draft.y], ["inner"], "in branch")],
+        [helper.make_node("ImageDecoder", [draft.y], ["inner"], "in branch")],
         "branch", [], [helper.make_empty_tensor_value_info("inner")],
     )  # fmt: skip
     draft.nodes += [
-        helper.make_node("Det", [draft.y], ["a"], "first\x1b[0m"),
+        helper.make_node("ImageDecoder", [draft.y], ["a"], "first\x1b[0m"),
         helper.make_node("Warp", [draft.y], ["b"], "custom", domain="example"),
         helper.make_node("Relu", [draft.y], ["c"], "odd relu", strength=2),
         helper.make_node("Pad", [draft.y, draft.y], ["d"], "odd pad", mode="mirror"),
-        helper.make_node("MaxPool", [draft.y], ["e", "f"], "pool", kernel_shape=[2, 2]),
         helper.make_node("Conv", [draft.y] * 2, ["v"], "volume", kernel_shape=[2, 2, 2]),
-        helper.make_node("LSTM", [draft.y] * 3, ["g"], "cell", activations=["Relu"] * 3),
+        helper.make_node("LSTM", [draft.y] * 3, ["g"], "cell", activations=["Mish"] * 3),
         helper.make_node("If", [draft.y], ["h"], then_branch=branch, else_branch=branch),
     ]
     with pytest.raises(rb.UnsupportedError) as refusal:
-        draft.load("h", "f")
+        draft.load("h")
     assert str(refusal.value).split("\n  ")[1:] == [
         "Conv in 3-D: volume",
-        "LSTM with activations=('Relu', 'Relu', 'Relu'): cell",
-        "MaxPool with the output Indices: pool",
+        "LSTM with activations=('Mish', 'Mish', 'Mish'): cell",
         "Pad with mode=mirror: odd pad",
         "Relu with the attribute strength: odd relu",
-        "operator Det: first\\x1b[0m, in branch, in branch",
+        "operator ImageDecoder: first\\x1b[0m, in branch, in branch",
         "operator example.Warp: custom",
     ]
 
 
-def test_a_quantised_model(draft):
-    (y,) = draft.known("DequantizeLinear", [np.int8([1]), 0.5], [None])
-    with pytest.raises(rb.UnsupportedError, match="The model is quantised"):
-        draft.load(y)
-
-
-@pytest.mark.parametrize(("opset", "cause"), [(9, "older than 11"), (999, "opset 999")])
+@pytest.mark.parametrize(("opset", "cause"), [(5, "older than 7"), (999, "opset 999")])
 def test_opsets_out_of_range(draft, opset, cause):
-    draft.opset = opset
+    draft.opset, draft.y = opset, draft("Add", draft.y, draft.y)
     with pytest.raises(rb.UnsupportedError, match=cause):
         draft.load(draft.y)
 

@@ -1,71 +1,78 @@
-"""ONNX's own node tests: each passes, or is refused for a reason that the manual gives."""
+"""ONNX's own node tests on plain numeric tensors, by its own runner. All pass but those listed."""
 
-import collections
 import functools
 import re
+import types
+import unittest
 import warnings
 
-import numpy as np
+import onnx.backend.test
 import pytest
-from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from scaffold import ROOT
 
 import rowband as rb
+from rowband._importers.onnx.nodes import ELEMENTS
 from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.upgrades import UPGRADES
+from rowband.ort import backend
 
-# Their expected results are rounded to 16 bits, which we widen.
-NARROW = {TensorProto.FLOAT16, TensorProto.BFLOAT16}
-# It counts taps beyond the padding, which ONNX Runtime does not either.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-EXCEPTIONS = re.compile(
-    r"in 3-D|output Indices|tensors of type|with to=|of (sequence|optional) type|training mode"
-    r"|older than 11"
-)
+REFUSED = {
+    "text and classical learning": "tfidfvectorizer|ai_onnx_ml_",
+    "training": "adagrad|adam|(nesterov_)?momentum|training_dropout(?!_zero)",
+    "convolution in 3-D": "convtranspose_3d",
+    "Scan of opset 8": "scan_sum$",
+    "packed weights": "dequantizepacked|(un)?pack_(?!.*expanded)",
+    "pictures' files, optionals and previews": "image_decoder|optional_|flexattention(?!.*expand)",
+}
+DIFFERENT = {
+    "they expect NumPy's random numbers": "bernoulli",
+    "it counts taps beyond the padding": "averagepool_3d_dilations_large.*pad_is_1.*True",
+    "they ask for more than the type's rounding": "logsoftmax_small_log|sce_small_loss|dft_inverse",
+}
+
+
+def among(reasons, name):
+    return any(re.match(f"test_({pattern})", name) for pattern in reasons.values())
 
 
 @functools.cache
-def cases():
+def official():
+    """The runner's class of node tests, and the names of those that have only plain tensors."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        every = load_model_tests(kind="node")
-    by_operator = collections.defaultdict(list)
-    for case in every:
-        graph = case.model.graph
-        types = {port.type.tensor_type.elem_type for port in (*graph.input, *graph.output)}
-        if len(graph.node) == 1 and not types & NARROW and case.name != DISPUTED:
-            by_operator[graph.node[0].op_type].append(case)
-    return by_operator
+        cases = load_model_tests(kind="node")
+        runtime = types.SimpleNamespace(prepare=backend.prepare, supports_device="CPU".__eq__)
+        tests = onnx.backend.test.BackendTest(runtime).test_cases["OnnxBackendNodeModelTest"]
+    graphs = {case.name: case.model.graph for case in cases}
+    return tests, [
+        name
+        for name, graph in graphs.items()
+        if all(
+            port.type.tensor_type.elem_type in ELEMENTS for port in (*graph.input, *graph.output)
+        )
+    ]
 
 
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
-
-
-def check(case):
-    model = rb.load(case.model.SerializeToString())
-    for inputs, expected in case.data_sets:
-        feed = {p.name: as_array(x) for p, x in zip(model.get_inputs(), inputs, strict=True)}
-        for actual, wanted in zip(model.run(None, feed), map(as_array, expected), strict=True):
-            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), case.name
-            np.testing.assert_allclose(actual, wanted, case.rtol, 1e-6, err_msg=case.name)
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_official_cases(operator):
-    if not cases()[operator]:
-        pytest.skip("this release of onnx has no case for it")
-    passed = 0
-    for case in cases()[operator]:
+def test_official_cases():
+    (tests, names), surprises, passed = official(), {}, 0
+    for name in names:
         try:
-            check(case)
+            getattr(tests(), f"{name}_cpu")()
             passed += 1
-        except rb.UnsupportedError as error:
-            assert EXCEPTIONS.search(str(error)), case.name
-    assert passed
+        except (rb.RowbandError, AssertionError, unittest.SkipTest) as error:
+            reasons = {rb.UnsupportedError: REFUSED, AssertionError: DIFFERENT}.items()
+            if not any(isinstance(error, kind) and among(each, name) for kind, each in reasons):
+                surprises[name] = repr(error)[:200]
+    assert not surprises
+    assert passed > 0.9 * len(names)
 
 
-def test_the_manual_lists_exactly_the_supported_operators():
-    table = (ROOT / "docs/onnx.md").read_text().split("## Operators")[1].split("\n## ")[0]
+@pytest.mark.parametrize("domain", ["", "com.microsoft."])
+def test_the_manual_lists_exactly_the_supported_operators(domain):
+    heading = "## ONNX Runtime's operators" if domain else "## Operators"
+    table = (ROOT / "docs/onnx.md").read_text().split(heading)[1].split("\n## ")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(OPERATORS)
+    listed = [domain + name for name in re.findall(r"`(\w+)`", " ".join(cells))]
+    known = (name for name in {*OPERATORS, *UPGRADES} if ("." in name) == bool(domain))
+    assert sorted(listed) == sorted(known)

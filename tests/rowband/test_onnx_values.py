@@ -156,3 +156,23 @@ def test_lrn_wider_than_the_channels():
 def test_long_reductions_of_doubles(op, axes):
     draft = Draft()
     draft.check(draft(op, draft.input(noise(3, 35_001, 2).astype(float)), axes), tolerance=1e-12)
+
+
+def on_bands(draft, x):
+    return draft("Conv", draft.input(x), np.ones((1, 1, 1, 1), np.float32))
+
+
+@pytest.mark.parametrize("width", [41, 47, 49, 55, 61, 83, 97, 1231, 1543])
+def test_whole_numbers_stay_whole_on_their_way_to_a_rounding(width):
+    draft, x = Draft(), np.arange(1, width + 1, dtype=np.float32).reshape(1, 1, 1, -1)
+    y, ones = on_bands(draft, x * width), on_bands(draft, np.ones_like(x))
+    results = [
+        draft("Floor", draft("Div", y, float(width))),
+        draft("Floor", draft("Div", float(width * width), draft("Mul", ones, float(width)))),
+        draft("Cast", draft("ReduceSum", ones), to=7),
+        draft("Cast", draft("ReduceMean", ones), to=7),
+        draft("Ceil", draft("Mul", draft("Div", y, float(width)), 3.0)),
+    ]
+    expected = x, width, width, 1, 3 * x
+    for ours, right in zip(draft.load(*results)(draft.feed), expected, strict=True):
+        assert (ours == right).all()

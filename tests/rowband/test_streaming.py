@@ -111,3 +111,11 @@ def test_an_array_like_is_never_held_whole():
         assert grown <= 1.1 * plan.workspace_bytes + (4 << 20), grown
         assert out.written == 3 * 5000 * 6000
     """)
+
+
+@pytest.mark.parametrize(
+    "first", [rb.Resize((700, 500), mode="bicubic"), rb.Activation("tanh"), rb.Pad(3), rb.Softmax()]
+)
+def test_an_image_without_a_batch_is_streamed_whatever_reads_it(first):
+    for net in (first, rb.Pipeline([first, conv(3, 4)])):
+        assert "NumPy" not in str(net.plan((3, 900, 900), memory_limit="2MiB", streamed=True))

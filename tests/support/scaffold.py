@@ -85,7 +85,7 @@ def other_plans(net, shape, most, seed=0, threads=3, **options):
 
 
 def in_scratch(net, shape, folder):
-    """Plans that keep every image between stages in the scratch file, on one thread and on three."""
+    """Plans that keep every image between stages in scratch, on one thread and on three."""
     plans = []
     for threads in (1, 3):
         plan = net.plan(shape, threads, None, machine(cores=threads), scratch=folder)

@@ -19,7 +19,7 @@ _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
 
 def _parser() -> argparse.ArgumentParser:
     # Loading the kernels can fail, as for a bad ROWBAND_ISA, which `main` must be there to report.
-    from rowband._cli import calibrate, decode, machine, plan, run
+    from rowband._cli import calibrate, convert, decode, machine, plan, run
 
     parser = Parser(
         prog="rowband",
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"rowband {rowband.__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (run, plan, decode, machine, calibrate):
+    for command in (run, plan, convert, decode, machine, calibrate):
         command.add_parser(subparsers)
     return parser
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from rowband._cli.failures import Subparsers, UsageError
-from rowband._cli.staging import Staged
+from rowband._io.staging import Staged
 
 
 def add_parser(subparsers: Subparsers) -> None:

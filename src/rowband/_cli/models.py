@@ -5,11 +5,12 @@ import functools
 from typing import Any
 
 import rowband
+from rowband._importers.torch.checkpoints import converted, is_checkpoint
 from rowband._layers.fitted import Fitted
 
 
 def load_model(path: str) -> Any:
-    return rowband.load(path)
+    return rowband.load(converted(path) if is_checkpoint(path) else path)
 
 
 @functools.lru_cache(1)

@@ -9,10 +9,10 @@ import numpy as np
 from rowband._cli import alpha
 from rowband._cli.failures import UsageError
 from rowband._cli.levels import DEPTHS, Integers, Levels, Rendering
-from rowband._cli.outline import is_scaled
 from rowband._cli.outputs import Output
 from rowband._io.arrays import Array, Window
 from rowband._io.missing import can_hold
+from rowband._layers.fitting import is_scaled
 from rowband.io import create_image, format_of
 from rowband.machine.errors import GeometryError
 

@@ -23,7 +23,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "the predicted time. Nothing is allocated or run.",
         epilog="example: rowband plan model.onnx --shape 1x3x8000x8000 --memory-limit 256MiB",
     )
-    parser.add_argument("model", metavar="MODEL", help="an .onnx file")
+    parser.add_argument("model", metavar="MODEL", help="an .onnx, .pth or .safetensors file")
     parser.add_argument(
         "--shape",
         type=arguments.shape,

@@ -1,6 +1,7 @@
 """What a model is made of, whether it was built from layers or read from a file."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ class Body:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     output_names: Sequence[str]
-    optional: Collection[str] = ()  # inputs that have a default
+    optional: Mapping[str, Port] = MappingProxyType({})  # inputs that have a default
 
     def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
         """Add its values to a graph. The paths of its frames start with `path`."""

@@ -71,7 +71,7 @@ def remapped(
             else new or old
             for old, new in zip(x.op.places, (rows, columns), strict=True)
         )
-        x, stored = x.inputs[0], stored or x.op.stored
+        stored, x = stored or x.op.stored, x.inputs[0]
     sides = list(zip((rows, columns), x.shape[H:], strict=True))
     made: Any = tuple(own.made if own else given for own, given in sides)
     tables = [] if stored else [derived(_table, *side) for side in sides]

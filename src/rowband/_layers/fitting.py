@@ -57,7 +57,7 @@ class _Survey:
                 for port, (shape, dtype) in zip(self._body.inputs, self._forms, strict=True)
             ]
             with contextlib.suppress(RowbandError, UnknownValueError):
-                return trace.formulas, [y.shape for y in self._body.build(inputs, Builder({}))]
+                return trace.formulas, [y.shape for y in self._body.build(inputs, Builder())]
         return trace.formulas, None
 
     def outputs(self, size: Pair) -> list[_Output | None] | None:
@@ -209,7 +209,7 @@ class FittedBody(Body):
             for axis, made, scale, n, (before, after) in zip(
                 *own, scales, size, padding, strict=True
             ):
-                lost = max(scale * (before + n + after) - made, 0)
+                lost = max(scale * (before + n + after) - made, Fraction(0))
                 start = max(math.floor(scale * before - lost / 2), 0)
                 length = math.ceil(scale * n - (0 if self._full_size else lost))
                 numbers += [axis, start, min(length, made - start)]

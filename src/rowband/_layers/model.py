@@ -78,12 +78,16 @@ class Model(Operator):
         *,
         threads: int | None = None,
         memory_limit: int | str | None = None,
+        scratch: FilePath | None = None,
+        pad_to_fit: str | None = None,
     ) -> list[Any]:
         """As onnxruntime's `run`: a list of the named outputs, or of all of them for None."""
         names = self._body.output_names
         if isinstance(output_names, str) or not set(output_names or ()) <= set(names):
             raise GeometryError(f"output_names={output_names!r} must be a list from {names}")
-        results = self._session.call(self, input_feed, Options(threads, memory_limit))
+        model = self if pad_to_fit is None else self._fitted(pad_to_fit)
+        options = Options(threads, memory_limit, scratch=scratch)
+        results = model._session.call(model, input_feed, options)
         return [results[names.index(name)] for name in output_names or names]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -131,9 +131,13 @@ class Operator(ABC):
         """
         if pad_to_fit is not None:
             arguments = shape, threads, memory_limit, machine, costs, channels_last
-            mappings = {"input_mapping": input_mapping, "output_mapping": output_mapping}
             plan = self._fitted(pad_to_fit).plan(
-                *arguments, scratch=scratch, streamed=streamed, mesh=mesh, **mappings
+                *arguments,
+                scratch=scratch,
+                streamed=streamed,
+                mesh=mesh,
+                input_mapping=input_mapping,
+                output_mapping=output_mapping,
             )
             return dataclasses.replace(plan, _pad_to_fit=pad_to_fit)
         session = self._session.feeding(shape)

@@ -140,7 +140,7 @@ class Recurrent:
         self.load_state_dict({self._keys.prefix + key: value for key, value in named.items()})
 
     def _plan(self, form: Form, training: bool, *settings: Any) -> RecurrentPlan:
-        request = RecurrentRequest(form.shape, form.batch, training, *conditions(*settings))
+        request = RecurrentRequest(form.shape, form.batch, training, *conditions(*settings)[:4])
         return plan_recurrence(self._net, request)
 
     def _form(self, shape: Any, lengths: Any, batch_sizes: Any) -> tuple[Form, Ragged]:

@@ -204,7 +204,7 @@ class Batching:
             size: each.plan(under, streamed, False, "explained")
             for size, each in split.sized.items()
         }
-        note = "splits by batch only: the model pools globally, recurs or reshapes its images"
+        note = "splits by batch only: the model has operators on whole arrays"
         if len(split.shares) == 1:
             note += "; this batch is one sample, or its samples are not known to be independent"
         sharding, largest = shard_by_batch(

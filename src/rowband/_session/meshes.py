@@ -19,8 +19,10 @@ from rowband.planner.schedule.schedules import Schedule, explained_schedule
 from rowband.planner.sharding.chunks import Sizes
 from rowband.planner.sharding.pieces import Splitting
 from rowband.planner.sharding.placement import Placement
+from rowband.planner.sharding.segments import segments_of
 
 _NEEDS_PIPELINE = "this needs a model that is one pipeline from images to images"
+_BY_SEGMENTS = "a Dask call without this plan also splits rows and columns, between the pools"
 
 
 def plan_on_mesh(
@@ -45,7 +47,10 @@ def plan_on_mesh(
     )
     assert isinstance(part, Schedule)
     plan = sized.plan_of([dataclasses.replace(part, request=request)], [0], under)
-    return dataclasses.replace(plan, sharding=placement.sharding(part))
+    sharding = placement.sharding(part)
+    if found.by_batch_only and segments_of(pipeline.graph, sized.slots, 1, under.machine):
+        sharding.notes.append(_BY_SEGMENTS)
+    return dataclasses.replace(plan, sharding=sharding)
 
 
 def lazy_call(

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from operator import itemgetter
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rowband._allocation import FLOAT32, make_room, new_result
 from rowband._graph.ops.elementwise import saturated
-from rowband._graph.passes.partition import Part, Whole
+from rowband._graph.passes.partition import Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._session.progress import Progress, Watcher
 from rowband._session.sized import Sized
@@ -24,6 +24,7 @@ from rowband.planner.plan import Plan
 from rowband.planner.report.text import printable
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sizes import resolved
+from rowband.planner.wholes import WholePlan
 
 Action: TypeAlias = Callable[[list[Any]], None]
 Shortcut: TypeAlias = tuple[Program, tuple[int, ...], int]  # with its result's shape and bytes
@@ -32,20 +33,28 @@ Shortcut: TypeAlias = tuple[Program, tuple[int, ...], int]  # with its result's 
 _IDLE_BYTES = 2 << 20
 
 
-def _whole_action(
-    function: Callable[..., Any], reads: Sequence[int], write: int, name: str
-) -> Action:
-    fetch = itemgetter(*reads) if len(reads) > 1 else lambda arrays: [arrays[i] for i in reads]
+@dataclass(slots=True)
+class _WholeAction:
+    function: Callable[..., Any]
+    reads: tuple[int, ...]
+    write: int
+    name: str
 
-    def action(arrays: list[Any]) -> None:
+    def __call__(self, arrays: list[Any]) -> None:
         try:
-            arrays[write] = function(*fetch(arrays))
+            arrays[self.write] = self.function(*map(arrays.__getitem__, self.reads))
         except RowbandError:
             raise
         except (IndexError, ValueError) as error:
-            raise GeometryError(f"{printable(name)}: {error}") from error
+            raise GeometryError(f"{printable(self.name)}: {error}") from error
 
-    return action
+
+def _whole_action(part: Whole, plan: WholePlan, threads: int, sized: Sized) -> Action:
+    place = sized.partition.place
+    function = part.op_at(sized.slots).function(plan, threads)
+    return _WholeAction(
+        function, tuple([place[x] for x in part.reads]), place[part.value], part.name
+    )
 
 
 def _release(spent: Sequence[int], arrays: list[Any]) -> None:
@@ -60,7 +69,10 @@ def _as_it_is(array: Any) -> Any:
 class _Bands:
     """A pipeline's program, with the place, the view and the shape of each array at its ends."""
 
-    def __init__(self, part: Pipeline, schedule: Schedule, program: Program, sized: Sized) -> None:
+    def __init__(
+        self, part: Pipeline, schedule: Schedule | None, program: Program, sized: Sized
+    ) -> None:
+        """Without its schedule, it runs only unwatched and with no scratch."""
         self.part, self.schedule, self.program = part, schedule, program
         partition, slots, ends = sized.partition, sized.slots, []
         for value, axes in (*part.entries, *part.exits):
@@ -71,7 +83,7 @@ class _Bands:
         self.entries, self.exits = ends[: len(part.entries)], ends[len(part.entries) :]
 
     def __call__(self, arrays: list[Any]) -> None:
-        if self.schedule.scratch_bytes:
+        if self.schedule and self.schedule.scratch_bytes:
             self.run_watched(arrays, None, 0)
             return
         outputs = []
@@ -91,8 +103,9 @@ class _Bands:
         for (place, view, _, _), (_, axes) in zip(self.entries + self.exits, views, strict=True):
             in_memory = self.part.is_plain or isinstance(arrays[place], np.ndarray | np.generic)
             seen.append(view(arrays[place]) if in_memory else SlicedView(arrays[place], axes))
-        watcher, count = Watcher(self.schedule, seen, progress), len(self.entries)
-        schedule, on_pause = self.schedule, watcher.on_pause
+        schedule, count = self.schedule, len(self.entries)
+        assert schedule is not None
+        on_pause = (watcher := Watcher(schedule, seen, progress)).on_pause
         with scratch_file(schedule.request.under.scratch, schedule.scratch_bytes) as file:
             if all(isinstance(array, np.ndarray) for array in seen):
                 run_whole(self.program, seen[:count], seen[count:], on_pause, file)
@@ -106,10 +119,14 @@ class Runner:
     """Immutable, so any number of threads may run it at once."""
 
     def __init__(
-        self, sized: Sized, plan: Plan, program_of: Callable[[Pipeline, Schedule, Sized], Program]
+        self,
+        sized: Sized,
+        plan: Plan,
+        program_of: Callable[[Pipeline, Schedule, Sized], Program],
+        watchable: bool,
     ) -> None:
         """This is where weights are reordered, so it comes after every check."""
-        self.plan, self.partition = plan, sized.partition
+        self.partition, self._has_scratch = sized.partition, plan.scratch_bytes > 0
         partition, slots = sized.partition, sized.slots
         self._rest = [x if x is None else resolved(x, slots) for x in partition.constants]
         del self._rest[: len(partition.inputs)]
@@ -119,7 +136,14 @@ class Runner:
         for part, own, held, spent in zip(
             partition.parts, plan._parts, plan._held_bytes, partition.spent, strict=True
         ):
-            actions = [self._action(part, own, sized, program_of)]
+            actions: list[Action]
+            if isinstance(part, Whole):
+                assert isinstance(own, WholePlan)
+                actions = [_whole_action(part, own, plan._under.threads, sized)]
+            else:
+                assert isinstance(own, Schedule)
+                kept = own if watchable or own.scratch_bytes else None
+                actions = [_Bands(part, kept, program_of(part, own, sized), sized)]
             # What earlier parts have freed stays resident as spares, though no plan counts it.
             in_engine = isinstance(part, Pipeline) or not part.op.in_numpy
             results = [partition.size_bytes(value, slots) for value in part.writes] * in_engine
@@ -138,18 +162,11 @@ class Runner:
             self._actions[0].insert(0, check)
         self._flat = [action for actions in self._actions for action in actions]
 
-    def _action(self, part: Part, plan: Any, sized: Sized, program_of: Any) -> Action:
-        if not isinstance(part, Whole):
-            return _Bands(part, plan, program_of(part, plan, sized), sized)
-        function = part.op_at(sized.slots).function(plan, self.plan._under.threads)
-        place = sized.partition.place
-        return _whole_action(function, [place[x] for x in part.reads], place[part.value], part.name)
-
     @property
     def shortcut(self) -> Shortcut | None:
         """All that a call needs, if it is one program from one array to one array."""
         only = self._flat[0]
-        if not (self.partition.pipeline and isinstance(only, _Bands)) or self.plan.scratch_bytes:
+        if not (self.partition.pipeline and isinstance(only, _Bands)) or self._has_scratch:
             return None
         is_simple = len(self.partition.arrays) == 2 and only.dtypes == [FLOAT32]
         return (only.program, *only.exits[0][2:]) if is_simple else None
@@ -167,7 +184,12 @@ class Runner:
         return [np.asarray(arrays[place], order="C") for place in self._results]
 
     def run_watched(
-        self, inputs: list[Any], outs: Sequence[Any], progress: Progress | None, limit_bytes: int
+        self,
+        plan: Plan,
+        inputs: list[Any],
+        outs: Sequence[Any],
+        progress: Progress | None,
+        limit_bytes: int,
     ) -> list[Any]:
         """On any arrays. Progress is in pixels or, over several parts, predicted microseconds."""
         partition, arrays = self.partition, inputs + self._rest
@@ -176,7 +198,7 @@ class Runner:
         for value, out in zip(partition.outputs.values(), outs, strict=False):
             if value in partition.written_directly:
                 arrays[partition.place[value]] = out
-        shares = [math.ceil(1e6 * part.predicted_seconds) or 1 for part in self.plan._parts]
+        shares = [math.ceil(1e6 * part.predicted_seconds) or 1 for part in plan._parts]
         finished, reported, total = 0, -1, sum(shares)
 
         def report(done: int, of: int) -> None:
@@ -185,7 +207,7 @@ class Runner:
                 progress(reported := now, total)
 
         alone = len(shares) == 1 and isinstance(partition.parts[0], Pipeline)
-        for actions, share, held in zip(self._actions, shares, self.plan._held_bytes, strict=True):
+        for actions, share, held in zip(self._actions, shares, plan._held_bytes, strict=True):
             for action in actions:
                 if isinstance(action, _Bands):
                     action.run_watched(

@@ -61,8 +61,10 @@ class _Call:
     """A model at one size, under one set of conditions."""
 
     def __init__(self, sized: Sized, key: Any, plan: Plan, is_steered: bool) -> None:
-        self.sized, self.key, self.plan = sized, key, plan
+        self.sized, self.key = sized, key
+        self.plan: Plan | None = plan
         self.runner: Runner | None = None
+        self.seconds = plan.predicted_seconds + _CALL_SECONDS
         # A plan that was made without a search gets one once its runs could have repaid it.
         schedules = (part for part in plan._parts if isinstance(part, Schedule))
         self.unpaid_seconds = sum([schedule.repaying_seconds for schedule in schedules])
@@ -239,12 +241,13 @@ class Session:
         self, call: _Call, arrays: list[Any], outs: list[Any], options: Options, plain: bool
     ) -> list[Any]:
         if call.is_quick and call.runner:
-            call.unpaid_seconds -= call.plan.predicted_seconds + _CALL_SECONDS
+            call.unpaid_seconds -= call.seconds
             if call.unpaid_seconds <= 0:
-                call.plan = self._planned(call.sized, call.key, "thorough")
-                call.runner, call.is_quick = None, False
+                call.is_quick = False
+                self._start(call, self._planned(call.sized, call.key, "thorough"), plain)
         plan, runner = call.plan, call.runner
-        if plain and runner and call.is_small:
+        if plan is None:
+            assert runner is not None
             return runner.run(arrays)
         pairs = zip(outs, plan.output_shapes.values(), strict=False)
         outs = [as_output(out, "out", shape) for out, shape in pairs]
@@ -256,19 +259,26 @@ class Session:
         advice = "set a memory_limit" if outs else "pass a memmap or a zarr array as out"
         needed = plan.workspace_bytes + plan.output_bytes * (not outs)
         check_memory(needed, f"the output {plan.output_shape} and the workspace", advice)
-        if runner is None:
-            runner = call.runner = Runner(call.sized, plan, self.program)
+        runner = runner or self._start(call, plan, plain)
         if plain:
             return runner.run(arrays)
         limit = min(plan.memory_limit, limit_bytes(options.memory_limit) or plan.memory_limit)
-        return runner.run_watched(arrays, outs, options.progress, limit)
+        return runner.run_watched(plan, arrays, outs, options.progress, limit)
+
+    def _start(self, call: _Call, plan: Plan, plain: bool) -> Runner:
+        """A small call on plain arrays lets go of its plan. That has thousands of objects, and
+        the garbage collector's walks through those of many sizes would cost more than the runs."""
+        is_lean = plain and call.is_small
+        runner = call.runner = Runner(call.sized, plan, self.program, not is_lean)
+        call.plan = None if is_lean else plan
+        return runner
 
     def _find_call(
         self, arrays: list[Any], options: Options, streamed: bool, plain: bool
     ) -> tuple[_Call, list[Any]]:
         """With its inputs, which after a fork include what the probes have computed."""
         forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
-        layout = options.channels_last, streamed, options.out is None
+        layout = options.channels_last, streamed, options.out is None, plain
         key: Any = forms, options.limits_key(), layout, options.plan
         try:
             call = self._calls.find(key)
@@ -315,8 +325,8 @@ class Session:
                 isinstance(array, np.ndarray) or hasattr(array, "__dlpack__")
                 for array in (*arrays, *outs)
             )
-        call, arrays = self._find_call(arrays, options, streamed, plain)
         plain = plain and options.progress is None
+        call, arrays = self._find_call(arrays, options, streamed, plain)
         results = self._run(call, arrays, outs, options, plain)
         if shortcut_key and plain and (shortcut := call.shortcut):
             self.shortcuts.keep(shortcut_key, shortcut)

@@ -90,7 +90,7 @@ def packed_batch(problem: RnnProblem) -> Batch:
 def _plan_recurrence(problem: RnnProblem, threads: Any, memory_limit: Any) -> DryRun:
     net, batch = network(problem), packed_batch(problem)
     shape, under = (batch.rows, net.input_size), conditions(threads, memory_limit)
-    made = plan_recurrence(net, RecurrentRequest(shape, batch, problem.training, *under))
+    made = plan_recurrence(net, RecurrentRequest(shape, batch, problem.training, *under[:4]))
     directions = net.num_layers * net.directions
     values = batch.rows * (net.input_size + net.output_size)
     values += 2 * directions * batch.samples * net.hidden_size

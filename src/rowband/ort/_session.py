@@ -42,7 +42,8 @@ class ModelMetadata:
 
 def _declared_dtype(port: Port) -> np.dtype[Any]:
     if port.element == "bfloat16":
-        return np.dtype(import_extra("ml_dtypes", "ml_dtypes", "bfloat16").bfloat16)
+        scalar: type[np.generic] = import_extra("ml_dtypes", "ml_dtypes", "bfloat16").bfloat16
+        return np.dtype(scalar)
     return np.dtype(np.float16) if port.element == "float16" else port.dtype
 
 
@@ -54,14 +55,13 @@ class _Input:
         self._passed: Any = None  # the last shape that did
 
     def checked(self, given: Any) -> Array:
-        if type(given) is not np.ndarray:
-            given = np.asarray(given, self.dtype if isinstance(given, list | tuple) else None)
+        array = np.asarray(given, self.dtype if isinstance(given, list | tuple) else None)
         name, declared, kind = self.port
-        if given.dtype != self.dtype:
+        if array.dtype != self.dtype:
             raise _errors.InvalidArgument(
-                f"Unexpected input data type for {name!r}: {given.dtype}, expected {kind}"
+                f"Unexpected input data type for {name!r}: {array.dtype}, expected {kind}"
             )
-        if declared and (shape := given.shape) != self._passed:
+        if declared and (shape := array.shape) != self._passed:
             pairs = zip(declared, shape, strict=False)
             if len(shape) != len(declared) or any(isinstance(a, int) and a != b for a, b in pairs):
                 what = "Got invalid dimensions" if len(shape) == len(declared) else "Invalid rank"
@@ -69,7 +69,7 @@ class _Input:
                     f"{what} for input: {name} Got: {list(shape)} Expected: {declared}"
                 )
             self._passed = shape
-        return given
+        return array
 
 
 def _check_providers(providers: Any, options: Any) -> None:
@@ -198,7 +198,7 @@ class InferenceSession:
             )
         inputs, options = self._inputs, self._options
         try:
-            places = output_names and [self._places[name] for name in output_names]
+            places = [self._places[name] for name in output_names or ()]
             feed = {name: inputs[name].checked(x) for name, x in input_feed.items()}
         except KeyError as error:
             side = "input" if set(output_names or ()) <= self._places.keys() else "output"

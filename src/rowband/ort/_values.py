@@ -93,7 +93,7 @@ class OrtValue:
 def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtValue:
     dtype = _dtype(element_type)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return OrtValue(np.frombuffer(memory, dtype).reshape(shape))
+    return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
 class IOBinding:

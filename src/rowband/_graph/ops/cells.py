@@ -73,7 +73,8 @@ class _Way:
     """The cell of one direction."""
 
     def __init__(self, cell: Cell, weights: Sequence[Any], way: int) -> None:
-        w, r, b, self.peepholes, *quantisation = (x if x is None else x[way] for x in weights)
+        own: list[Any] = [x if x is None else x[way] for x in weights]
+        w, r, b, self.peepholes, *quantisation = own
         hidden, count = r.shape[1], len(cell.activations) // len(weights[0])
         self.cell, self.hidden = cell, hidden
         self.functions = [

@@ -303,6 +303,9 @@ class Binary(SameRank):
         numbers, bound = _per_channel(other, layout), scalar(other)
         if numbers is None or not np.isfinite(numbers).all():
             return None
+        strict = value in bands.before_thresholds
+        if strict and mode == "divide" and (x is b or (abs(np.frexp(numbers)[0]) != 0.5).any()):
+            return None
         image = bands.operand(x, name, layout)
         if mode in ("maximum", "minimum"):
             side = "low" if mode == "maximum" else "high"
@@ -317,7 +320,7 @@ class Binary(SameRank):
             "add": (1.0, numbers),
             "subtract": (1.0, -numbers) if x is a else (-1.0, numbers),
         }.get(mode, (numbers, -0.0))
-        return images.scaled(name, image, scale, shift, bands.uses[x] == 1)
+        return images.scaled(name, image, scale, shift, bands.uses[x] == 1 and not strict)
 
     def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
         if (image := self._with_constant(value, layout, bands)) is not None:
@@ -373,9 +376,10 @@ class Cast(SameRank):
         return images.activated(value.name, image, "truncate", **bounds)
 
     def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
-        """The engine reads any real type."""
+        """The engine reads any real type, as float32."""
         (x,) = value.inputs
-        return (x, axes) if isinstance(x.op, Cast) else x.op.read_through(x, axes)
+        keeps_values = self.dtype == FLOAT32 or np.can_cast(x.dtype, self.dtype)
+        return x.op.read_through(x, axes) if keeps_values else (value, axes)
 
 
 def cast(x: Value, dtype: Any) -> Value:

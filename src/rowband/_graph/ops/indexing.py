@@ -41,11 +41,14 @@ def _from_the_front(places: Array, size: int) -> Any:
 def gather(x: Value, indices: Value, axis: int) -> Value:
     axis = x.axis(axis)
     size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    by_data = computed_by("gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype)
     if not indices.is_fixed:
-        return computed_by("gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype)
-    if indices.data is None and indices.size > 1 and not x.is_fixed:
+        return by_data
+    if indices.data is None and indices.size > 1:
         if not derived(_are_inside, indices.contents, size):
             raise GeometryError(f"an index is outside axis {axis} of {x.shape}")
+        if x.is_fixed:
+            return by_data
         op = Take(derived(_from_the_front, indices.contents, size), axis)
         return reshape(Value(op, (x,), x.resized({axis: indices.size}), x.dtype), shape)
     places = known(indices).ravel().astype(INT64)

@@ -32,7 +32,6 @@ from rowband._graph.ops.movement import (
     Slice,
     Span,
     Transpose,
-    reshape,
     sliced,
     take,
 )
@@ -276,7 +275,9 @@ def integer_convolution(
         return windowed(op, source, Parameters(part, shifts.pop() if shifts else None))
 
     sums = _exact_sums(filters, _MOST_EXACT - largest * bool(inner), multiply)
-    return add(sums, reshape(bias, (outputs, *(1,) * (x.rank - 2)))) if bias and not inner else sums
+    if inner or not bias:
+        return sums
+    return add(sums, constant(known(bias).reshape(outputs, *(1,) * (x.rank - 2))))
 
 
 def integer_product(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:

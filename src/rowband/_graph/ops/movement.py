@@ -81,6 +81,11 @@ class Reshape(_Relabelling):
     def backward(self, value: Value, layout: Layout) -> Layout | None:
         return layouts.reshaped(layout, value.inputs[0].shape)
 
+    def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
+        (x,) = value.inputs
+        own = reshaped(axes, value.shape, x.shape)
+        return (value, axes) if own is None else x.op.read_through(x, own)
+
 
 def reshape(x: Value, sizes: Iterable[int]) -> Value:
     shape = tuple(sizes)

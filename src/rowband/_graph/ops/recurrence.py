@@ -28,7 +28,7 @@ class Recurrence(Op):
         return dataclasses.replace(self, layer=layer)
 
     def plan(self, plan: WholePlan, shapes: Sequence[Sizes], under: Conditions) -> WholePlan:
-        own = self.layer.plan(shapes[0], *under)
+        own = self.layer.plan(shapes[0], *under[:4])
         return plan._replace(
             algorithm=f"{type(self.layer).__name__} kernel",
             workspace_bytes=own.workspace_bytes,

@@ -26,9 +26,7 @@ from rowband._graph.values import FLOAT32, INT64, Array, Op, Placed, Value, cons
 from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
-from rowband.planner.ops.elementwise import Scale
 from rowband.planner.ops.pooling import GlobalPool, Pool
-from rowband.planner.sizes import derived
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
@@ -103,24 +101,26 @@ class Reduce(SameRank):
         reduced, name = tuple(layout[axis] for axis in self.axes), value.name
         if along(reduced, N) or self.mode == "prod":
             return None
+        is_strict = self.mode == "mean" and value in bands.before_thresholds
+        if is_strict and not value.inputs[0].is_large:
+            return None  # on bands a mean is a product with a reciprocal
         x, largest = bands.image(value.inputs[0], layout), self.mode in ("max", "min")
         factor = -1.0 if self.mode == "min" else 1.0
         x = images.scaled(name, x, factor, -0.0, False)
         rows, columns = window_of(layout, self.axes)
         if along(reduced, H) or along(reduced, W):
             windows = Window(rows, rows), Window(columns, columns)
-            op: BandOp = Pool("max" if largest else "mean_of_pixels", windows)
+            mode = "max" if largest else self.mode
+            op: BandOp = Pool("mean_of_pixels" if mode == "mean" else mode, windows)
             if all(len(along(reduced, axis)) == len(along(layout, axis)) for axis in (H, W)):
-                op = GlobalPool("max" if largest else "mean")
+                op = GlobalPool(mode)
             x = images.applied(op, x, name=name)
         if own := along(reduced, C):
             groups = int(size_of(along(layout, C)[: -len(own)]))
             op = channels.Across("maximum" if largest else "sum", groups=groups)
             factor /= size_of(own) if self.mode == "mean" else 1
             x = images.applied(op, x, name=name)
-        if self.mode == "sum" and type(count := rows * columns) is not int:
-            return images.applied(Scale(derived(float, count)), x, name=name)
-        return images.scaled(name, x, rows * columns if self.mode == "sum" else factor, -0.0, False)
+        return images.scaled(name, x, factor, -0.0, False)
 
 
 def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
@@ -168,7 +168,7 @@ class OnChannels(Op):
         if (image := bands.moved(x, layout)) is None:
             return None
         image = self.image(value, image, int(size_of(along(layout, C)[:-1])), bands)
-        return image and Placed(image, layout)
+        return None if image is None else Placed(image, layout)
 
     def _entering(self, value: Value, place: int, bands: "Banding") -> Placed | None:
         x = value.inputs[0]
@@ -179,7 +179,7 @@ class OnChannels(Op):
             return None
         layout = last_in_channels(layout_of(axes, x.shape), place, x.shape[place])
         image = self.image(value, bands.image(x, layout), 1, bands)
-        return image and Placed(image, layout)
+        return None if image is None else Placed(image, layout)
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from rowband.engine.weights import Parameters
 _TIE_TOLERANCE = 1e-6
 
 _MOST_DRIFT = 8
+_SHORT_PERIOD = 4
 MOST_PHASES = 64
 
 PLACINGS = (
@@ -56,10 +57,18 @@ def narrowest_reach(table: Table, given: int) -> tuple[int, int, int, int]:
     if max(ratio.numerator, ratio.denominator) > _MOST_DRIFT:
         close = abs(whole - ratio) * made <= _MOST_DRIFT
         ratio = whole if close or whole * MOST_PHASES < 1 else ratio.limit_denominator(MOST_PHASES)
-    num, den = ratio.numerator, ratio.denominator
-    line = np.arange(made) * num
-    high = int((places.max(1) * den - line).max())
-    return num, den, min(int((places.min(1) * den + den - 1 - line).min()), high), high
+    ends, ratios = (places.min(1), places.max(1)), [ratio]
+    if ratio.denominator > _SHORT_PERIOD:
+        # Padding hides the ratio of overlapping windows: 264 rows give 384, yet it is 2 to 3.
+        ratios += filter(None, map(ratio.limit_denominator, range(2, _SHORT_PERIOD + 1)))
+    reaches = (_reach(*ends, *each.as_integer_ratio()) for each in dict.fromkeys(ratios))
+    return min(reaches, key=lambda reach: (reach[3] - reach[2]) / reach[1] + 2 * sum(reach[:2]))
+
+
+def _reach(firsts: Array, lasts: Array, num: int, den: int) -> tuple[int, int, int, int]:
+    line = np.arange(len(firsts)) * num
+    high = int((lasts * den - line).max())
+    return num, den, min(int((firsts * den + den - 1 - line).min()), high), high
 
 
 def table_parameters(rows: Table, columns: Table) -> Parameters:

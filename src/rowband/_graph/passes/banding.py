@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph import layouts, rearranging
-from rowband._graph.axes import NCHW, Axes, N, Sizes, completed, image_shape, trimmed
+from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W, completed, image_shape, trimmed
 from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
 from rowband._graph.ops.indexing import Patches
 from rowband._graph.ops.movement import ChannelOrder, Move, expand, reshape, transpose
+from rowband._graph.passes.thresholds import before_thresholds
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 
@@ -63,9 +64,16 @@ def _flattened(layout: Layout) -> Layout:
     return tuple((factor,) for own in layout for factor in own)
 
 
-def _image_order(layout: Layout) -> list[int]:
-    factors = [factor[:2] for own in layout for factor in own]
+def _image_order(layout: Layout, axes: Sequence[int] = NCHW) -> list[int]:
+    factors = [(axes.index(factor.axis), factor.rank) for own in layout for factor in own]
     return sorted(range(len(factors)), key=factors.__getitem__)
+
+
+def _channels_in_order(layout: Layout) -> Layout:
+    return tuple(
+        tuple(f._replace(rank=(place, i)) if f.axis == C else f for i, f in enumerate(own))
+        for place, own in enumerate(layout)
+    )
 
 
 class Banding:
@@ -73,6 +81,7 @@ class Banding:
         order = in_order(outputs, lambda value: value.inputs)
         self.store = store
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
+        self.before_thresholds = before_thresholds(order)
         self.placed: dict[Value, Placed] = {}
         ends = (y.inputs[0] if isinstance(y.op, ChannelOrder) else y for y in outputs)
         self.wanted = {value: trimmed(NCHW, value.shape) for value in ends if value.rank == 4}
@@ -82,7 +91,7 @@ class Banding:
         self._static: set[Value] = set()  # those that follow from the sizes alone
         self._images: dict[Value, list[tuple[Layout, int, Value]]] = {}  # with their batches
         self._batch = 1  # of the reader for which a static value is being made
-        self._leaving: set[Value] = set()  # those that NumPy makes of their own images
+        self.makers: dict[Value, Value] = {}  # what stands in for those that `exit` cannot store
         floats = [value for value in order if value.inputs and value.dtype == FLOAT32]
         for value in reversed(floats):
             for each, axes in value.op.wanted_axes(value, self.wanted.get(value)):
@@ -163,7 +172,7 @@ class Banding:
         One in a layout that no array has becomes a function of an array that does.
         """
         image = self._image_of(value)
-        if image is None or value in self._leaving:
+        if image is None or value in self.makers:
             return None
         layout = self.placed[value].layout
         if axes_of(layout) is not None:
@@ -171,18 +180,21 @@ class Banding:
         if axes_of(flat := _flattened(layout)) is not None:
             whole = reshape(self._spill(image, flat, value), value.shape)
         else:
-            if value.rank == 4 and (axes := completed((), value.shape)) is not None:
-                plain = fitted(layout_of(axes, value.shape), value.shape)
+            if value.rank == 4:
+                plain = fitted(layout_of(NCHW, value.shape), value.shape)
                 if moved := self.moved(value, plain):
                     self.placed[value] = Placed(moved, plain)
                     return self.placed[value]
-            order = _image_order(layout)
+            axes = NCHW
+            if flat[-1][0].axis == C:  # then NumPy copies runs of channels
+                axes, layout = (N, H, W, C), _channels_in_order(layout)
+                image = self.moved(value, layout) or image
+            order = _image_order(layout, axes)
             factors = tuple(flat[place][0].size for place in order)
             op = _Reorder(factors, tuple(map(order.index, range(len(order)))), value.shape)
-            spill = self._spill(image, layout_of(NCHW, image.shape), value)
+            spill = self._spill(image, layout_of(axes, tuple(image.shape[i] for i in axes)), value)
             whole = Value(op, (spill,), value.shape, value.dtype)
-        self._leaving.add(value)
-        value.become(whole)
+        self.makers[value] = whole
         return None
 
     def _entry(self, value: Value, layout: Layout, batch: int) -> Value:

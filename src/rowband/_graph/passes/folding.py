@@ -16,11 +16,13 @@ from rowband._graph.values import (
     known,
     sizes_constant,
 )
-from rowband.planner.sizes import Slots, Symbol, derived, slots_in
+from rowband.planner.sizes import Slots, Symbol, always_equal, derived, slots_in
 
 # A constant that outgrows its inputs and this is not kept: each call makes it, in its workspace.
 MOST_GROWN_BYTES = 16 << 20
 MOST_FOLDED_BYTES = 1 << 30
+# The same for one with several axes that is made anew for each size, as masks and grids are.
+_MOST_SIZED_BYTES = 512 << 10
 
 # Arrays of up to so many integers or truths are taken to be shapes, and tests of shapes.
 _LONGEST_SHAPE = 64
@@ -69,8 +71,10 @@ class Builder:
             return None
         if any(each.data is None for each in inputs) and (sizes := _as_sizes(value)):
             return sizes
-        size = value.size_bytes
-        if size > MOST_GROWN_BYTES and size > 2 * sum(each.size_bytes for each in inputs):
+        size, most = value.size_bytes, MOST_GROWN_BYTES
+        if type(size) is not int and sum([not always_equal(n, 1) for n in value.shape]) > 1:
+            most = _MOST_SIZED_BYTES
+        if size > most and size > 2 * sum(each.size_bytes for each in inputs):
             return None
         if not value.op.is_view:
             if self._folded_bytes + size > MOST_FOLDED_BYTES:

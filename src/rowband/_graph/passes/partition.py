@@ -19,12 +19,13 @@ from rowband.planner.sizes import Slots, active_trace, resolved, slots_in
 class Whole:
     """An operator on whole arrays. Its sizes are known by their slots."""
 
-    def __init__(self, value: Value, store: Store) -> None:
-        self.value, self.name, self.reads, self.writes = value, value.name, value.inputs, [value]
-        self.op, slot = value.op.with_weights(store), active_trace().slot
-        self._varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(value)
+    def __init__(self, value: Value, maker: Value, store: Store) -> None:
+        """The `maker` has its operator and inputs. It is the value, or one that equals it."""
+        self.value, self.name, self.reads, self.writes = value, value.name, maker.inputs, [value]
+        self.op, slot = maker.op.with_weights(store), active_trace().slot
+        self._varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(maker)
         self.scratch_bytes = slot(scratch)
-        self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *value.inputs)))
+        self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *self.reads)))
 
     def op_at(self, slots: Slots) -> Op:
         return resolved(self.op, slots) if self._varies else self.op
@@ -44,7 +45,8 @@ class Partition:
         self._store, banding, seen = store, Banding(list(outputs.values()), store), set[Value]()
         for name, value in outputs.items():
             # No result shares its memory with an input, a constant or another result.
-            fresh = banding.exit(value) or (value.inputs and not value.op.is_view)
+            stored, maker = banding.exit(value), banding.makers.get(value, value)
+            fresh = stored or (maker.inputs and not maker.op.is_view)
             if not fresh or value in seen:
                 self.outputs[name] = Value(
                     Copy(), (value,), value.shape, value.dtype, name=value.name
@@ -88,7 +90,8 @@ class Partition:
         def needs(value: Value) -> Sequence[Value]:
             if isinstance(value.op, Entry):
                 return [value.op.view.value]
-            return [placed.image] if (placed := banding.exit(value)) else value.inputs
+            placed = banding.exit(value)
+            return [placed.image] if placed else banding.makers.get(value, value).inputs
 
         levels: dict[int, list[Part]] = defaultdict(list)
         groups: dict[int, list[tuple[int, dict[ImageView, Value]]]] = defaultdict(list)
@@ -104,7 +107,8 @@ class Partition:
                 exits = next(exits for batch, exits in group if batch == image.shape[N])
                 exits[ImageView(value, axes)] = image
             elif not isinstance(value.op, Band | Entry | Constant | Input):
-                levels[max(banding.level(value), 0)].append(Whole(value, self._store))
+                whole = Whole(value, banding.makers.get(value, value), self._store)
+                levels[max(banding.level(value), 0)].append(whole)
         ends = [*self.inputs.values(), *self.outputs.values()]
         for level, group in groups.items():
             levels[level] += [
@@ -123,8 +127,8 @@ class Partition:
             for value in part.writes:
                 is_view = isinstance(part, Whole) and part.op.is_view
                 if is_view:
-                    owners[value] += owners[value.inputs[0]]
-                if not is_view or _may_copy(value, contiguous):
+                    owners[value] += owners[part.reads[0]]
+                if not is_view or _may_copy(part, contiguous):
                     lives[value] = [number, number]
                     owners[value].append(value)
             contiguous.update(part.writes if isinstance(part, Pipeline) else ())
@@ -152,8 +156,8 @@ class Partition:
         return list(itertools.accumulate(changes[:end]))
 
 
-def _may_copy(value: Value, contiguous: set[Value]) -> bool:
-    (x,) = value.inputs
-    if not isinstance(value.op, Reshape) or x in contiguous:
+def _may_copy(part: Any, contiguous: set[Value]) -> bool:
+    (x,), value = part.reads, part.value
+    if not isinstance(part.op, Reshape) or x in contiguous:
         return False
     return reshaped(trimmed([0] * x.rank, x.shape), x.shape, value.shape) is None

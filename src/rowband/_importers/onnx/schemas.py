@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from rowband._importers.onnx.file import as_text, onnx_package
 from rowband._importers.onnx.functions import DOMAINS
 from rowband._importers.onnx.operators import OPERATORS
-from rowband._importers.onnx.registry import EXTRAS
 from rowband._importers.onnx.upgrades import UPGRADES
 
 OLDEST_OPSET = 7
@@ -46,7 +45,7 @@ def plain_value(attribute: Any) -> Any:
 
 def _from_signature(name: str) -> Schema:
     parameters = inspect.signature(OPERATORS[name].function).parameters.values()
-    named = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name not in EXTRAS]
+    named = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
     placed = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
     # An input that may be left out, but stands before one that may not, has no default.
     least = next((i for i, p in enumerate(placed) if p.default is not p.empty), len(placed))

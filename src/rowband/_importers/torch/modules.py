@@ -202,7 +202,8 @@ def _checked_export(module: Any, inputs: Sequence[Any]) -> bytes:
     if not first.outputs:
         raise TypeError("the module must return a tensor, or a list, tuple or dict of tensors")
     axes, others = _other_sizes(module, inputs)
-    samples, problems, usable = [first, *others], {}, None
+    samples, usable = [first, *others], None
+    problems: dict[str, str] = {}
     attempts = [
         (first, False),
         *((each, False) for each in others[::-1]),

@@ -75,7 +75,8 @@ def _scatter_elements(
         return scatter(x, places, updates, reduction)
 
     def function(x: Array, indices: Array, updates: Array) -> Array:
-        y, key = np.array(x), list(np.indices(indices.shape, sparse=True))
+        y = np.array(x)
+        key: list[Array] = list(np.indices(indices.shape, sparse=True))
         key[axis] = indices
         if combine is None:
             y[tuple(key)] = updates

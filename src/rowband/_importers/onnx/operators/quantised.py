@@ -135,7 +135,8 @@ def _linear_conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    x, x_scale, x_zero, weight, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, weight, w_scale, w_zero, y_scale, y_zero = inputs[:8]
+    bias = inputs[8] if len(inputs) > 8 else None
     geometry = {"dilations": dilations, "pads": pads, "strides": strides, "group": group}
     sums = _convolved(x, weight, (x_zero, w_zero), bias, auto_pad=auto_pad, **geometry)
     factor = multiply(_reshaped(x_scale), _along(w_scale, sums, 1))
@@ -214,7 +215,7 @@ def _dynamic_product(
 def _in_floats(function: Callable[..., Value], given: Sequence[Any], count: int = 1) -> Value:
     """`given` has each input with its scale and zero point, and then the result's two."""
     inputs = [_dequantise(*given[place : place + 3]) for place in range(0, 3 * count, 3)]
-    scale, zero = (*given[3 * count :], None)[:2]
+    scale, zero = given[3 * count], (*given, None)[3 * count + 1]
     return _quantise(function(*inputs), scale, zero or constant(0, given[0].dtype))
 
 

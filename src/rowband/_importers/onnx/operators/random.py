@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rowband._graph.axes import Sizes
+from rowband._graph.ops.elementwise import cast, mapped
 from rowband._graph.ops.random import Stream, drawn
 from rowband._graph.values import Array, Value
 from rowband._importers.onnx.nodes import ELEMENTS
@@ -55,6 +56,14 @@ def _uniform(
     shape: Sizes = (),
 ) -> Value:
     return _scaled("random", stream, like or shape, dtype, high - low, low)
+
+
+@operator("Bernoulli", dtype=ELEMENTS)
+def _bernoulli(chances: Value, *, stream: Stream, dtype: int = 0, seed: float = 0) -> Value:
+    """As the standard's text says. Its function has 1 and 0 the wrong way round."""
+    draws = _scaled("random", stream, chances, 0, 1, 0)
+    hits = mapped("less", np.less, draws, chances, dtype=bool)
+    return cast(hits, ELEMENTS[dtype][1] if dtype else chances.dtype)
 
 
 @operator("Multinomial", dtype=(6, 7))

@@ -49,7 +49,7 @@ def _compress(x: Value, condition: Value, *, axis: int | None = None) -> Deferre
 
 def _distinct(x: Array, axis: int, in_order: int) -> tuple[Array, ...]:
     """The places of the first of each kind, the kind of each, and how many each kind has."""
-    _, firsts, kinds, counts = np.unique(x, True, True, True, axis if x.ndim > 1 else None)  # type: ignore[call-overload]
+    _, firsts, kinds, counts = np.unique(x, True, True, True, axis if x.ndim > 1 else None)
     order = np.arange(len(firsts)) if in_order else firsts.argsort()
     return firsts[order], order.argsort()[kinds.ravel()], counts[order]
 

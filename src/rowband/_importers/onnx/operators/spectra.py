@@ -20,8 +20,8 @@ def _transform_into(y: Array, x: Array, name: str, length: int) -> None:
     """Along the last axis before the real and imaginary parts."""
     if x.ndim > 2 and max(x.size, y.size) > _PIECE_ELEMENTS:
         halves = zip(np.array_split(y, 2), np.array_split(x, 2), strict=True)
-        for pair in halves if len(x) > 1 else [(y[0], x[0])]:
-            _transform_into(*pair, name, length)
+        for target, source in halves if len(x) > 1 else [(y[0], x[0])]:
+            _transform_into(target, source, name, length)
         return
     signal = x[..., 0].astype(complex)
     signal.imag = x[..., 1] if x.shape[-1] == 2 else 0

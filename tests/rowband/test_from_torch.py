@@ -1,0 +1,136 @@
+"""torch modules and checkpoints."""
+
+import argparse
+import os
+
+import numpy as np
+import pytest
+from scaffold import noise, run_python
+
+import rowband as rb
+from rowband._cli import convert
+from rowband._importers.torch import checkpoints
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def module_of(torch, forward):
+    module = type("Net", (torch.nn.Module,), {"forward": forward})()
+    layers = torch.nn.Conv2d(3, 4, 3, padding=1), torch.nn.BatchNorm2d(4), torch.nn.Dropout()
+    module.body = torch.nn.Sequential(*layers)
+    return module
+
+
+def test_a_missing_torch_gets_the_install_command():
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        try:
+            rb.from_torch(None, None)
+        except ImportError as error:
+            print(error)
+    """
+    assert "pip install torch" in run_python(code)
+
+
+@pytest.mark.peers
+def test_sizes_are_open_and_the_module_is_left_as_it_was(torch):
+    def forward(self, x, other):
+        y = self.body(x)
+        return {"map": y * other, "scores": y.flatten(2).mean(2)}
+
+    module = module_of(torch, forward)
+    model = rb.from_torch(module, (torch.zeros(1, 3, 8, 8), noise(1, 1, 8, 8)))
+    assert module.body.training and not module.body[1].num_batches_tracked
+    assert model.get_inputs()[0].shape == ["batch", 3, "height", "width"]
+    inputs = noise(3, 3, 21, 10), noise(3, 1, 21, 10)
+    expected = module.eval()(*map(torch.tensor, inputs)).values()
+    for ours, theirs in zip(model(inputs), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
+
+
+@pytest.mark.peers
+def test_a_module_of_one_size_keeps_an_open_batch(torch):
+    module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 2))
+    model = rb.from_torch(module, torch.rand(1, 3, 4, 4))
+    assert model.get_inputs()[0].shape == ["batch", 3, 4, 4]
+    assert model(noise(5, 3, 4, 4)).shape == (5, 2)
+
+
+@pytest.mark.peers
+def test_a_size_that_tracing_freezes_is_not_trusted(torch):
+    module = module_of(torch, lambda self, x: self.body(x) / int(x.shape[2]))
+    x = torch.rand(1, 3, 14, 9)
+    y = rb.from_torch(module, torch.rand(1, 3, 8, 8))(x.numpy())
+    np.testing.assert_allclose(y, module.eval()(x).detach(), atol=1e-5)
+    module = module_of(torch, lambda self, x: self.body(x) * {8: 1.0}.get(int(x.shape[2]), 2.0))
+    with pytest.raises(rb.UnsupportedError, match=r"by tracing, .* not the module's"):
+        rb.from_torch(module, torch.rand(1, 3, 8, 8))
+
+
+@pytest.mark.peers
+def test_what_cannot_be_traced_goes_to_the_other_exporter(torch, capfd):
+    module = module_of(torch, lambda self, x: torch.deg2rad(self.body(x)))
+    x = torch.rand(1, 3, 12, 20)
+    y = rb.from_torch(module, torch.rand(1, 3, 8, 8))(x.numpy())
+    np.testing.assert_allclose(y, module.eval()(x).detach(), atol=1e-5)
+    assert not capfd.readouterr().out
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("example", "error", "cause"),
+    [((1, 3, 8, 8), TypeError, "a tensor or an array"), (noise(1, 5, 8, 8), ValueError, "refuses")],
+)
+def test_wrong_examples(torch, example, error, cause):
+    with pytest.raises(error, match=cause):
+        rb.from_torch(torch.nn.Conv2d(3, 4, 1), example)
+
+
+@pytest.fixture
+def spandrel(torch):
+    try:
+        return checkpoints._import_spandrel()
+    except ImportError:
+        pytest.skip("spandrel is not installed")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("suffix", [".pth", ".safetensors"])
+def test_an_upscaler_is_converted(torch, spandrel, tmp_path, suffix):
+    from safetensors.torch import save_file
+    from spandrel.architectures.ESRGAN import ESRGAN
+
+    path, parser = tmp_path / f"twice{suffix}", argparse.ArgumentParser()
+    weights = ESRGAN(in_nc=12, num_filters=8, num_blocks=1, shuffle_factor=2).state_dict()
+    torch.save({"params_ema": weights}, path) if suffix == ".pth" else save_file(weights, path)
+    convert.add_parser(parser.add_subparsers())
+    options = parser.parse_args(["convert", str(path)])
+    options.handler(options)
+    model, described = rb.load(tmp_path / "twice.onnx"), spandrel.ModelLoader().load_from_file(path)
+    for x in (torch.rand(1, 3, 17, 22), torch.rand(1, 3, 1, 2)):
+        np.testing.assert_allclose(model(x.numpy()), described(x), atol=1e-5)
+    with pytest.raises(rb.FormatError, match="rowband convert"):
+        rb.load(path)
+    with pytest.raises(ValueError, match="exists"):
+        options.handler(options)
+
+
+@pytest.mark.peers
+def test_checkpoints_that_are_refused(torch, spandrel, tmp_path):
+    class Active:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    path = tmp_path / "model.pth"
+    for content, cause in ((Active(), "Python objects"), (torch.ones(2), "knows no architecture")):
+        torch.save({"weight": content}, path)
+        with pytest.raises(rb.RowbandError, match=cause):
+            checkpoints.converted(path)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(rb.FormatError, match="truncated"):
+        checkpoints.converted(path)
+    assert not (tmp_path / "made").exists()
