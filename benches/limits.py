@@ -5,6 +5,7 @@ Each has its published width and fewer blocks. Every figure comes from a fresh p
 
 import argparse
 import hashlib
+import resource
 import sys
 import tempfile
 import time
@@ -26,6 +27,8 @@ SIDES = 256, 384, 512, 768, 1024, 1536, 2048
 
 # Under this, the promise's slack would hide what the limit does.
 LEAST_LIMIT = 16 << 20
+
+PEER_BYTES = 12 << 30
 
 
 def shape_of(side: int) -> tuple[int, ...]:
@@ -73,11 +76,18 @@ def ours(path: Path, shape: Any, limit: int | None, folder: str) -> tuple[float,
     return seconds, grown, hashlib.sha256(next(iter(out.values()))).digest()
 
 
-def theirs(path: Path, shape: Any) -> tuple[float, int]:
+def theirs(path: Path, shape: Any) -> tuple[str, str]:
+    """The cells of its time and its memory. It is stopped before it fills the machine."""
+    resource.setrlimit(resource.RLIMIT_AS, (PEER_BYTES, PEER_BYTES))
     session = onnxruntime_session(str(path), THREADS)
     x = np.random.default_rng(0).random(shape, np.float32)
-    runs = [timed(lambda: session.run(None, {"x": x})) for _ in range(2)]
-    return min(runs)[0], runs[0][1]
+    try:
+        runs = [timed(lambda: session.run(None, {"x": x})) for _ in range(2)]
+    except Exception as error:
+        if "alloc" not in str(error):
+            raise
+        return "-", f"no room in {PEER_BYTES >> 30} GiB"
+    return f"{min(runs)[0]:.2f}", mebibytes(runs[0][1])
 
 
 def tenth(name: str, path: Path, folder: str) -> None:
@@ -86,9 +96,8 @@ def tenth(name: str, path: Path, folder: str) -> None:
     scratch = model.plan(shape, THREADS, limit, scratch=folder).scratch_bytes
     free, _, bits = in_fresh_process(ours, path, shape, None, folder)
     seconds, grown, own_bits = in_fresh_process(ours, path, shape, limit, folder)
-    peer, peer_grown = in_fresh_process(theirs, path, shape)
     sizes = map(mebibytes, (workspace, limit, grown, scratch))
-    times = f"{seconds:.2f}", f"{seconds / free:.2f}x", f"{peer:.2f}", mebibytes(peer_grown)
+    times = f"{seconds:.2f}", f"{seconds / free:.2f}x", *in_fresh_process(theirs, path, shape)
     met = verdict(seconds <= 2.5 * free and bits == own_bits)
     print_row([name, "{}x{}".format(*shape[2:]), *sizes, *times, met])
 
