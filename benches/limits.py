@@ -46,14 +46,16 @@ def smallest_limit(model: rb.Model, shape: tuple[int, ...], folder: str) -> int:
 def choose(model: rb.Model, folder: str) -> tuple[tuple[int, ...], int, int]:
     """The first size at which a tenth of the unlimited workspace will do. A network that never
     holds an image has no such size, and is given the least limit that is sensible."""
+    before = 0
     for side in SIDES:
         shape = shape_of(side)
         free = model.plan(shape, THREADS)
         least = max(smallest_limit(model, shape, folder), LEAST_LIMIT)
         if free.workspace_bytes >= 10 * least:
             return shape, free.workspace_bytes, free.workspace_bytes // 10
-        if side >= 512 and free.workspace_bytes < 3 * least:
+        if side >= 768 and free.workspace_bytes < 1.3 * before:
             break
+        before = free.workspace_bytes
     return shape, free.workspace_bytes, least
 
 

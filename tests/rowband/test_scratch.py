@@ -144,6 +144,15 @@ def test_no_file_outlives_a_killed_process(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_a_small_input_that_is_repeated_is_never_whole():
+    draft, x = Draft(), noise(1, 3, 400, 500)
+    (y,) = draft.known("Unsqueeze", [draft.input(x), np.array([2])], [None])
+    (y,) = draft.known("Tile", [y, np.array([1, 1, 16, 1, 1])], [None])
+    (y,) = draft.known("Reshape", [y, np.array([1, 48, 400, 500])], [None])
+    (y,) = draft.known("DepthToSpace", [y], [None], blocksize=4, mode="CRD")
+    assert_same_bits(draft.load(y)(x, memory_limit="4MiB"), x.repeat(4, 2).repeat(4, 3))
+
+
 @pytest.mark.resident
 def test_resident_memory_stays_within_the_limit(tmp_path):
     code = """

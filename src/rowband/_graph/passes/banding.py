@@ -20,7 +20,7 @@ from rowband._graph import layouts, rearranging
 from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W, completed, image_shape, trimmed
 from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
 from rowband._graph.ops.indexing import Patches
-from rowband._graph.ops.movement import ChannelOrder, Move, expand, reshape, transpose
+from rowband._graph.ops.movement import ChannelOrder, Expand, Move, expand, reshape, transpose
 from rowband._graph.passes.thresholds import before_thresholds
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
@@ -92,8 +92,12 @@ class Banding:
         self._images: dict[Value, list[tuple[Layout, int, Value]]] = {}  # with their batches
         self._batch = 1  # of the reader for which a static value is being made
         self.makers: dict[Value, Value] = {}  # what stands in for those that `exit` cannot store
+        self._repeated: set[Value] = set()  # those that a view repeats into a large tensor
         floats = [value for value in order if value.inputs and value.dtype == FLOAT32]
         for value in reversed(floats):
+            is_wide = isinstance(value.op, Expand) and value.is_large
+            if is_wide or (value.op.is_view and value in self._repeated):
+                self._repeated.add(value.inputs[0])
             for each, axes in value.op.wanted_axes(value, self.wanted.get(value)):
                 if each not in self.wanted:
                     self.wanted[each] = trimmed(axes, each.shape)
@@ -119,11 +123,11 @@ class Banding:
         self.level(value)
 
     def _large_input_axes(self, value: Value) -> Axes | None:
-        """A large image enters the bands, though no reader has asked for that."""
+        """An image that is or becomes large enters the bands, though no reader has asked."""
         x = value.inputs[0]
         if x in self.placed or x in self._static or x.rank != 4 or not self.is_exact(x):
             return None
-        return completed((), x.shape) if x.is_large else None
+        return completed((), x.shape) if x in self._repeated or x.is_large else None
 
     def is_exact(self, value: Value) -> bool:
         """Whether float32 is known to hold it."""
