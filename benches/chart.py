@@ -6,23 +6,24 @@ from pathlib import Path
 from matplotlib import pyplot, ticker
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-GROUPS = ("pipelines", "models", "recurrent", "layers")
+GROUPS = ("Pipelines", "ONNX models", "Other ONNX models", "Recurrent networks", "Layers")
 SERIES = {"1 thread": ("#2f6fde", "o"), "2 threads": ("#e08a1e", "D")}
 
 
-def ratios(page: str, title: str) -> dict[str, float]:
-    table = page.split(f"### {title} (ms)\n\n")[1].split("\n\n")[0]
-    rows = re.findall(r"^\| (.+?) \|.*\*\*([\d.]+)\*\*", table, re.MULTILINE)
-    return {name: float(ratio) for name, ratio in rows}
+def ratios(page: str, title: str) -> list[dict[str, float]]:
+    """For each series, by case, from the first table under a heading."""
+    table = page.split(f"# {title}\n")[1].split("\n| case |")[1].split("\n\n")[0]
+    rows = re.findall(r"^\| (.+?) \|.*\*\*([\d.]+)\*\*.*\*\*([\d.]+)\*\*", table, re.MULTILINE)
+    return [{name: float(cells[place]) for name, *cells in rows} for place in range(len(SERIES))]
 
 
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
-    found = {group: [ratios(page, f"{group}, {series}") for series in SERIES] for group in GROUPS}
+    found = {group: ratios(page, group) for group in GROUPS}
     heights = [len(tables[0]) + 1 for tables in found.values()]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "rowband", "font.size": 9})
     figure, panels = pyplot.subplots(
-        len(GROUPS), figsize=(8, 9), sharex=True, height_ratios=heights, layout="constrained"
+        len(GROUPS), figsize=(8, 10), sharex=True, height_ratios=heights, layout="constrained"
     )
     for panel, (group, tables) in zip(panels, found.items(), strict=True):
         for (label, (colour, marker)), table in zip(SERIES.items(), tables, strict=True):
