@@ -31,10 +31,11 @@ def counted(owner, name):
 
 def test_a_file_is_translated_once_and_its_weights_are_reordered_once():
     """Once for each algorithm, that is: a size may call for another."""
-    model = imported()
-    with counted(OnnxBody, "build") as builds, counted(Parameters, "_filters") as reorders:
-        for sides in SIDES:
-            model(noise(1, 3, *sides), 1)
+    with counted(Parameters, "_filters") as reorders:
+        model = imported()  # which runs it once
+        with counted(OnnxBody, "build") as builds:
+            for sides in SIDES:
+                model(noise(1, 3, *sides), 1)
     forms = [(step.name, step.method.label) for (_, step), _ in reorders.call_args_list]
     assert builds.call_count == 1
     assert 2 <= len(forms) == len(set(forms))
