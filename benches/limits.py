@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -106,8 +107,10 @@ def tenth(name: str, path: Path, folder: str) -> None:
 
 def planned(name: str, path: Path, size: tuple[int, int], limit: str, folder: str) -> None:
     model, shape = rb.load(path), (1, 3, *size)
-    scratch = model.plan(shape, THREADS, limit, scratch=folder).scratch_bytes
-    figures = mebibytes(smallest_limit(model, shape, folder)), f"{scratch / 2**30:.1f}"
+    plan = partial(model.plan, shape, THREADS, limit, scratch=folder)
+    seconds, grown = timed(plan)
+    least, scratch = smallest_limit(model, shape, folder), plan().scratch_bytes
+    figures = mebibytes(least), f"{scratch / 2**30:.1f}", f"{seconds:.2f}", mebibytes(grown)
     print_row([name, "{}x{}".format(*size), limit, *figures])
 
 
@@ -145,10 +148,11 @@ def main() -> None:
                 tenth(name, path, folder)
         if "planned" in options.groups:
             columns = ["architecture", "image", "limit", "smallest limit (MiB)", "scratch (GiB)"]
+            columns += ["planning (s)", "its peak growth (MiB)"]
             print_heading("dry runs of large images", columns)
             for name, path in paths.items():
                 job = ((20000, 20000), "1GiB") if name in SEGMENTATION else ((3008, 4032), "512MiB")
-                planned(name, path, *job, folder)
+                in_fresh_process(planned, name, path, *job, folder)
         if "huge" in options.groups:
             columns = ["image", "limit", "time (s)", "peak growth (MiB)", "scratch (GiB)"]
             print_heading("MONAI's UNet to labels, from memmap to memmap", columns)

@@ -72,6 +72,10 @@ class Axis:
         self._bands: dict[int, list[Carry]] = {}
         self._lay_tracks(steps, down)
 
+    def forget(self) -> None:
+        """The pieces and bands that were worked out."""
+        self._pieces, self._bands = {}, {}
+
     def _lay_tracks(self, steps: list[Step], down: bool) -> None:
         for step in steps:
             track = Track()

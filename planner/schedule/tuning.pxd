@@ -35,11 +35,13 @@ cdef class Tuner:
     cdef object piece
     cdef TilingSpace space
     cdef list regions, _tilings
-    cdef dict _memories, _prices
+    cdef dict _sizes, _least_ranks, _memories, _prices
+    cdef set _chosen
 
     cpdef list tilings(self)
 
-    @cython.locals(memory=TeamMemory)
+    cdef TeamMemory _memory(self, Tiling tiling)
+    cdef _forget_losers(self)
     cpdef i64 size_bytes(self, Tiling tiling)
 
     @cython.locals(seconds=double, size=i64, most=i64, moved=i64)

@@ -66,8 +66,12 @@ class Tuner:
         self.space.even_strips = self.regions[0] is None
         self.space.single_team = model.calls_python or not self.space.even_strips
         self._tilings: list[tuple[float, int, Tiling]] = []
+        self._sizes: dict[Tiling, int] = {}
+        self._least_ranks: dict[Tiling, float] = {}
+        # These have an entry for each step, so only those of chosen tilings outlast a choice.
         self._memories: dict[Tiling, TeamMemory] = {}
         self._prices: dict[Tiling, Price] = {}
+        self._chosen: set[Tiling] = set()
 
     def _within_piece(self, whole: list[Tiling]) -> list[Tiling]:
         """The leanest tiling stays on offer, so a limit that suits the image suits any piece."""
@@ -93,24 +97,37 @@ class Tuner:
             self._tilings.sort()
         return self._tilings
 
-    def size_bytes(self, tiling: Tiling) -> int:
+    def _memory(self, tiling: Tiling) -> TeamMemory:
         memory = self._memories.get(tiling)
         if memory is None:
             memory = self._memories[tiling] = self.model.memory(tiling)
-        return tiling.teams * memory.total_bytes
+        return memory
+
+    def _forget_losers(self) -> None:
+        self._memories = {each: self._memories[each] for each in self._chosen}
+        self._prices = {each: self._prices[each] for each in self._chosen}
+        self.model.rows.forget()
+        self.model.columns.forget()
+
+    def size_bytes(self, tiling: Tiling) -> int:
+        if tiling not in self._sizes:
+            self._sizes[tiling] = tiling.teams * self._memory(tiling).total_bytes
+        return self._sizes[tiling]
 
     def smallest_bytes(self) -> int:
         sizes = [self.size_bytes(tiling) for _, _, tiling in self.tilings() if tiling.threads == 1]
+        self._forget_losers()
         return min(sizes) + (self.regions[0].size_bytes if self.regions[0] else 0)
 
     def stage(self, tiling: Tiling, region: Region | None, arriving: dict[str, int]) -> Stage:
         stage, model = Stage(), self.model
         stage.model, stage.tiling, stage.region = model, tiling, region
-        stage.size_bytes, stage.memory = self.size_bytes(tiling), self._memories[tiling]
+        stage.size_bytes, stage.memory = self.size_bytes(tiling), self._memory(tiling)
         if tiling not in self._prices:
             self._prices[tiling] = model.price(tiling, stage.memory, None)
         stage.price = self._prices[tiling]
         stage.seconds, stage.split = stage.price.seconds, tiling.split
+        self._least_ranks[tiling] = score(stage.seconds, stage.size_bytes)
         if region is not None:
             overhead = model.setting.images * region.per_image * model.prices.region
             stage.seconds = stage.seconds * region.repeated + overhead
@@ -137,7 +154,7 @@ class Tuner:
         for floor, _, tiling in self.tilings():
             if floor > best_rank:
                 break
-            if split and split != tiling.split:
+            if (split and split != tiling.split) or self._least_ranks.get(tiling, 0) >= best_rank:
                 continue
             for region in self.regions:
                 if self.size_bytes(tiling) + (region.size_bytes if region else 0) <= budget:
@@ -145,6 +162,9 @@ class Tuner:
                     rank = stage.rank()
                     if rank < best_rank:
                         best, best_rank = stage, rank
+        if best is not None:
+            self._chosen.add(best.tiling)
+        self._forget_losers()
         return best
 
     def follow(

@@ -165,6 +165,17 @@ def test_resident_memory_stays_within_the_limit(tmp_path):
     assert growth < 12 << 20 < 60 << 20 < on_disk
 
 
+@pytest.mark.resident
+def test_the_search_keeps_little_of_the_tilings_that_lost(tmp_path):
+    code = """
+        import sys
+        net = with_norms(8)
+        net.plan((3, 64, 64))
+        print(peak_growth(lambda: net.plan((3, 4000, 4000), 1, "64MiB", scratch=sys.argv[1])))
+    """
+    assert int(run_python(code, tmp_path)) < 10 << 20
+
+
 @pytest.mark.parametrize("make", [with_norms, squeeze_excite])
 @pytest.mark.parametrize("large", [1, values.LARGE_ELEMENTS])
 def test_dask_shares_out_the_sums(make, large):
