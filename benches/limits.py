@@ -1,6 +1,6 @@
 """Published architectures within a tenth of the memory that they would take. Linux only.
 
-Each has its published width and fewer blocks. Every figure comes from a fresh process.
+Each has its published width, and some fewer blocks. Every figure comes from a fresh process.
 """
 
 import argparse
