@@ -69,14 +69,16 @@ def test_slices_in_any_order_and_more_than_once(suffix):
 
 @pytest.mark.parametrize("suffix", WRITTEN)
 def test_a_block_that_ends_badly_leaves_nothing(suffix):
-    threads = threading.active_count()
+    before = set(threading.enumerate())
     with (
         pytest.raises(KeyError),
         create_image(f"a.{suffix}", CHW.shape, "uint8", tile=16) as target,
     ):
         target[:, :40] = CHW[:, :40]
         raise KeyError
-    assert not os.listdir() and ("zarr" in suffix or threading.active_count() <= threads)
+    assert not os.listdir()
+    # Libraries keep pools of their own, and Python lists a libvips thread once it has logged.
+    assert not [each for each in set(threading.enumerate()) - before if "rowband" in each.name]
 
 
 def test_missing_pixels_stay_missing_and_new_ones_are_reported():
