@@ -77,8 +77,9 @@ def test_a_block_that_ends_badly_leaves_nothing(suffix):
         target[:, :40] = CHW[:, :40]
         raise KeyError
     assert not os.listdir()
-    # Libraries keep pools of their own, and Python lists a libvips thread once it has logged.
-    assert not [each for each in set(threading.enumerate()) - before if "rowband" in each.name]
+    # Python lists a thread of libvips' pool as a dummy once it has logged; zarr keeps its own.
+    pools = ("Dummy-", "zarr", "asyncio") if "zarr" in suffix else "Dummy-"
+    assert not [t for t in set(threading.enumerate()) - before if not t.name.startswith(pools)]
 
 
 def test_missing_pixels_stay_missing_and_new_ones_are_reported():
