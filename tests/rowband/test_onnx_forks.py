@@ -1,13 +1,11 @@
 """Sizes and branches that depend on data, loops, and random numbers."""
 
 import pickle
-import signal
-import time
 
 import numpy as np
 import onnx
 import pytest
-from scaffold import noise
+from scaffold import noise, run_python
 
 import rowband as rb
 
@@ -153,16 +151,20 @@ def test_a_loop_keeps_to_the_limit(text):
         parsed(text)([np.array(10**8), noise(2), np.float32(0)], memory_limit="4MiB")
 
 
-def test_ctrl_c_stops_an_endless_loop():
-    model, start = parsed(UNTIL), time.monotonic()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
+def test_ctrl_c_stops_an_endless_loop(tmp_path):
+    """In a fresh process: an interrupt is lost if it lands in Hypothesis's collector callback."""
+    (tmp_path / "model").write_bytes(pickle.dumps(parsed(UNTIL)))
+    code = """
+        import pathlib, pickle, signal, sys, time
+        import pytest
+        model, start = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes()), time.monotonic()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(KeyboardInterrupt):
             model([np.array(2**62), np.zeros(2, np.float32), np.float32(1)])
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-    assert time.monotonic() - start < 5
+        assert time.monotonic() - start < 5
+    """
+    run_python(code, tmp_path / "model")
 
 
 def test_a_scan_along_other_axes_is_planned_from_shapes():
