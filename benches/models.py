@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,13 @@ from measuring import peak_growth_bytes, print_heading, print_row, verdict
 import rowband as rb
 from rowband.machine.sizes import format_bytes
 
-TARGET = Target(1.5, 1.0)
+TARGETS = {
+    "models": Target(1.5, 1.0),
+    "other models": None,
+    "light": Target(1.5, 1.1),
+    "segmentation": Target(2.0, 1.3),
+    "attention": Target(1.5, 1.1),
+}
 SRVGG_LIMIT_BYTES = 64 << 20
 LOAD_SECONDS = 2.0
 
@@ -50,11 +57,16 @@ def openvino(case: Case, threads: int) -> Runner:
 def find_cases() -> dict[str, dict[str, Case]]:
     """The zoo imports torch, which the contestants' processes must not."""
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
+    import architectures
     from zoo import exported, published
 
     def image(path: Path, *shape: int) -> Case:
         return Case(str(path), {"x": (1, *shape)})
 
+    def built(names: Iterable[str], side: int) -> dict[str, Case]:
+        return {name: image(architectures.exported(name), 3, side, side) for name in names}
+
+    gated = "NAFNet", "Restormer", "SwinIR", "SCUNet", "OmniSR", "DAT", "HAT"
     chunk = {"input": (1, 576), "state": (2, 1, 128), "sr": ()}
     return {
         "models": {
@@ -67,11 +79,21 @@ def find_cases() -> dict[str, dict[str, Case]]:
             "Silero VAD chunk": Case(str(published("silero")), chunk),
         },
         "other models": {
-            "MobileNetV2 224x224": image(exported("mobilenet"), 3, 224, 224),
             "bilinear U-Net 200x300": image(exported("bilinear unet"), 3, 200, 300),
             "PP-OCR recognition 48x320": image(published("ocr recognition"), 3, 48, 320),
             "PP-OCR classifier 48x192": image(published("ocr classifier"), 3, 48, 192),
         },
+        "light": {
+            "MobileNetV2": image(exported("mobilenet"), 3, 224, 224),
+            **built(architectures.CLASSIFIERS, 224),
+            "EfficientNet-B0": image(exported("efficientnet"), 3, 224, 224),
+            "DenseNet-121": image(exported("densenet"), 3, 224, 224),
+            "YOLOv5n 640x640": image(exported("yolo"), 3, 640, 640),
+            "PP-OCRv4 detection 640x640": image(published("ocr v4 detection"), 3, 640, 640),
+            "PP-OCRv4 recognition 48x320": image(published("ocr v4 recognition"), 3, 48, 320),
+        },
+        "segmentation": built(architectures.SEGMENTATION, 384),
+        "attention": built(gated, 128),
     }
 
 
@@ -98,10 +120,10 @@ def check_limits(resnet: Case, srvgg: Case) -> None:
 
 
 def main() -> None:
-    options, cases = parse_options(__doc__, ["models", "other models", "limits"]), find_cases()
+    options, cases = parse_options(__doc__, [*TARGETS, "limits"]), find_cases()
     field = {"rowband": rowband, "onnxruntime": onnxruntime, "openvino": openvino}
     for group in filter(cases.__contains__, options.groups):
-        race_group(group, cases[group], field, TARGET if group == "models" else None, options)
+        race_group(group, cases[group], field, TARGETS[group], options)
     if "limits" in options.groups:
         check_limits(cases["models"]["ResNet-50 224x224"], cases["models"]["SRVGG 270x480"])
 

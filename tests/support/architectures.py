@@ -1,4 +1,4 @@
-"""Segmentation and restoration networks as their own libraries build them, with seeded weights.
+"""Published networks as their own libraries build them, with seeded weights.
 
 They have their published widths. Most have fewer blocks, since those only repeat.
 """
@@ -77,6 +77,10 @@ RESTORATION = {
     "HAT": spandrel("HAT", 16, depths=[2], window_size=16, mlp_ratio=2.0, **WINDOWS),
 }
 ARCHITECTURES = SEGMENTATION | RESTORATION
+CLASSIFIERS = {
+    "MobileNetV3": Architecture("timm.models", "mobilenetv3_large_100", {}, 32),
+    "ConvNeXt": Architecture("timm.models", "convnext_tiny", {}, 32),
+}
 
 
 class Labelling(nn.Sequential):
@@ -94,7 +98,7 @@ def _allow_torchvision():
 
 def module(name, labels=False):
     _allow_torchvision()
-    library, maker, options, *_ = ARCHITECTURES[name]
+    library, maker, options, *_ = (ARCHITECTURES | CLASSIFIERS)[name]
     torch.manual_seed(0)
     network = getattr(importlib.import_module(library), maker)(**options)
     # Biases of attention and gates on residuals begin as zeros, which would hide what they scale.
@@ -106,7 +110,7 @@ def module(name, labels=False):
 
 def exported(name, labels=False, dynamo=False):
     """With open height and width."""
-    own = ARCHITECTURES[name]
+    own = (ARCHITECTURES | CLASSIFIERS)[name]
     unit = max(own.multiple, 32)
     make, shape = functools.partial(module, name, labels), (1, 3, 3 * unit, 4 * unit)
     return export(make, name + " labels" * labels, shape, (2, 3), dynamo or own.dynamo)
