@@ -3,15 +3,21 @@ from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels cimport lookup, products, rearrange, sampling, transfer
 from rowband.engine.kernels.across cimport across_channels
+from rowband.engine.kernels.attention cimport attend, attention_scratch_bytes
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
 from rowband.engine.kernels.direct cimport convolve_direct, direct_scratch_bytes
 from rowband.engine.kernels.elementwise cimport choose, combine
+from rowband.engine.kernels.parts cimport Side, cut_window
 from rowband.engine.kernels.reorder cimport Filters, reorder_filters
 from rowband.engine.kernels.stencil cimport convolve_stencil
+from rowband.engine.kernels.unfolded cimport convolve_unfolded, unfolded_scratch_bytes
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
-from rowband.engine.simd cimport KERNEL_MODE, LANES, REGISTERS, get_mode, set_mode
-from rowband.engine.structs cimport Step
+from rowband.engine.simd cimport (
+    KERNEL_MODE, LANES, REGISTERS, cpu_has_vnni, get_mode, has_vnni, set_mode,
+)
+from rowband.engine.structs cimport FLOATS, Step, Window, X, Y
 
+has_vnni = cpu_has_vnni()
 lanes = LANES
 registers = REGISTERS
 
@@ -22,6 +28,7 @@ addresses = {
     "winograd": <size_t>&convolve_winograd,
     "gemm": <size_t>&convolve_direct,
     "planar": <size_t>&convolve_direct,
+    "unfolded": <size_t>&convolve_unfolded,
     "depthwise": <size_t>&convolve_depthwise,
     "stencil": <size_t>&convolve_stencil,
     "elementwise": <size_t>&combine,
@@ -44,25 +51,41 @@ addresses = {
     "grid_sample": <size_t>&lookup.sample_grid,
     "mix": <size_t>&products.mix,
     "gram": <size_t>&products.gram,
+    "attention": <size_t>&attend,
 }
 
 
 def scratch_bytes(size_t step_address):
     """What the kernel of a lowered step needs for each thread."""
     cdef const Step* step = <const Step*>step_address
-    if step.tile:
+    if step.depth:
+        return attention_scratch_bytes(step)
+    if step.tile[X]:
         return winograd_scratch_bytes(step)
+    if step.arithmetic != FLOATS:
+        return unfolded_scratch_bytes(step)
     return direct_scratch_bytes(step) if step.block_terms else 0
 
 
-def reorder(size_t weights, size_t packed, shape, groups, panel_channels, multiple, tile, fold):
+def reorder(size_t weights, size_t packed, size_t spare, size_t factors, shape, step):
     """Reorder contiguous OIHW weights of the given shape; see kernels/reorder.pxd."""
     cdef Filters f
+    cdef Side sides[2]
+    cdef Window window
     cdef uint64_t mode
+    method = step.method
     f.weights, f.packed = <const float*>weights, <float*>packed
-    f.groups, f.outputs, f.inputs = groups, shape[0] // groups, shape[1]
-    f.rows, f.columns = shape[2], shape[3]
-    f.panel_channels, f.multiple, f.tile, f.fold = panel_channels, multiple, tile, fold
+    f.spare, f.factors = <float*>spare, <const float*>factors
+    f.groups = 1 if method.name == "depthwise" else step.spec.groups
+    f.outputs, f.inputs, f.rows, f.columns = shape[0] // f.groups, shape[1], shape[2], shape[3]
+    f.panel_channels, f.fold, f.arithmetic = method.panel_channels, method.fold, method.arithmetic
+    f.multiple, f.sides = 1 if method.planar else LANES, NULL
+    if method.tile:
+        f.sides, window.dilation, window.before, window.after = sides, 1, 0, 0
+        window.size, window.stride = f.rows, step.rows.stride
+        cut_window(&sides[Y], window, method.tile_rows, method.row_taps)
+        window.size, window.stride = f.columns, step.columns.stride
+        cut_window(&sides[X], window, method.tile, method.taps)
     with nogil:
         mode = get_mode()
         set_mode(KERNEL_MODE)

@@ -90,11 +90,16 @@ cdef void lower_step(Program program, Step* step, planned, attached, dict addres
     for i in range(step.input_count):
         step.inputs[i].step = sources[i]
     step.channels, step.input_channels = planned.channels, spec.input_channels
+    step.depth = method.depth
+    for i, channel in enumerate(spec.first_channels):
+        step.first_channels[i] = channel
     step.groups, step.has_residual = spec.groups, spec.has_residual
     step.planar, step.is_load, step.is_store = method.planar, method.is_load, method.is_store
     step.mode, step.fill = MODES[spec.mode], planned.fill
-    step.tile, step.panel_channels = method.tile, method.panel_channels
+    step.tile[Y], step.tile[X] = method.tile_rows, method.tile
+    step.taps[Y], step.taps[X] = method.row_taps, method.taps
     step.block_terms, step.fold = method.block_terms, method.fold
+    step.arithmetic, step.panel_channels = method.arithmetic, method.panel_channels
     step.weights = attach(program, attached.weights)
     step.raw_weights = attach(program, attached.raw_weights)
     step.bias = attach(program, attached.bias)

@@ -1,9 +1,11 @@
 """The compiled kernels for this process. Only a set that the CPU can run is ever imported."""
 
 import importlib
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 from rowband.machine.limits import loaded_isa
+from rowband.planner.kernels.steps import Step
 
 
 class KernelSet(Protocol):
@@ -13,15 +15,7 @@ class KernelSet(Protocol):
     registers: int
 
     def reorder(
-        self,
-        weights: int,
-        packed: int,
-        shape: tuple[int, ...],
-        groups: int,
-        panel_channels: int,
-        multiple: int,
-        tile: int,
-        fold: int,
+        self, weights: int, packed: int, spare: int, factors: int, shape: Sequence[int], step: Step
     ) -> None: ...
 
 

@@ -26,6 +26,7 @@
 #endif
 
 #ifdef X86
+#include <cpuid.h>
 #include <immintrin.h>
 #else
 #include <arm_neon.h>
@@ -40,6 +41,7 @@
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef float loose_vec __attribute__((vector_size(LANES * 4), aligned(4)));
 typedef int32_t mask __attribute__((vector_size(LANES * 4)));
+typedef uint32_t bits __attribute__((vector_size(LANES * 4)));
 
 HELPER vec splat(float x) { return x - (vec){0}; }
 HELPER vec load(const float *p) { return *(const loose_vec *)p; }
@@ -87,10 +89,7 @@ HELPER vec where_equal(vec a, vec b, vec yes, vec no) {
 }
 
 /* 2^n, where `biased` is n + 1.5 * 2^23 and n is an integer in [-127, 128]. */
-HELPER vec power_of_two(vec biased) {
-    typedef uint32_t bits __attribute__((vector_size(LANES * 4)));
-    return (vec)(((bits)biased + 127) << 23);
-}
+HELPER vec power_of_two(vec biased) { return (vec)(((bits)biased + 127) << 23); }
 
 /* at_least and at_most keep a NaN in v. */
 #ifdef X86
@@ -218,6 +217,70 @@ HELPER void transpose(vec *v) {
 #endif
     }
 }
+
+HELPER vec square_root(vec v) {
+#ifdef X86
+    return X86(sqrt_ps)(v);
+#else
+    return vsqrtq_f32(v);
+#endif
+}
+
+/* Integer products. Here a vec only carries the bits: of one int32, or two int16, in each lane. */
+HELPER vec add_integers(vec a, vec b) { return (vec)((bits)a + (bits)b); }
+HELPER vec subtract_integers(vec a, vec b) { return (vec)((bits)a - (bits)b); }
+HELPER vec from_integers(vec v) { return __builtin_convertvector((mask)v, vec); }
+HELPER vec splat_bits(const float *p) {
+    int32_t word;
+    memcpy(&word, p, 4);
+    return (vec)(word + (mask){0});
+}
+
+/* Writes LANES int16, rounded to the nearest. */
+HELPER void store_shorts(int16_t *p, vec v) {
+#if LANES == 16
+    _mm256_storeu_si256((__m256i *)p, _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(v)));
+#elif LANES == 8
+    __m256i whole = _mm256_cvtps_epi32(v);
+    __m128i high = _mm256_extracti128_si256(whole, 1);
+    _mm_storeu_si128((__m128i *)p, _mm_packs_epi32(_mm256_castsi256_si128(whole), high));
+#elif defined(X86)
+    _mm_storel_epi64((__m128i *)p, _mm_packs_epi32(_mm_cvtps_epi32(v), _mm_setzero_si128()));
+#else
+    vst1_s16(p, vqmovn_s32(vcvtnq_s32_f32(v)));
+#endif
+}
+
+/* sum + a[0] * b[0] + a[1] * b[1], in each lane. With `vnni`, a constant, it is one instruction,
+ * which is spelled out since the module must also run on CPUs that lack it. */
+HELPER vec dot_pairs(int vnni, vec a, vec b, vec sum) {
+#if LANES == 16
+    if (!vnni) return add_integers(sum, (vec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#elif LANES == 8
+    if (!vnni) return add_integers(sum, (vec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#elif defined(X86)
+    sum = add_integers(sum, (vec)_mm_madd_epi16((__m128i)a, (__m128i)b));
+#else
+    int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
+    sum = add_integers(sum, (vec)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
+#endif
+    return sum;
+}
+
+/* Slow under a hypervisor, so it is asked once. */
+HELPER int cpu_has_vnni(void) {
+#if LANES > 4
+    unsigned a, b, c, d;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
+    if (LANES == 16) return c >> 11 & 1;
+    return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+#else
+    return 0;
+#endif
+}
+static int has_vnni __attribute__((unused));
 
 /* The vector unit's mode. KERNEL_MODE rounds to nearest, traps nothing and flushes denormals. */
 #ifdef X86

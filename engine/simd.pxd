@@ -1,5 +1,5 @@
 # simd.h as Cython sees it. `vec` is declared a float, so that + - * / reach C unchanged.
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int16_t, int64_t, uint64_t
 
 
 cdef extern from "simd.h" nogil:
@@ -37,6 +37,16 @@ cdef extern from "simd.h" nogil:
     vec in_order(vec v)
     bint any_nan(vec v)
     void transpose(vec* v)
+    vec square_root(vec v)
+
+    vec add_integers(vec a, vec b)
+    vec subtract_integers(vec a, vec b)
+    vec from_integers(vec v)
+    vec splat_bits(const float* p)
+    void store_shorts(int16_t* p, vec v)
+    vec dot_pairs(bint vnni, vec a, vec b, vec sum)
+    bint cpu_has_vnni()
+    bint has_vnni
 
     uint64_t get_mode()
     void set_mode(uint64_t mode)

@@ -56,8 +56,15 @@ cdef enum Element:
     UINT64
     EXACT_SUM
 
+cdef enum Arithmetic:
+    # Of a convolution's products; kernels/shorts.pxd explains the last two.
+    FLOATS
+    ROUNDED
+    INTEGERS
+
 cdef enum Mode:
     PLAIN
+    AFFINE
     CONSTANT
     REFLECT
     REPLICATE
@@ -158,15 +165,20 @@ cdef struct Step:
     Operand* inputs
     i64 input_count
     i64 channels, input_channels, groups
+    i64 depth  # of attention's queries and keys
+    i64 first_channels[3]  # at which an elementwise step or attention reads its operands
     Axis axis[2]
     Window window[2]
     Buffer buffer
     bint planar, is_load, is_store, by_channels, has_residual
     Mode mode
+    Arithmetic arithmetic
     float fill
     i64 array  # the slot of the array read or written, or -1
     i64 backing  # the slot of an array that may serve as this image's rows, or -1
-    i64 tile, panel_channels, block_sites, block_terms, fold
+    i64 tile[2]  # Winograd's outputs, or 0
+    i64 taps[2]  # of each of its parts
+    i64 panel_channels, block_sites, block_terms, fold
     const float* weights
     const float* raw_weights
     const float* bias

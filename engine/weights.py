@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rowband.engine import _memory
 from rowband.engine.kernel_set import kernels
 from rowband.planner.geometry import round_up
-from rowband.planner.kernels.specs import ELEMENTWISE
+from rowband.planner.kernels.specs import ELEMENTWISE, FLOATS, INTEGERS, ROUNDED
 from rowband.planner.kernels.steps import Step
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -48,9 +48,9 @@ def _hold(array: NDArray[Any]) -> Held:
     return Held(array.__array_interface__["data"][0], array)
 
 
-def _per_channel(values: Floats | float, channels: int) -> Held:
+def _per_channel(values: Floats | float, channels: int, dtype: Any = np.float32) -> Held:
     """Padded, so that a kernel may load a whole vector from any channel."""
-    padded = np.zeros(round_up(channels, kernels.lanes) + kernels.lanes, np.float32)
+    padded = np.zeros(round_up(channels, kernels.lanes) + kernels.lanes, dtype)
     padded[:channels] = values
     return _hold(padded)
 
@@ -73,6 +73,7 @@ class Parameters:
     """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel.
 
     `places` are the channels or positions that a step reads, with `weight` as their factors.
+    An integer convolution's sums, with their bias, are multiplied by its `factors`.
     """
 
     def __init__(
@@ -81,8 +82,9 @@ class Parameters:
         bias: Floats | None = None,
         activation: UserActivation | None = None,
         places: NDArray[np.int32] | None = None,
+        factors: Floats | float = 1.0,
     ) -> None:
-        self.weight, self.bias, self.places = weight, bias, places
+        self.weight, self.bias, self.places, self.factors = weight, bias, places, factors
         self.activation = activation or UserActivation()
         self._prepared: dict[Hashable, Attachment] = {}
 
@@ -110,26 +112,26 @@ class Parameters:
         if step.spec.kernel is ELEMENTWISE:
             assert self.weight is not None
             return Attachment(_per_channel(self.weight, channels), bias=bias)
-        filters = self._filters(step)
-        raw, packed = _hold(filters), _memory.weights.take(step.method.weight_bytes)
+        filters, method = self._filters(step), step.method
+        raw, packed = _hold(filters), _memory.weights.take(method.weight_bytes)
+        spare, factors = _hold(np.empty(method.spare_floats, np.float32)), bias
+        if method.arithmetic == INTEGERS:
+            factors = _per_channel(self.factors, channels)
+            whole = 0 if self.bias is None else self.bias * (4 if method.tile else 1)
+            bias = _per_channel(whole, channels, np.int32)
         kernels.reorder(
-            raw.address,
-            packed.address,
-            filters.shape,
-            1 if step.method.name == "depthwise" else step.spec.groups,
-            step.method.panel_channels,
-            1 if step.method.planar else kernels.lanes,
-            step.method.tile,
-            step.method.fold,
+            raw.address, packed.address, spare.address, factors.address, filters.shape, step
         )
-        return Attachment(Held(packed.address, packed), raw if step.method.tile else None, bias)
+        repairs = method.arithmetic == ROUNDED or (method.tile and method.arithmetic == FLOATS)
+        return Attachment(Held(packed.address, packed), raw if repairs else None, bias)
 
     def prepared(self, step: Step) -> Attachment:
         # Racing threads do the work twice and keep one result. A lock could be held at a fork.
         method = step.method
         if not method.is_convolution:
             return self._prepare(step)
-        key = method.name, method.tile, method.panel_channels, method.fold, step.spec.taps
+        order = method.tile, method.taps, method.panel_channels, method.fold, method.arithmetic
+        key = method.name, order, step.spec.taps, step.rows.stride, step.columns.stride
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 
 

@@ -13,14 +13,16 @@ class Isa(NamedTuple):
     lanes: int
     registers: int
     features: tuple[str, ...]
+    # The time of a product of 16-bit integers, over that of one in float32.
+    integer_share: float = 1.0
 
 
 # Best first.
 _ISAS = {
     ("x86_64", "avx512"): Isa(
-        16, 32, ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL")
+        16, 32, ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL"), 0.55
     ),
-    ("x86_64", "avx2"): Isa(8, 16, ("AVX2", "FMA3")),
+    ("x86_64", "avx2"): Isa(8, 16, ("AVX2", "FMA3"), 0.62),
     ("x86_64", "baseline"): Isa(4, 16, ()),
     ("aarch64", "baseline"): Isa(4, 32, ()),
 }

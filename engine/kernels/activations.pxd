@@ -33,11 +33,45 @@ cdef inline vec exponential(vec x) noexcept nogil:
     return scale * (p + splat(1))
 
 
+cdef inline vec _two_to(vec fraction) noexcept nogil:
+    """A minimax fit on [-1/2, 1/2]."""
+    cdef vec p = fmadd(splat(0.0013264739), fraction, splat(0.0096715167))
+    p = fmadd(p, fraction, splat(0.0555073375))
+    p = fmadd(p, fraction, splat(0.2402224202))
+    p = fmadd(p, fraction, splat(0.6931469776))
+    return fmadd(p, fraction, splat(1))
+
+
+cdef inline vec _split_power(vec x, double rate, vec* scale) noexcept nogil:
+    """Returns p with 2^(rate x) = scale * p, for an exponent in [-127, 128.4].
+
+    It is quicker than `split_exp`, and errs by up to 2e-8 |x| more, from the rate's rounding.
+    """
+    cdef vec rounder = splat(12582912.0), biased = fmadd(x, splat(rate), rounder)
+    scale[0] = power_of_two(biased)
+    return _two_to(fmadd(x, splat(rate), rounder - biased))
+
+
+cdef inline vec quick_exp(vec x) noexcept nogil:
+    """For x in [-88, 88]."""
+    cdef vec scale
+    cdef vec p = _split_power(x, 1.4426950408889634, &scale)
+    return scale * p
+
+
+cdef inline vec _one_plus_exp_of_minus(vec x, vec limit) noexcept nogil:
+    cdef vec scale, most = at_most(limit, splat(89))
+    cdef vec p = _split_power(clip(x, -most, at_most(most, splat(88))), -1.4426950408889634, &scale)
+    return fmadd(scale, p, splat(1))
+
+
 cdef inline vec sigmoid_within(vec x, vec limit) noexcept nogil:
     """Of x held within a limit."""
-    cdef vec scale, most = at_most(limit, splat(89))
-    cdef vec p = split_exp(clip(-x, -at_most(most, splat(88)), most), &scale)
-    return splat(1) / fmadd(scale, p + splat(1), splat(1))
+    return splat(1) / _one_plus_exp_of_minus(x, limit)
+
+
+cdef inline vec times_sigmoid(vec x, vec gate) noexcept nogil:
+    return x / _one_plus_exp_of_minus(gate, splat(89))
 
 
 cdef inline vec tanh_within(vec x, vec limit) noexcept nogil:
@@ -57,8 +91,7 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 
 cdef inline vec gelu(vec x) noexcept nogil:
-    # max(x, 0) less |x| times the normal tail. Minimax fits give the tail's base-2 logarithm, and
-    # then 2 to the power of its fraction.
+    # max(x, 0) less |x| times the normal tail. A minimax fit gives the tail's base-2 logarithm.
     cdef vec rounder = splat(12582912.0), size = at_most(at_least(x, -x), splat(12))
     cdef vec power = fmadd(splat(2.3861434853e-05), size, splat(-6.8933975984e-04))
     power = fmadd(power, size, splat(7.8234988075e-03))
@@ -67,18 +100,13 @@ cdef inline vec gelu(vec x) noexcept nogil:
     power = fmadd(power, size, splat(-1.1511218445))
     power = fmadd(power, size, splat(-1))
     cdef vec biased = power + rounder
-    cdef vec fraction = power - (biased - rounder)
-    cdef vec p = fmadd(splat(0.0013264739), fraction, splat(0.0096715167))
-    p = fmadd(p, fraction, splat(0.0555073375))
-    p = fmadd(p, fraction, splat(0.2402224202))
-    p = fmadd(p, fraction, splat(0.6931469776))
-    p = fmadd(p, fraction, splat(1))
+    cdef vec p = _two_to(power - (biased - rounder))
     return fmadd(-size * power_of_two(biased), p, at_least(x, splat(0)))
 
 
 cdef inline vec gelu_tanh(vec x) noexcept nogil:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return x * sigmoid(x * fmadd(x * x, splat(0.07135481627260025), splat(1.5957691216057308)))
+    return times_sigmoid(x, x * fmadd(x * x, splat(0.07135481627260025), splat(1.5957691216057308)))
 
 
 cdef inline vec leaky_relu(vec x, vec slope) noexcept nogil:

@@ -6,16 +6,12 @@ from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, maximum, outlined, splat, store_first, vec, where_equal,
-    where_less,
+    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, store_first, vec,
+    where_equal, where_less,
 )
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
 )
-
-
-cdef inline vec _per_channel(const float* values, bint planar, i64 run, i64 i) noexcept nogil:
-    return splat(values[run]) if planar else load(values + i)
 
 
 cdef inline vec _operate(Mode mode, vec a, vec b) noexcept nogil:
@@ -36,57 +32,92 @@ cdef inline vec _operate(Mode mode, vec a, vec b) noexcept nogil:
     return maximum(a, b) if mode == s.MAXIMUM else -maximum(-a, -b)
 
 
+cdef struct Run:
+    # Values that follow one another. The operands of a planar run may be one number each.
+    const float* a
+    const float* b
+    const float* shift
+    float* target
+    i64 count
+
+
+cdef inline inlined _combine_vector(
+    Mode mode, bint single, const Run* run, i64 i, i64 lanes, vec low, vec high
+) noexcept nogil:
+    cdef vec x = load_first(run.a + i, lanes), other
+    if mode != s.PLAIN:
+        other = splat(run.b[0]) if single else load_first(run.b + i, lanes)
+    if mode == s.AFFINE:
+        x = fmadd(x, other, splat(run.shift[0]) if single else load(run.shift + i))
+    elif mode != s.PLAIN:
+        x = _operate(mode, x, other)
+    store_first(run.target + i, clip(x, low, high), lanes)
+
+
 cdef inline inlined _combine_row(
-    Mode mode, bint planar, const Job* job, const Box* box
+    Mode mode, bint single, const Job* job, const Box* box
 ) noexcept nogil:
     cdef const Step* step = job.step
     cdef const View* first = input_view(job, 0)
     cdef const View* second = input_view(job, step.input_count - 1)
     cdef i64 c = box.first_channel, channels = box.last_channel - c, columns = box.right - box.left
-    cdef i64 count = columns if planar else channels, run, i
-    cdef const float* vector = NULL
-    cdef const float* scale = NULL
-    cdef const float* a = pixel(first, box.top, box.left) + c * first.channel_stride
-    cdef const float* b = pixel(second, box.top, box.left) + c * second.channel_stride
-    cdef float* target = pixel(job.out, box.top, box.left) + c * job.out.channel_stride
+    cdef bint planar = step.planar
+    cdef i64 a_pitch = first.channel_stride if planar else first.pixel_stride
+    cdef i64 b_pitch = second.channel_stride if planar else second.pixel_stride
+    cdef i64 pitch = job.out.channel_stride if planar else job.out.pixel_stride
+    cdef i64 runs = channels if planar else columns, i, _run
     cdef Bounds bounds = register_clip(step)
-    cdef vec x, other, low = splat(bounds.low), high = splat(bounds.high)
-    if step.weights != NULL:
-        scale = step.weights + c
-    if job.array != NULL:
-        vector = <const float*>element_at(job.array, job.image, c, 0, 0)
-    for run in range(channels if planar else columns):
+    cdef vec low = splat(bounds.low), high = splat(bounds.high)
+    cdef Run run
+    run.a = pixel(first, box.top, box.left) + (c + step.first_channels[0]) * first.channel_stride
+    run.b = pixel(second, box.top, box.left) + (c + step.first_channels[1]) * second.channel_stride
+    run.shift = run.b
+    run.target = pixel(job.out, box.top, box.left) + c * job.out.channel_stride
+    run.count = columns if planar else channels
+    if mode == s.AFFINE:
+        run.b, run.shift, b_pitch = step.weights + c, step.bias + c, planar
+    elif job.array != NULL:
+        run.b, b_pitch = <const float*>element_at(job.array, job.image, c, 0, 0), planar
+    elif run.count == pitch == a_pitch == b_pitch:
+        run.count, runs = run.count * runs, min(runs, 1)
+    for _run in range(runs):
         i = 0
-        while i < count:
-            x = load(a + i)
-            if mode != s.PLAIN:
-                other = load(b + i) if vector == NULL else _per_channel(vector, planar, run, i)
-                x = _operate(mode, x, other)
-            elif scale != NULL:
-                x = fmadd(
-                    x, _per_channel(scale, planar, run, i),
-                    _per_channel(step.bias + c, planar, run, i),
-                )
-            store_first(target + i, clip(x, low, high), min(LANES, count - i))
+        while i + LANES <= run.count:
+            _combine_vector(mode, single, &run, i, LANES, low, high)
             i += LANES
-        a += first.channel_stride if planar else first.pixel_stride
-        b += second.channel_stride if planar else second.pixel_stride
-        target += job.out.channel_stride if planar else job.out.pixel_stride
+        if i < run.count:
+            _combine_vector(mode, single, &run, i, run.count - i, low, high)
+        run.a, run.b, run.target = run.a + a_pitch, run.b + b_pitch, run.target + pitch
+        run.shift += single
+
+
+cdef inline inlined _combine_as(Mode mode, const Job* job, const Box* row) noexcept nogil:
+    if job.step.planar and (mode == s.AFFINE or job.array != NULL):
+        _combine_row(mode, True, job, row)
+    else:
+        _combine_row(mode, False, job, row)
 
 
 cdef inline outlined combine(const Job* job) noexcept nogil:
     cdef Box box = share_box(job), row = box
+    cdef Mode mode = job.step.mode
     cdef i64 y
     for y in range(box.top, box.bottom):
         row.top, row.bottom = y, y + 1
-        if job.step.planar:
-            _combine_row(job.step.mode, True, job, &row)
-        elif job.step.mode == s.ADD:
-            _combine_row(s.ADD, False, job, &row)
-        elif job.step.mode == s.MULTIPLY:
-            _combine_row(s.MULTIPLY, False, job, &row)
+        if mode == s.PLAIN and job.step.weights != NULL:
+            _combine_as(s.AFFINE, job, &row)
+        elif mode == s.PLAIN:
+            _combine_row(s.PLAIN, False, job, &row)
+        elif mode == s.ADD:
+            _combine_as(s.ADD, job, &row)
+        elif mode == s.MULTIPLY:
+            _combine_as(s.MULTIPLY, job, &row)
+        elif mode == s.SUBTRACT:
+            _combine_as(s.SUBTRACT, job, &row)
+        elif mode == s.DIVIDE:
+            _combine_as(s.DIVIDE, job, &row)
         else:
-            _combine_row(job.step.mode, False, job, &row)
+            _combine_as(mode, job, &row)
         finish(job, &row)
 
 

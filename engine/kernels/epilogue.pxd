@@ -44,7 +44,7 @@ cdef inline vec _activate(
     if kind == s.TANH:
         return f.tanh(x)
     if kind == s.SILU:
-        return x * f.sigmoid(x)
+        return f.times_sigmoid(x, x)
     if kind == s.GELU:
         return f.gelu(x)
     if kind == s.GELU_TANH:
@@ -146,13 +146,16 @@ cdef inline inlined _finish_as(
         slopes = a.slopes + c
     if added != NULL:
         added_pitch = added.channel_stride if step.planar else added.pixel_stride * column_step
+    cdef i64 count = columns if step.planar else channels
+    if count == pitch and (added == NULL or added_pitch == pitch) and kind != s.PRELU:
+        count, runs = count * runs, min(runs, 1)
     while y < box.bottom:
         values = pixel(job.out, y, box.left) + c * job.out.channel_stride
         if added != NULL:
             residual = pixel(added, y, box.left) + c * added.channel_stride
         for run in range(runs):
             _finish_run(
-                kind, &a, values + run * pitch, residual, columns if step.planar else channels,
+                kind, &a, values + run * pitch, residual, count,
                 splat(a.slopes[c + run] if kind == s.PRELU and step.planar else a.slope),
                 slopes,
             )
@@ -178,6 +181,10 @@ cdef inline outlined finish_lattice(
         _finish_as(s.HARD_SWISH, job, box, row_step, column_step)
     elif kind == s.SILU:
         _finish_as(s.SILU, job, box, row_step, column_step)
+    elif kind == s.SIGMOID:
+        _finish_as(s.SIGMOID, job, box, row_step, column_step)
+    elif kind == s.SQUARE:
+        _finish_as(s.SQUARE, job, box, row_step, column_step)
     else:
         # The rest are rare, or cost far more than the test of their kind in the inner loop.
         _finish_as(kind, job, box, row_step, column_step)

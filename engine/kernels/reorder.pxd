@@ -2,11 +2,13 @@
 #
 # Output channels are cut into panels, and a panel's weights are [plane or tap][input][channel]. A
 # plane is a point of the Winograd tile, column by column.
-# Depthwise weights are panels of one vector with one input. A folded panel is
-# [tap][pair of inputs][channel][input of the pair].
+# Its inputs are those of each part in turn. Depthwise weights are panels of one vector with one
+# input. A folded panel is [tap][pair of inputs][channel][input of the pair].
+from rowband.engine.kernels.parts cimport Side
+from rowband.engine.kernels.shorts cimport Rounding, balance_of, find_balance, round_matrix
 from rowband.engine.kernels.transforms cimport point
 from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
-from rowband.engine.structs cimport i64, round_up
+from rowband.engine.structs cimport FLOATS, Arithmetic, X, Y, i64, round_up
 
 
 cdef struct Filters:
@@ -15,8 +17,11 @@ cdef struct Filters:
     i64 groups, outputs, inputs  # channels are per group
     i64 rows, columns
     i64 panel_channels, multiple  # a panel is padded with zeros to a multiple of channels
-    i64 tile  # Winograd's outputs per side, or 0
+    Side* sides  # of Winograd's tile, or NULL
     i64 fold
+    Arithmetic arithmetic
+    float* spare  # room for a panel of floats, if it is to be rounded
+    const float* factors  # for the sums of INTEGERS
 
 
 cdef inline void _copy_panel(
@@ -53,57 +58,101 @@ cdef inline void _filter_matrix(int points, int size, float* matrix) noexcept no
         matrix[(points - 1) * size + k] = k == size - 1
 
 
-cdef inline inlined _transform_panel(
-    int size, const Filters* f, const float* weights, i64 channels, i64 width, float* packed
+cdef inline inlined _transform_part(
+    int rows, int columns, const Filters* f, const float* weights, i64 channels, i64 width,
+    const int* places, float* packed,
 ) noexcept nogil:
-    cdef int points = f.tile + size - 1, i, j, k
-    cdef float matrix[8 * 5]
+    """`places` has each tap's in a filter, or -1."""
+    cdef const Side* down = &f.sides[Y]
+    cdef const Side* across = &f.sides[X]
+    cdef float left[8 * 5]
+    cdef float right[8 * 5]
     cdef float taps[5 * 5][16]
     cdef vec half[5]
     cdef vec total
     cdef const float* source
-    cdef i64 depth, first, lane
-    _filter_matrix(points, size, matrix)
+    cdef i64 plane = down.parts * across.parts * f.inputs * width, depth, first, lane
+    cdef int i, j, k
+    _filter_matrix(down.points, rows, left)
+    _filter_matrix(across.points, columns, right)
     for depth in range(f.inputs):
         first = 0
         while first < width:
             for lane in range(LANES):
-                source = weights + size * size * (
+                source = weights + f.rows * f.columns * (
                     min(first + lane, channels - 1) * f.inputs + depth
                 )
-                for k in range(size * size):
-                    taps[k][lane] = source[k] if first + lane < channels else 0
-            for i in range(points):
-                for j in range(size):
+                for k in range(rows * columns):
+                    taps[k][lane] = (
+                        source[places[k]] if first + lane < channels and places[k] >= 0 else 0
+                    )
+            for i in range(down.points):
+                for j in range(columns):
                     half[j] = splat(0)
-                    for k in range(size):
+                    for k in range(rows):
                         half[j] = fmadd(
-                            splat(matrix[i * size + k]), load(taps[k * size + j]), half[j]
+                            splat(left[i * rows + k]), load(taps[k * columns + j]), half[j]
                         )
-                for j in range(points):
+                for j in range(across.points):
                     total = splat(0)
-                    for k in range(size):
-                        total = fmadd(splat(matrix[j * size + k]), half[k], total)
-                    store(packed + ((j * points + i) * f.inputs + depth) * width + first, total)
+                    for k in range(columns):
+                        total = fmadd(splat(right[j * columns + k]), half[k], total)
+                    store(packed + (j * down.points + i) * plane + depth * width + first, total)
             first += LANES
 
 
+cdef inline void _transform_panel(
+    const Filters* f, const float* weights, i64 channels, i64 width, float* packed
+) noexcept nogil:
+    cdef const Side* down = &f.sides[Y]
+    cdef const Side* across = &f.sides[X]
+    cdef int places[5 * 5]
+    cdef i64 y, x, i, j
+    for y in range(down.parts):
+        for x in range(across.parts):
+            for i in range(down.taps):
+                for j in range(across.taps):
+                    places[i * across.taps + j] = (
+                        (down.first_tap[y] + i * down.window.stride) * f.columns
+                        + across.first_tap[x] + j * across.window.stride
+                        if i < down.own_taps[y] and j < across.own_taps[x] else -1
+                    )
+            if down.taps == across.taps == 3:
+                _transform_part(3, 3, f, weights, channels, width, places, packed)
+            else:
+                _transform_part(down.taps, across.taps, f, weights, channels, width, places, packed)
+            packed += f.inputs * width
+
+
 cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
-    cdef i64 taps = f.rows * f.columns, points = f.tile + f.rows - 1
-    cdef i64 planes = points * points if f.tile else taps, _group, first, channels, width
+    cdef i64 taps = f.rows * f.columns, planes = 1, group, first, channels, plane
     cdef const float* weights = f.weights
     cdef float* packed = f.packed
-    for _group in range(f.groups):
-        first = 0
+    cdef float* floats
+    cdef Rounding r
+    r.arithmetic, r.inputs, r.runs, r.whole = f.arithmetic, f.inputs, taps, 1
+    if f.sides != NULL:
+        planes = f.sides[Y].points * f.sides[X].points
+        r.runs, r.whole = f.sides[Y].parts * f.sides[X].parts, 4
+    if f.arithmetic != FLOATS:
+        find_balance(weights, f.groups, f.outputs, f.inputs, taps, packed)
+        r.top, packed = packed[0], balance_of(packed, f.groups, f.inputs)
+    for group in range(f.groups):
+        first, r.balance = 0, balance_of(f.packed, group, f.inputs)
         while first < f.outputs:
             channels = min(f.panel_channels, f.outputs - first)
-            width = round_up(channels * f.fold, f.multiple)
-            if f.tile == 0:
-                _copy_panel(f, weights, channels, width, packed)
-            elif f.rows == 3:
-                _transform_panel(3, f, weights, channels, width, packed)
+            r.width = round_up(channels * f.fold, f.multiple)
+            floats = packed if f.arithmetic == FLOATS else f.spare
+            if f.sides == NULL:
+                _copy_panel(f, weights, channels, r.width, floats)
             else:
-                _transform_panel(5, f, weights, channels, width, packed)
+                _transform_panel(f, weights, channels, r.width, floats)
+            if f.arithmetic == FLOATS:
+                packed += planes * r.runs * f.inputs // f.fold * r.width
+            for plane in range(0 if f.arithmetic == FLOATS else planes):
+                packed = round_matrix(
+                    &r, floats + plane * r.runs * f.inputs * r.width,
+                    f.factors + group * f.outputs + first, packed,
+                )
             weights += channels * f.inputs * taps
-            packed += width * f.inputs // f.fold * planes
             first += channels

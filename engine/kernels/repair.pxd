@@ -10,11 +10,12 @@ from libc.math cimport INFINITY, NAN
 from libc.stdint cimport uint64_t
 from libc.string cimport memcmp, memcpy
 
+from rowband.engine.kernels.parts cimport Side, point_position, tap_position
 from rowband.engine.simd cimport (
     LANES, any_nan, at_least, fmadd, load, load_first, maximum, outlined, splat, store, transpose,
     vec, where_less,
 )
-from rowband.engine.structs cimport Job, Step, View, X, Y, i64, input_view, pixel, round_up
+from rowband.engine.structs cimport Job, Step, X, Y, i64, input_view, pixel, round_up
 
 cdef enum:
     HUGE = 1 << 23  # far above 16-bit data, and under markers such as -9999999 and -2^31
@@ -34,6 +35,7 @@ cdef struct Damage:
 cdef struct Tile:
     # Of one group, and one panel of its output channels.
     const Job* job
+    const Side* sides
     Corner corner  # of its outputs
     i64 first_input, first_output, outputs
 
@@ -63,23 +65,29 @@ cdef inline bint _has(uint64_t members, i64 row, i64 column) noexcept nogil:
     return (members >> (8 * row + column)) & 1
 
 
-cdef inline uint64_t _seeing(const Step* step, uint64_t inputs) noexcept nogil:
-    """The outputs whose window holds one of some inputs."""
+cdef inline uint64_t _all_outputs(const Side* sides) noexcept nogil:
+    return _rectangle(sides[Y].outputs, sides[X].outputs)
+
+
+cdef inline uint64_t _seeing(const Tile* t, i64 part, uint64_t inputs) noexcept nogil:
+    """The outputs whose window holds one of some inputs of a part."""
     cdef uint64_t across = 0, down = 0
     cdef i64 tap
-    for tap in range(step.window[X].size):
+    for tap in range(t.sides[X].own_taps[part % t.sides[X].parts]):
         across |= inputs >> tap
-    for tap in range(step.window[Y].size):
+    for tap in range(t.sides[Y].own_taps[part // t.sides[X].parts]):
         down |= across >> 8 * tap
-    return down & _rectangle(step.tile, step.tile)
+    return down & _all_outputs(t.sides)
 
 
-cdef inline const float* _input_at(const Tile* t, i64 row, i64 column) noexcept nogil:
-    cdef const Step* step = t.job.step
+cdef inline const float* _input_at(
+    const Tile* t, i64 down, i64 across, i64 row, i64 column
+) noexcept nogil:
+    """A point of the part with these numbers along the two axes."""
     return t.first_input + pixel(
         input_view(t.job, 0),
-        t.corner.y - step.window[Y].before + row * step.window[Y].dilation,
-        t.corner.x - step.window[X].before + column * step.window[X].dilation,
+        point_position(&t.sides[Y], t.corner.y, down, row),
+        point_position(&t.sides[X], t.corner.x, across, column),
     )
 
 
@@ -94,80 +102,93 @@ cdef inline vec _peak(const float* values, i64 count) noexcept nogil:
     return peak
 
 
-cdef inline bint _is_even(const Tile* t, const vec* peaks, i64 points) noexcept nogil:
+cdef struct Survey:
+    # Of all a tile's inputs. The sets are of the outputs that see one.
+    uint64_t nans, reaching
+    vec peak
+
+
+cdef inline Survey _survey(const Tile* t, float bound) noexcept nogil:
+    cdef i64 depth = t.job.step.input_channels // t.job.step.groups, part = 0, down, across, i, j
+    cdef uint64_t nans, reaching
+    cdef vec peak
+    cdef Survey found
+    found.nans, found.reaching, found.peak = 0, 0, splat(0)
+    for down in range(t.sides[Y].parts):
+        for across in range(t.sides[X].parts):
+            nans = reaching = 0
+            for i in range(t.sides[Y].points):
+                for j in range(t.sides[X].points):
+                    peak = _peak(_input_at(t, down, across, i, j), depth)
+                    nans |= <uint64_t>(any_nan(peak) != 0) << (8 * i + j)
+                    reaching |= <uint64_t>reaches(peak, bound) << (8 * i + j)
+                    found.peak = at_least(found.peak, peak)
+            found.nans |= _seeing(t, part, nans)
+            found.reaching |= _seeing(t, part, reaching)
+            part += 1
+    return found
+
+
+cdef inline bint _is_even(const Tile* t, vec peak) noexcept nogil:
     """Whether huge inputs are merely the data's scale: every window in the image has its share."""
     cdef const Step* step = t.job.step
-    cdef vec peak = splat(0)
     cdef float lanes[16]
     cdef float top = 0
-    cdef uint64_t large = 0, outside = 0
-    cdef i64 i, j
-    for i in range(points * points):
-        peak = at_least(peak, peaks[i])
+    cdef uint64_t outside = 0
+    cdef i64 i
     store(lanes, peak)
     for i in range(LANES):
         top = max(top, lanes[i])
     if top > 1e30:  # the transforms might overflow
         return False
-    for i in range(points):
-        for j in range(points):
-            large |= <uint64_t>reaches(peaks[i * points + j], top / EVEN_RATIO) << (8 * i + j)
-    for i in range(step.tile):
-        if not 0 <= t.corner.y + i * step.window[Y].dilation < step.axis[Y].extent:
-            outside |= _rectangle(1, step.tile) << 8 * i
-        if not 0 <= t.corner.x + i * step.window[X].dilation < step.axis[X].extent:
-            outside |= _rectangle(step.tile, 1) << i
-    return (_seeing(step, large) | outside) == _rectangle(step.tile, step.tile)
+    for i in range(t.sides[Y].outputs):
+        if not 0 <= t.corner.y + i * t.sides[Y].spacing < step.axis[Y].extent:
+            outside |= _rectangle(1, t.sides[X].outputs) << 8 * i
+    for i in range(t.sides[X].outputs):
+        if not 0 <= t.corner.x + i * t.sides[X].spacing < step.axis[X].extent:
+            outside |= _rectangle(t.sides[Y].outputs, 1) << i
+    return (_survey(t, top / EVEN_RATIO).reaching | outside) == _all_outputs(t.sides)
 
 
-cdef inline bint _is_uniform(const Tile* t, i64 points, i64 depth) noexcept nogil:
-    cdef i64 i, j
-    for i in range(points):
-        for j in range(points):
-            if memcmp(_input_at(t, i, j), _input_at(t, 0, 0), 4 * depth):
-                return False
+cdef inline bint _is_uniform(const Tile* t) noexcept nogil:
+    cdef i64 size = 4 * (t.job.step.input_channels // t.job.step.groups), down, across, i, j
+    for down in range(t.sides[Y].parts):
+        for across in range(t.sides[X].parts):
+            for i in range(t.sides[Y].points):
+                for j in range(t.sides[X].points):
+                    if memcmp(_input_at(t, down, across, i, j), _input_at(t, 0, 0, 0, 0), size):
+                        return False
     return True
 
 
 cdef inline outlined find_damage(const Tile* t, Damage* damage) noexcept nogil:
-    cdef const Step* step = t.job.step
-    cdef i64 points = step.tile + step.window[Y].size - 1, i, j
-    cdef i64 depth = step.input_channels // step.groups
-    cdef i64 pitch = input_view(t.job, 0).pixel_stride * step.window[X].dilation
-    cdef const float* row
-    cdef vec peaks[64]
-    cdef vec peak
-    cdef uint64_t nans = 0, outliers = 0
-    for i in range(points):
-        row = _input_at(t, i, 0)
-        for j in range(points):
-            peaks[i * points + j] = peak = _peak(row + j * pitch, depth)
-            nans |= <uint64_t>(any_nan(peak) != 0) << (8 * i + j)
-            outliers |= <uint64_t>reaches(peak, HUGE) << (8 * i + j)
-    if outliers and not nans and _is_even(t, peaks, points):
-        outliers = 0
-    damage.lost = _seeing(step, nans)
-    damage.skewed = _seeing(step, outliers) & ~damage.lost
-    damage.uniform = damage.skewed != 0 and _is_uniform(t, points, depth)
+    cdef Survey found = _survey(t, HUGE)
+    damage.lost, damage.skewed = found.nans, found.reaching & ~found.nans
+    if damage.skewed and not damage.lost and _is_even(t, found.peak):
+        damage.skewed = 0
+    damage.uniform = damage.skewed != 0 and _is_uniform(t)
 
 
-cdef inline bint needs_transform(const Step* step, const Damage* damage) noexcept nogil:
-    return (damage.lost | damage.skewed) != _rectangle(step.tile, step.tile)
+cdef inline bint needs_transform(const Side* sides, const Damage* damage) noexcept nogil:
+    return (damage.lost | damage.skewed) != _all_outputs(sides)
 
 
-cdef inline void _copy_field(const Tile* t, i64 row, i64 column, float* field) noexcept nogil:
+cdef inline void _copy_field(const Tile* t, i64 y, i64 x, float* field) noexcept nogil:
     """Copy what one output sees, in the weights' order."""
     cdef const Step* step = t.job.step
-    cdef i64 size = step.window[Y].size, depth = step.input_channels // step.groups, i, j, c
+    cdef i64 rows = step.window[Y].size, columns = step.window[X].size, i, j, c
     cdef const float* values
-    for i in range(size):
-        for j in range(size):
-            values = _input_at(t, row + i, column + j)
-            for c in range(depth):
-                field[(c * size + i) * size + j] = values[c]
+    for i in range(rows):
+        for j in range(columns):
+            values = t.first_input + pixel(
+                input_view(t.job, 0), tap_position(&t.sides[Y], y, i),
+                tap_position(&t.sides[X], x, j),
+            )
+            for c in range(step.input_channels // step.groups):
+                field[(c * rows + i) * columns + j] = values[c]
 
 
-cdef inline vec _sums(
+cdef inline vec filter_sums(
     const float* field, const float* weights, i64 terms, i64 channels
 ) noexcept nogil:
     """The field times the filters of up to a vector of channels. The last fills spare lanes."""
@@ -195,7 +216,7 @@ cdef inline vec _sums(
 
 
 cdef inline void _sum_again(
-    const Tile* t, i64 row, i64 column, float* values, float trusted, float* field
+    const Tile* t, i64 y, i64 x, float* values, float trusted, float* field
 ) noexcept nogil:
     """Those channels of one output whose magnitude is not under `trusted`."""
     cdef const Step* step = t.job.step
@@ -207,9 +228,9 @@ cdef inline void _sum_again(
         old, channel = load(values + c), t.first_output + c
         if reaches(_magnitude(old), trusted):
             if not copied:
-                _copy_field(t, row, column, field)
+                _copy_field(t, y, x, field)
                 copied = True
-            new = _sums(field, step.raw_weights + channel * terms, terms, t.outputs - c)
+            new = filter_sums(field, step.raw_weights + channel * terms, terms, t.outputs - c)
             new = new + load(step.bias + channel)
             store(values + c, where_less(_magnitude(old), splat(trusted), old, new))
         c += LANES
@@ -226,10 +247,10 @@ cdef inline outlined repair_tile(
     cdef const float* same = NULL
     cdef float* values
     cdef i64 width = round_up(t.outputs, LANES), row, column, y, x, c
-    for row in range(job.step.tile):
-        y = t.corner.y + row * job.step.window[Y].dilation
-        for column in range(job.step.tile if job.top <= y < job.bottom else 0):
-            x = t.corner.x + column * job.step.window[X].dilation
+    for row in range(t.sides[Y].outputs):
+        y = t.corner.y + row * t.sides[Y].spacing
+        for column in range(t.sides[X].outputs if job.top <= y < job.bottom else 0):
+            x = t.corner.x + column * t.sides[X].spacing
             if not job.left <= x < job.right:
                 continue
             values = pixel(job.out, y, x) + t.first_output
@@ -239,8 +260,8 @@ cdef inline outlined repair_tile(
             elif same != NULL:
                 memcpy(values, same, 4 * width)
             elif _has(damage.skewed, row, column):
-                _sum_again(t, row, column, values, 0, field)
+                _sum_again(t, y, x, values, 0, field)
                 if damage.uniform:
                     same = values
             elif overflowed:
-                _sum_again(t, row, column, values, INFINITY, field)
+                _sum_again(t, y, x, values, INFINITY, field)

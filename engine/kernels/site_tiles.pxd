@@ -11,8 +11,9 @@ from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.kernels.lookahead cimport fetch_lines
 from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, even_lanes, fmadd, in_order, inlined, load, odd_lanes, outlined,
-    prefetch_far, splat, splat_pair, store, store_first, vec,
+    LANES, REGISTERS, add_integers, bump, dot_pairs, even_lanes, fmadd, from_integers, has_vnni,
+    in_order, inlined, load, odd_lanes, outlined, prefetch_far, rolled, settled, splat, splat_bits,
+    splat_pair, store, store_first, vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
 
@@ -20,6 +21,13 @@ cdef enum:
     MOST_SITES = 8  # in a tile: each needs a general register for its pointer
     FEWEST_BURST_LINES = 5  # weights that few are cached, or are left to the hardware
     MOST_BURST_LINES = 32
+
+cdef enum Form:
+    # Of a tile's inner loop. The last two multiply 16-bit integers.
+    SINGLE
+    FOLDED
+    SHORTS
+    VNNI
 
 
 cdef struct SiteBlock:
@@ -38,6 +46,13 @@ cdef struct SiteBlock:
     Bounds bounds
     const Step* leaky  # a step with slopes to apply, or NULL
     const float** residuals  # [site], or NULL
+    const float* start  # what the sums begin with
+    # For 16-bit integers, whose terms are words of two, and whose sources are unfolded rows.
+    const float* rows
+    i64 row_pitch
+    const float* row_scales
+    const float* column_scales
+    float zeros[64]
 
 
 cdef inline inlined _write_sites(
@@ -45,13 +60,9 @@ cdef inline inlined _write_sites(
 ) noexcept nogil:
     cdef vec w[4]
     cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
-    cdef i64 last_lanes = b.channels - (vectors - 1) * LANES
-    cdef float* target
+    cdef i64 last_lanes = b.channels - (vectors - 1) * LANES, offset = b.target_offset
+    cdef float** targets = b.targets + site
     cdef int i, j
-    for j in range(vectors):
-        w[j] = load(b.bias + j * LANES)
-        for i in range(sites):
-            sums[i][j] = sums[i][j] + w[j]
     if b.residuals != NULL:
         for i in range(sites):
             for j in range(vectors):
@@ -62,18 +73,22 @@ cdef inline inlined _write_sites(
             for i in range(sites):
                 sums[i][j] = leaky_relu(sums[i][j], w[j])
     for i in range(sites):
-        target = b.targets[site + i] + b.target_offset
+        for j in range(vectors):
+            sums[i][j] = clip(sums[i][j], low, high)
+    if last_lanes == LANES:
+        for i in range(sites):
+            for j in range(vectors):
+                store(targets[i] + offset + j * LANES, sums[i][j])
+        return
+    for i in range(sites):
         for j in range(vectors - 1):
-            store(target + j * LANES, clip(sums[i][j], low, high))
-        store_first(
-            target + (vectors - 1) * LANES, clip(sums[i][vectors - 1], low, high), last_lanes
-        )
+            store(targets[i] + offset + j * LANES, sums[i][j])
+        store_first(targets[i] + offset + (vectors - 1) * LANES, sums[i][vectors - 1], last_lanes)
 
 
-cdef inline inlined _gemm_tile(
-    int sites, int vectors, int fold, const SiteBlock* b, i64 site, i64 ahead
+cdef inline inlined _add_terms(
+    int sites, int vectors, int fold, const SiteBlock* b, i64 site, i64 ahead, vec[4]* sums
 ) noexcept nogil:
-    cdef vec sums[MOST_SITES][4]
     cdef vec w[4]
     cdef const float* sources[MOST_SITES]
     cdef const float* weights = b.weights
@@ -82,13 +97,6 @@ cdef inline inlined _gemm_tile(
     cdef vec x
     cdef i64 row, offset
     cdef int i, j
-    for i in range(sites):
-        for j in range(vectors):
-            sums[i][j] = splat(0)
-    if b.last and b.residuals != NULL:
-        for i in range(sites):
-            for j in range(vectors):
-                prefetch_far(b.residuals[site + i] + b.target_offset + j * LANES)
     for row in range(b.kernel_rows):
         for i in range(sites):
             sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
@@ -106,26 +114,78 @@ cdef inline inlined _gemm_tile(
                 for j in range(vectors):
                     sums[i][j] = fmadd(x, w[j], sums[i][j])
 
+
+cdef inline inlined _add_words(
+    bint vnni, int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead, vec[4]* sums
+) noexcept nogil:
+    cdef const float* rows[MOST_SITES]
+    cdef const float* weights = b.weights
+    cdef vec w[4]
+    cdef vec x
+    cdef i64 k = -b.terms
+    cdef int i, j
+    for i in range(sites):
+        rows[i] = b.rows + (site + i) * b.row_pitch + b.terms
+    while k:
+        if vectors > 1 and REGISTERS == 32:
+            prefetch_far(weights + ahead)
+        for j in range(vectors):
+            w[j] = settled(load(weights + j * LANES))
+        weights += vectors * LANES
+        for i in range(sites):
+            x = splat_bits(rows[i] + k)
+            for j in range(vectors):
+                sums[i][j] = settled(dot_pairs(vnni, x, w[j], sums[i][j]))
+        k = rolled(k + 1)
+
+
+cdef inline inlined _gemm_tile(
+    Form form, int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead
+) noexcept nogil:
+    cdef vec sums[MOST_SITES][4]
+    cdef vec a, other
+    cdef int i, j, fold = 2 if form == FOLDED else 1
+    cdef const float* start = b.start if b.first else b.zeros
+    for i in range(sites):
+        for j in range(vectors):
+            sums[i][j] = splat(0) if form == FOLDED else load(start + j * LANES)
+    if b.last and b.residuals != NULL:
+        for i in range(sites):
+            for j in range(vectors):
+                prefetch_far(b.residuals[site + i] + b.target_offset + j * LANES)
+    if form <= FOLDED:
+        _add_terms(sites, vectors, fold, b, site, ahead, sums)
+    else:
+        _add_words(form == VNNI, sites, vectors, b, site, ahead, sums)
+
     cdef float* partial = b.partial + site * vectors * LANES
     if not b.first:
         for i in range(sites):
             for j in range(vectors):
-                sums[i][j] = sums[i][j] + load(partial + (i * vectors + j) * LANES)
+                a, other = sums[i][j], load(partial + (i * vectors + j) * LANES)
+                sums[i][j] = add_integers(a, other) if form >= SHORTS else a + other
     if not b.last:
         for i in range(sites):
             for j in range(vectors):
                 store(partial + (i * vectors + j) * LANES, sums[i][j])
         return
-    if fold == 2:
+    if form == FOLDED:
         for i in range(sites):
             for j in range((vectors + 1) // 2):
-                w[0], w[1] = sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)]
-                sums[i][j] = in_order(even_lanes(w[0], w[1]) + odd_lanes(w[0], w[1]))
+                a, other = sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)]
+                sums[i][j] = in_order(even_lanes(a, other) + odd_lanes(a, other))
+                sums[i][j] = sums[i][j] + load(b.bias + j * LANES)
+    elif form >= SHORTS:
+        for j in range(vectors):
+            for i in range(sites):
+                a = from_integers(sums[i][j]) * load(b.column_scales + j * LANES)
+                a = fmadd(a, splat(b.row_scales[site + i]), load(b.bias + j * LANES))
+                sums[i][j] = settled(a)
     _write_sites(sites, (vectors + fold - 1) // fold, b, site, sums)
 
 
-cdef inline inlined _gemm_panel(int vectors, int fold, const SiteBlock* b) noexcept nogil:
-    cdef int most = min(<int>MOST_SITES, (REGISTERS - 1 - vectors) // vectors)
+cdef inline inlined _gemm_panel(Form form, int vectors, const SiteBlock* b) noexcept nogil:
+    cdef int most = min(<int>MOST_SITES, (REGISTERS - 1 - (form >= SHORTS) - vectors) // vectors)
     cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
     cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
     # Between them the tiles fetch the weights that follow, which the next block will read. A tile
@@ -138,51 +198,51 @@ cdef inline inlined _gemm_panel(int vectors, int fold, const SiteBlock* b) noexc
             fetch_lines(<const char*>(b.weights + floats) + tile * lines * CACHE_LINE, lines)
         sites = fewest + (tile < longer)
         if sites == most:
-            _gemm_tile(most, vectors, fold, b, site, ahead)
+            _gemm_tile(form, most, vectors, b, site, ahead)
         elif sites == most - 1:
-            _gemm_tile(most - 1, vectors, fold, b, site, ahead)
+            _gemm_tile(form, most - 1, vectors, b, site, ahead)
         elif sites == 6 and most > 7:
-            _gemm_tile(6, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 6, vectors, b, site, ahead)
         elif sites == 5 and most > 6:
-            _gemm_tile(5, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 5, vectors, b, site, ahead)
         elif sites == 4 and most > 5:
-            _gemm_tile(4, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 4, vectors, b, site, ahead)
         elif sites == 3 and most > 4:
-            _gemm_tile(3, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 3, vectors, b, site, ahead)
         elif sites == 2:
-            _gemm_tile(2, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 2, vectors, b, site, ahead)
         else:
-            _gemm_tile(1, vectors, fold, b, site, ahead)
+            _gemm_tile(form, 1, vectors, b, site, ahead)
         site += sites
 
 
 # A function for each width, since the register allocator does badly in a larger one.
 cdef inline outlined _gemm_1(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(1, 1, b)
+    _gemm_panel(SINGLE, 1, b)
 
 
 cdef inline outlined _gemm_2(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(2, 1, b)
+    _gemm_panel(SINGLE, 2, b)
 
 
 cdef inline outlined _gemm_3(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(3, 1, b)
+    _gemm_panel(SINGLE, 3, b)
 
 
 cdef inline outlined _gemm_4(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(4, 1, b)
+    _gemm_panel(SINGLE, 4, b)
 
 
 cdef inline outlined _folded_1(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(1, 2, b)
+    _gemm_panel(FOLDED, 1, b)
 
 
 cdef inline outlined _folded_2(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(2, 2, b)
+    _gemm_panel(FOLDED, 2, b)
 
 
 cdef inline outlined _folded_3(const SiteBlock* b) noexcept nogil:
-    _gemm_panel(3, 2, b)
+    _gemm_panel(FOLDED, 3, b)
 
 
 cdef inline void gemm_tiles(const SiteBlock* b, int fold) noexcept nogil:
@@ -201,6 +261,39 @@ cdef inline void gemm_tiles(const SiteBlock* b, int fold) noexcept nogil:
         _gemm_3(b)
     else:
         _gemm_4(b)
+
+
+cdef inline inlined _narrow_panel(Form form, const SiteBlock* b) noexcept nogil:
+    if b.channels <= LANES or REGISTERS < 32:
+        _gemm_panel(form, 1, b)
+    elif b.channels <= 2 * LANES:
+        _gemm_panel(form, 2, b)
+    else:
+        _gemm_panel(form, 3, b)
+
+
+cdef inline outlined _wide_shorts(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(SHORTS, REGISTERS // 8, b)
+
+
+cdef inline outlined _narrow_shorts(const SiteBlock* b) noexcept nogil:
+    _narrow_panel(SHORTS, b)
+
+
+cdef inline outlined _wide_vnni(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(VNNI, REGISTERS // 8, b)
+
+
+cdef inline outlined _narrow_vnni(const SiteBlock* b) noexcept nogil:
+    _narrow_panel(VNNI, b)
+
+
+cdef inline void short_tiles(const SiteBlock* b) noexcept nogil:
+    cdef bint wide = b.channels > (REGISTERS // 8 - 1) * LANES
+    if has_vnni and LANES > 4:
+        (_wide_vnni if wide else _narrow_vnni)(b)
+    else:
+        (_wide_shorts if wide else _narrow_shorts)(b)
 
 
 cdef inline inlined _planar_tile(

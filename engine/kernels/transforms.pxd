@@ -1,9 +1,9 @@
-# Winograd's one-dimensional transforms, for tiles of 4, 6 and 8 points.
+# Winograd's one-dimensional transforms, for tiles of 4, 6 and 8 points, or 1 for no transform.
 #
 # The points are 0, then pairs +p and -p, then infinity. A tile of n points yields n - r + 1 outputs
 # of an r-tap filter, and the input transform does not depend on r. The filter transform, in
 # reorder.pxd, takes its points from `point` and carries all the divisions.
-from rowband.engine.simd cimport fmadd, inlined, splat, vec
+from rowband.engine.simd cimport add_integers, fmadd, inlined, splat, subtract_integers, vec
 
 
 cdef inline double point(int points, int pair) noexcept nogil:
@@ -23,7 +23,9 @@ cdef inline inlined spread(int points, const vec* d, vec* t) noexcept nogil:
     cdef double total, product
     cdef vec even, odd
     cdef int pair
-    if points == 4:
+    if points == 1:
+        t[0] = d[0]
+    elif points == 4:
         t[0] = d[2] - d[0]
         t[1] = d[2] + d[1]
         t[2] = d[2] - d[1]
@@ -68,3 +70,10 @@ cdef inline inlined gather(int points, int outputs, const vec* m, vec* y) noexce
             else:
                 y[k] = _times_plus(power, odd if k % 2 else even, y[k])
             power *= point(points, pair)
+
+
+cdef inline inlined gather_integers(int outputs, const vec* m, vec* y) noexcept nogil:
+    """The same for 4 points, on int32. Sums on the way may wrap round."""
+    cdef vec even = add_integers(m[1], m[2]), odd = subtract_integers(m[1], m[2])
+    y[0], y[1] = add_integers(m[0], even), odd
+    y[outputs - 1] = add_integers(odd if outputs == 2 else even, m[3])

@@ -6,14 +6,17 @@ cdef i64 _MOST_DIRECT_SITES
 cdef double _PLANE_WALK
 
 cdef bint _is_pointwise(Footprint along)
+cdef bint _has_no_margins(Step step)
 cdef i64 _tiles(i64 extent, i64 period, i64 phase, i64 dilation)
 
 
 cdef class Convolution(Method):
     cdef i64 registers, groups, inputs, outputs, planes, tile_sites
+    cdef double _share
 
     cdef double _fma_seconds(self, i64 sites, Prices prices)
     cdef bint _is_streamed(self, Prices prices)
+    cdef i64 _block_sites(self, Prices prices)
     cdef Effort _direct_effort(self, Step step, Prices prices, i64 sites, i64 sums)
 
 
@@ -21,6 +24,14 @@ cdef class Gemm(Convolution):
     cdef bint _walks_planes(self)
     cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
+    cdef Effort effort(self, Step step, Prices prices)
+
+
+cdef class Unfolded(Convolution):
+    cdef i64 _words
+
+    cdef bint reads_in_place(self, Step step)
+    cdef i64 _block_sites(self, Prices prices)
     cdef Effort effort(self, Step step, Prices prices)
 
 
@@ -38,6 +49,8 @@ cdef class Stencil(Convolution):
 
 
 cdef class Winograd(Convolution):
+    cdef i64 _parts, _products
+
     cdef i64 _plane_floats(self, i64 channels, i64 sites)
     cdef i64 _scratch_bytes(self, Step step, i64 sites)
     cdef Effort effort(self, Step step, Prices prices)

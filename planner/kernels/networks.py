@@ -5,8 +5,10 @@ from typing import Any
 
 from rowband.machine.isa import Isa
 from rowband.planner.geometry import AXES, Reach, Shape, Window
+from rowband.planner.kernels.attention import Attention
 from rowband.planner.kernels.convolutions import convolution_methods
 from rowband.planner.kernels.specs import (
+    ATTENTION,
     CONVOLUTION,
     LOAD,
     RELAYOUT,
@@ -29,6 +31,8 @@ def _footprint(numbers: list[int]) -> Footprint:
 def _methods(spec: StepSpec, isa: Isa) -> list[Method]:
     if spec.kernel is CONVOLUTION:
         return convolution_methods(spec, isa)
+    if spec.kernel is ATTENTION:
+        return [Attention(spec, isa)]
     return [Method(spec.kernel, spec, isa, *layouts) for layouts in spec.kernel.layouts]
 
 

@@ -10,6 +10,10 @@ PLANAR, INTERLEAVED = True, False
 EITHER_LAYOUT = (PLANAR, PLANAR), (INTERLEAVED, INTERLEAVED)
 ONLY_INTERLEAVED = EITHER_LAYOUT[1:]
 
+# How a convolution multiplies, as in engine/kernels/shorts.pxd.
+FLOATS, ROUNDED, INTEGERS = range(3)
+MOST_INTEGER_TERMS = 32_000  # of 255 times 255, with a bias of up to 2**24
+
 
 class Kernel(NamedTuple):
     """A kernel of the engine, which knows it by `name`. Its price is in vectors moved."""
@@ -28,6 +32,8 @@ class Kernel(NamedTuple):
 
 LOAD, STORE, RELAYOUT = Kernel("load"), Kernel("store"), Kernel("relayout")
 ELEMENTWISE = Kernel("elementwise", reads=2, per_channel=True, label="{mode}")
+SELECT = Kernel("select")
+ATTENTION = Kernel("attention", ONLY_INTERLEAVED, whole_pixels=True, tabled=True)
 
 # These three never reach the engine. An input is loaded; a convolution becomes one of the kernels
 # in convolutions.py; and the exact sum of an image's pixels is computed by its store.
@@ -65,7 +71,9 @@ class StepSpec(NamedTuple):
     fill: float = 0.0  # a pad's constant, an epsilon, or an unweighted elementwise step's factor
     input_channels: int = 0
     groups: int = 1
-    direct_only: bool = False
+    # Or "direct"; "fast", which may round to 16-bit integers; or "integer", for exact sums of
+    # inputs and weights that are whole numbers within 255 of zero.
+    algorithm: str = "auto"
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
     lookup: int = -1  # an image that it may read anywhere, and so reads from its store
@@ -73,6 +81,10 @@ class StepSpec(NamedTuple):
     weights_node: int = -1  # the nodes whose parameters it needs
     activation_node: int = -1
     taps: tuple[range, range] | None = None  # those of a transposed convolution's phase
+    depth: int = 0  # of attention's queries and keys
+    # At which an elementwise step or attention reads its operands. For a selection of consecutive
+    # channels, the first of them.
+    first_channels: tuple[int, ...] = ()
 
     @property
     def needs(self) -> list[int]:

@@ -30,12 +30,14 @@ cdef class Method:
     cdef readonly bint planar_input, planar, is_load, is_store, transposes, reads_window, scatters
     cdef readonly bint is_convolution, hides_traffic, calls_python
     cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
-    cdef readonly i64 weight_bytes, row_group, fold
+    cdef readonly i64 weight_bytes, row_group, fold, arithmetic, tile_rows, taps, row_taps
+    cdef readonly i64 spare_floats, depth
     cdef bint _calls_function, _exponential, _whole_pixels
     cdef double _epilogue_moves, _terms
 
     cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
+    cdef bint reads_stored(self, Step step, i64 position)
     cdef double _epilogue_seconds(self, Step step, Prices prices)
     cdef double _moving_seconds(self, Step step, Prices prices)
     cdef Effort effort(self, Step step, Prices prices)
@@ -49,7 +51,7 @@ cdef class Step:
     cdef readonly Footprint rows, columns
     cdef readonly i64 channels, height, width, row_phase, column_phase, lookup, image
     cdef readonly double elements, fill
-    cdef readonly bint in_file
+    cdef readonly bint in_file, is_stored
 
     cdef Step copy(self)
     cpdef void follow(self, Step other)

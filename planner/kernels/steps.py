@@ -4,9 +4,10 @@ from rowband.machine.isa import Isa
 from rowband.planner.geometry import Reach, Shape, Window
 from rowband.planner.integers import ceil_div, floor_div
 from rowband.planner.kernels.prices import Prices
-from rowband.planner.kernels.specs import LOAD, RELAYOUT, STORE, Kernel, StepSpec
+from rowband.planner.kernels.specs import FLOATS, LOAD, RELAYOUT, STORE, Kernel, StepSpec
 
 _RAMPS = ("leaky_relu", "prelu")
+_RAMPING_KERNELS = ("gemm", "unfolded", "winograd")
 _CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish")
 
 
@@ -70,16 +71,19 @@ class Method:
         # The rest is for convolutions.
         self.is_convolution = self.hides_traffic = False
         self.row_period = self.column_period = 1  # of the tiles that are computed whole
-        self.tile = 0  # Winograd's outputs per side
+        # Winograd's outputs along a row and down a column, and the taps of its parts.
+        self.tile = self.tile_rows = self.taps = self.row_taps = 0
         self.panel_channels = self.block_terms = self.weight_bytes = self.row_group = 0
         self.fold = 1  # lanes for each output channel, which share out its terms
+        self.arithmetic, self.depth = FLOATS, 0  # the latter of attention's queries
+        self.spare_floats = 0  # needed while its weights are reordered
 
         kind = spec.activation.kind if spec.activation else "clip"
         self._calls_function = kind.endswith("_function")
         self.calls_python = kind == "numpy_function"
         self._exponential = kind not in _CHEAP_ACTIVATIONS
         self._epilogue_moves = 0.0 if kind == "clip" and not spec.has_residual else 2.0
-        if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in ("gemm", "winograd"):
+        if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in _RAMPING_KERNELS:
             self._epilogue_moves = 0.5
 
     def suits(self, step: "Step") -> bool:
@@ -88,6 +92,13 @@ class Method:
     def reads_in_place(self, step: "Step") -> bool:
         """Whether it touches nothing beyond its first input's image: no margin, and no tail."""
         return False
+
+    def reads_stored(self, step: "Step", position: int) -> bool:
+        """Whether a stored image can be its input's rows. That has tails, but no margins."""
+        if not self.is_convolution:
+            return True
+        margins = max(step.columns.before, step.columns.after) > 0 and not position
+        return not self.tile and not margins
 
     def _epilogue_seconds(self, step: "Step", prices: Prices) -> float:
         if self._calls_function:
@@ -134,6 +145,7 @@ class Step:
     row_phase: int  # of the tile grid, in image coordinates
     column_phase: int
     lookup: int  # as in the spec
+    is_stored: bool  # whether the image that it loads is an earlier stage's
     in_file: bool  # whether the stored image that it loads, stores or looks up is in scratch
     image: int  # in a stage: the network's step that it computes or moves, or ~output
 
@@ -144,7 +156,7 @@ class Step:
         step.resize(self.channels, self.height, self.width)
         step.row_phase, step.column_phase = self.row_phase, self.column_phase
         step.fill, step.lookup, step.image = self.fill, self.lookup, self.image
-        step.in_file = False
+        step.in_file = step.is_stored = False
         return step
 
     def follow(self, other: "Step") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, AXIS_NAMES, Pair, Reach, Shape, Window
-from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, Operand, StepSpec
+from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, SELECT, Operand, StepSpec
 
 
 class Lowering:
@@ -29,6 +29,17 @@ class Lowering:
         if step.kernel is not INPUT:
             return source
         return self.add(StepSpec(ELEMENTWISE, step.name, step.shape, (Operand(source),)))
+
+    def unselected(self, source: int) -> tuple[int, int]:
+        """The step that has its channels, and the first of them. A selection is then not copied."""
+        step = self.steps[source]
+        if step.kernel is SELECT and step.first_channels:
+            return step.inputs[0].source, step.first_channels[0]
+        return source, 0
+
+    def add_elementwise(self, step: StepSpec, sources: Sequence[int], **fields: Any) -> int:
+        read, firsts = zip(*map(self.unselected, sources), strict=True)
+        return self.add(step, inputs=tuple(map(Operand, read)), first_channels=firsts, **fields)
 
     def add_windowed(
         self, step: StepSpec, source: int, windows: Sequence[Window], **fields: Any

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
-from rowband.planner.kernels.specs import Kernel, StepSpec
+from rowband.planner.kernels.specs import SELECT, Kernel, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, agreed
 
-_CONCAT = Kernel("concat")
-_SELECT = Kernel("select")
+CONCAT = Kernel("concat")
 _ACROSS = Kernel("across", reads=6, whole_pixels=True, label="{mode} of channels")
 
 
@@ -21,7 +20,7 @@ class Concat(BandOp):
         return agreed(axis, inputs)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        return into.add(step, kernel=_CONCAT)
+        return into.add(step, kernel=CONCAT)
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Select(BandOp):
 
     needed: int
     made: int
+    first: int | None = None  # if they are consecutive
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] < self.needed:
@@ -37,7 +37,8 @@ class Select(BandOp):
         return self.made
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        return into.add(step, kernel=_SELECT, weights_node=into.node)
+        firsts = () if self.first is None else (self.first,)
+        return into.add(step, kernel=SELECT, weights_node=into.node, first_channels=firsts)
 
 
 @dataclass(frozen=True)

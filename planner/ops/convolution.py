@@ -37,7 +37,7 @@ class Filter(BandOp):
             kernel=CONVOLUTION,
             input_channels=self.in_channels,
             groups=self.groups,
-            direct_only=self.algorithm == "direct",
+            algorithm=self.algorithm,
             activation=self.activation,
             weights_node=into.node,
             activation_node=into.node,

@@ -44,7 +44,7 @@ class Affine(BandOp):
         return inputs[0]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        return into.add(step, weights_node=into.node)
+        return into.add_elementwise(step, sources, weights_node=into.node)
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Activate(BandOp):
             if phases[0][0].activation is None:
                 inputs = (Operand(into.add(phase, **fields), reaches) for phase, reaches in phases)
                 return into.add(host, inputs=tuple(inputs))
-        return into.add(host if _is_open(sources[0], into) else step, **fields)
+        if _is_open(sources[0], into):
+            return into.add(host, **fields)
+        return into.add_elementwise(step, sources, **fields)
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,7 @@ class Arithmetic(BandOp):
             elif mode == "divide":
                 inverse, mode = Activation("reciprocal", "reciprocal"), "multiply"
                 first = into.add(step, inputs=(Operand(first),), activation=inverse)
-        return into.add(step, inputs=(Operand(first),), lookup=into.storable(second), mode=mode)
+        return into.add_elementwise(step, [first], lookup=into.storable(second), mode=mode)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         first, second = sources
@@ -113,7 +115,7 @@ class Arithmetic(BandOp):
             if conv.kernel is CONVOLUTION and _is_open(source, into) and not conv.has_residual:
                 inputs = *conv.inputs, Operand(first + second - source)
                 return into.add(conv, inputs=inputs, has_residual=True)
-        return into.add(step, mode=self.mode)
+        return into.add_elementwise(step, sources, mode=self.mode)
 
 
 @dataclass(frozen=True)

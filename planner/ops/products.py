@@ -1,11 +1,13 @@
-"""Products of two images, in groups of channels. Attention is made of these."""
+"""Products of two images, in groups of channels, and attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rowband.planner.geometry import Pair, Reach, Shape, Window, ceil_div
-from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
+from rowband.planner.geometry import AXES, Pair, Reach, Shape, Window, ceil_div
+from rowband.planner.kernels.specs import ATTENTION, ONLY_INTERLEAVED, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering
+from rowband.planner.ops.channels import CONCAT
+from rowband.planner.ops.lookup import Constant
 from rowband.planner.ops.pooling import Total
 
 _MIX = Kernel("mix", ONLY_INTERLEAVED, whole_pixels=True, multiplies=True, label="matrix product")
@@ -64,3 +66,58 @@ class Gram(BandOp):
         shape = Shape(step.shape.channels, *map(ceil_div, self.window, _CELL))
         cells = step._replace(name=f"{step.name} cells", shape=shape)
         return Total().lower(step, [self._add_cells(cells, sources, _CELL, into)], into)
+
+
+@dataclass(frozen=True)
+class Attend(BandOp):
+    """softmax(scale * queries . keys + addends) . values, for each head.
+
+    Its inputs are those three, and then the addends: each has a channel for every key, or for every
+    head and key. The `table` is one more, whose parameters are this operator's.
+    """
+
+    heads: int
+    depth: int  # of a head's queries and keys
+    width: int  # of its values
+    scale: float
+    windows: tuple[Pair, Pair] | None  # of the queries and of the keys; None for whole images
+    table: Constant | None
+
+    def channels(self, inputs: Sequence[int]) -> int:
+        return self.heads * self.width
+
+    def _stored_keys(
+        self, step: StepSpec, pair: Sequence[int], into: Lowering
+    ) -> tuple[int, tuple[int, int]]:
+        """One image with the keys and the values, and the first channel of each."""
+        (keys, first), (values, second) = map(into.unselected, pair)
+        if keys == values:
+            return into.storable(keys), (first, second)
+        shape = into.steps[keys].shape._replace(channels=self.heads * (self.depth + self.width))
+        fields = {"name": f"{step.name} keys", "shape": shape, "inputs": tuple(map(Operand, pair))}
+        return into.add(step, kernel=CONCAT, **fields), (0, self.heads * self.depth)
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        read, firsts = zip(*map(into.unselected, sources[:3]), strict=True)
+        inputs, stored = [Operand(read[0])], -1
+        queries, keys = self.windows or ((1, 1), into.steps[read[1]].shape.extents)
+        if self.windows:
+            rows, columns = (Reach(keys[i], queries[i], 0, keys[i] - 1) for i in AXES)
+            inputs += [Operand(source, (rows, columns)) for source in read[1:]]
+        else:
+            stored, later = self._stored_keys(step, sources[1:3], into)
+            firsts = firsts[0], *later
+        lengths, width = (self.table.lengths, self.table.width) if self.table else ((1, 1), 0)
+        return into.add(
+            step,
+            kernel=ATTENTION,
+            inputs=(*inputs, *map(Operand, sources[3:])),
+            windows=tuple(Window(keys[i], queries[i], lengths[i], 0, width) for i in AXES),
+            fill=self.scale,
+            groups=self.heads,
+            input_channels=2 * self.heads,
+            depth=self.depth,
+            first_channels=firsts,
+            lookup=stored,
+            weights_node=into.node if self.table else -1,
+        )

@@ -90,6 +90,8 @@ class StageModel:
             for position in range(len(step.sources)):
                 source = self.models[step.sources[position]]
                 source.readers, source.last_reader = source.readers + 1, index
+                if source.step.is_stored and method.reads_stored(step, position):
+                    continue
                 if position or not method.reads_in_place(step):
                     source.read_in_place = False
             if method.is_convolution and not self.weight_bytes:

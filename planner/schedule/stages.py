@@ -167,7 +167,9 @@ class _Assembly:
         held = self.planar_arrays if index < self.network.spec.input_count else source.method.planar
         other = None if found is None else self.steps[found]
         if other is None or other.method.is_load:
-            return self._add(index, self.transfers.of(self.transfers.loads, source, held, planar))
+            step = self.transfers.of(self.transfers.loads, source, held, planar)
+            step.is_stored = index >= self.network.spec.input_count
+            return self._add(index, step)
         step = self.transfers.of(self.transfers.relayouts, source, held, planar)
         step.sources = [found]  # type: ignore[list-item]
         return self._add(index, step)

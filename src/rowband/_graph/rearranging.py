@@ -100,7 +100,8 @@ def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
     earlier: Any = x.op
     if isinstance(band_op(x), Select) and not isinstance(earlier.parameters, Symbol):
         return selected(name, x.inputs[0], earlier.parameters.places[table])
-    return applied(Select(channels, len(table)), x, parameters=Parameters(places=table), name=name)
+    op = Select(channels, len(table), int(table[0]) if (np.diff(table) == 1).all() else None)
+    return applied(op, x, parameters=Parameters(places=table), name=name)
 
 
 def _taken(sizes: Sizes, place: int, places: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import C, H, Sizes, W, padded
+from rowband._graph.axes import C, H, Sizes, W
 from rowband._graph.layouts import (
     Layout,
     along,
@@ -18,6 +18,7 @@ from rowband._graph.layouts import (
     window_of,
     windowed,
 )
+from rowband._graph.ops.attention import attention, own_layout
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.movement import squeeze, transpose, unsqueeze
 from rowband._graph.ops.reductions import OnChannels
@@ -72,7 +73,8 @@ class Product(OnChannels):
         if self.channel_axis(value) is not None:
             return super().on_bands(value, bands)
         a, b = value.inputs
-        if placed := _over_pixels(value, bands) or _by_matrices(value, a, b, bands):
+        placed = attention(value, bands) or _over_pixels(value, bands)
+        if placed := placed or _by_matrices(value, a, b, bands):
             return placed
         if b not in bands.placed:
             return None
@@ -90,13 +92,6 @@ def _swapped(layout: Layout) -> Layout:
     return *layout[:-2], layout[-1], layout[-2]
 
 
-def _own_layout(value: Value, x: Value, bands: "Banding") -> Layout | None:
-    """Of an operand that is on bands, and is not broadcast."""
-    if x not in bands.placed or padded(x.shape, value.rank)[:-2] != value.shape[:-2]:
-        return None
-    return ((),) * (value.rank - x.rank) + bands.placed[x].layout
-
-
 def _in_channels(batch: Layout, rows: int, columns: int) -> Layout:
     """Of matrices that lie in the channels of a pixel."""
     layout = last_in_channels((*batch, (), ()), len(batch), rows)
@@ -106,7 +101,7 @@ def _in_channels(batch: Layout, rows: int, columns: int) -> Layout:
 def _over_pixels(value: Value, bands: "Banding") -> Placed | None:
     """If the terms are the pixels of a window, or of the image."""
     a, b = value.inputs
-    left, right = (_own_layout(value, x, bands) for x in (a, b))
+    left, right = (own_layout(x, value, bands) for x in (a, b))
     if left is None or right is None or not left[-1] or not lies_in(left[-1] + right[-2], H, W):
         return None
     if not lies_in(left[-2] + right[-1], C):
@@ -123,7 +118,7 @@ def _over_pixels(value: Value, bands: "Banding") -> Placed | None:
 
 def _by_matrices(value: Value, a: Value, b: Value, bands: "Banding") -> Placed | None:
     """If the rows of `a` are the pixels of a window or the image, and its terms are channels."""
-    own = _own_layout(value, a, bands)
+    own = own_layout(a, value, bands)
     if own is None or not own[-2] or not lies_in(own[-2], H, W) or not lies_in(own[-1], C):
         return None
     *batch, rows, _ = windowed(own, [value.rank - 2])

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
 # So many doubles fit in the slack of the memory promise.
 _BLOCK_ELEMENTS = 1 << 16
 
+# From this size on, a second pass over an image costs more than the steps that save it.
+_MOMENTS_ELEMENTS = 1 << 17
+
 # A pixel's channels are never split over bands.
 _MOST_CHANNELS_ACROSS = 1 << 16
 
@@ -240,7 +243,7 @@ def standardise(
     x: Value, axes: Sequence[int], epsilon: float, pooled: Callable[[Value], Value] = lambda x: x
 ) -> tuple[Value, Value, Value]:
     """With the mean and the deviation. `pooled` may average each statistic further."""
-    if x.rank == 4 and tuple(axes) == (H, W) and x.dtype == FLOAT32 and x.is_large:
+    if x.rank == 4 and tuple(axes) == (H, W) and x.dtype == FLOAT32 and x.size >= _MOMENTS_ELEMENTS:
         mean, variance = moments(x, pooled)
         centred = subtract(x, mean)
     else:

@@ -86,20 +86,33 @@ def _gated_activation(value: Value) -> Value | None:
     return None
 
 
+def _centring(value: Value | None) -> tuple[Value, tuple[int, ...]] | None:
+    """The tensor whose mean over these axes was taken off it."""
+    x = _input_of(value, Binary, "subtract")
+    if value is None or x is None or _input_of(value.inputs[1], Reduce, "mean") is not x:
+        return None
+    mean: Any = value.inputs[1]
+    return x, mean.op.axes
+
+
+def _squared(value: Value | None) -> Value | None:
+    x = _input_of(value, Binary, "multiply")
+    return x if value and x and x is value.inputs[1] else _input_of(value, Activate, "square")
+
+
 def _layer_norm(value: Value) -> Value | None:
+    """The variance may come from a centring of its own."""
     centred, deviation = value.inputs
     spread = _input_of(deviation, Activate, "sqrt")
     variance: Any = _input_of(spread, Binary, "add")
-    if _input_of(_input_of(variance, Reduce, "mean"), Activate, "square") is not centred:
+    centring = _centring(_squared(_input_of(variance, Reduce, "mean")))
+    if centring is None or centring != _centring(centred):
         return None
     assert spread is not None
-    x, epsilon = _input_of(centred, Binary, "subtract"), scalar(spread.inputs[1])
-    if x is None or epsilon is None or len(variance.op.axes) > 1 or x.shape != value.shape:
+    (x, axes), epsilon = centring, scalar(spread.inputs[1])
+    if epsilon is None or axes != variance.op.axes or len(axes) > 1 or x.shape != value.shape:
         return None
-    mean: Any = centred.inputs[1]
-    if _input_of(mean, Reduce, "mean") is not x or mean.op.axes != variance.op.axes:
-        return None
-    return across(x, "standardise", mean.op.axes[0], epsilon)
+    return across(x, "standardise", axes[0], epsilon)
 
 
 def _gated_residual(value: Value) -> Value | None:

@@ -1,0 +1,141 @@
+# Products of 16-bit integers with exact 32-bit sums: twice the terms of float32 in a vector.
+#
+# With ROUNDED arithmetic, each row of inputs and each column of weights is scaled to a known
+# Euclidean norm and rounded. By Cauchy and Schwarz no sum can then overflow. With INTEGERS, both
+# are small whole numbers already.
+#
+# A network may well hold a channel that is a thousand times the others, with weights as much
+# smaller. So each input channel is first multiplied by its `balance`, its largest weight.
+#
+# A step's weights are a header, each group's balance, and then matrices: for each panel, one, or
+# one for each Winograd plane. A matrix is its columns' scales and then [word][column]. A word is
+# two terms, and each run of input channels is padded to whole words.
+from libc.math cimport NAN
+from libc.stdint cimport int16_t
+
+from rowband.engine.simd cimport (
+    LANES, at_least, fmadd, load, load_first, splat, square_root, store, store_shorts, transpose,
+    vec, where_less,
+)
+from rowband.engine.structs cimport INTEGERS, Arithmetic, i64, round_up
+
+cdef enum:
+    # With room for the rounding of up to 8192 terms, their product is under 2^31.
+    ROW_NORM = 32700
+    COLUMN_NORM = 65000
+    MOST_SHORT = 32766
+    HEADER = 16  # floats. The first is the largest weight, or NaN if the weights cannot be scaled.
+
+
+cdef inline float* balance_of(const float* packed, i64 group, i64 inputs) noexcept nogil:
+    """The matrices follow that of the last group."""
+    return <float*>packed + HEADER + group * round_up(inputs, 16)
+
+
+cdef inline vec sum_each(vec* totals) noexcept nogil:
+    """A lane for the sum of each vector's lanes."""
+    cdef int i
+    transpose(totals)
+    for i in range(LANES // 2):
+        totals[i] = totals[i] + totals[i + LANES // 2]
+    for i in range(1, LANES // 2):
+        totals[0] = totals[0] + totals[i]
+    return totals[0]
+
+
+cdef inline vec row_scales(vec squares) noexcept nogil:
+    """NaN where a sum of squares may have underflowed or overflowed."""
+    cdef vec scales = square_root(squares) * splat(1.0 / ROW_NORM)
+    scales = where_less(splat(1e-30), squares, scales, splat(NAN))
+    return where_less(squares, splat(1e30), scales, splat(NAN))
+
+
+cdef inline vec row_factors(vec scales) noexcept nogil:
+    return where_less(splat(0), scales, splat(1) / scales, splat(0))
+
+
+cdef inline void find_balance(
+    const float* weights, i64 groups, i64 outputs, i64 inputs, i64 taps, float* packed
+) noexcept nogil:
+    """From OIHW weights, with the header."""
+    cdef i64 terms = taps * inputs, group, first, term, c
+    cdef float lanes[16]
+    cdef float top = 0, check = 0
+    cdef float* balance
+    cdef vec peak, x
+    cdef int i
+    for group in range(groups):
+        balance = balance_of(packed, group, inputs)
+        for c in range(round_up(inputs, 16)):
+            balance[c] = 0
+        for first in range(0, outputs, 32):  # so many rows stay in the first-level cache
+            term = 0
+            while term < terms:
+                peak = splat(0)
+                for c in range(group * outputs + first, group * outputs + min(first + 32, outputs)):
+                    x = load_first(weights + c * terms + term, min(LANES, terms - term))
+                    peak = at_least(peak, at_least(x, -x)) + (x - x)
+                store(lanes, peak)
+                for i in range(min(LANES, terms - term)):
+                    c, check = (term + i) // taps, check + lanes[i] * 0
+                    balance[c], top = max(balance[c], lanes[i]), max(top, lanes[i])
+                term += LANES
+    packed[0] = top + check if 1e-15 < top < 1e15 else NAN
+    balance = balance_of(packed, 0, inputs)
+    for c in range(groups * round_up(inputs, 16)):
+        balance[c] = max(balance[c] / top, 1e-12) if balance[c] and packed[0] > 0 else 0
+
+
+cdef struct Rounding:
+    # Of a matrix of floats, [run][input][column].
+    Arithmetic arithmetic
+    i64 runs, inputs, width
+    const float* balance
+    float top
+    float whole  # the factor that makes INTEGERS whole
+
+
+cdef inline vec _balanced(const Rounding* r, const float* run, i64 c) noexcept nogil:
+    if c == r.inputs or r.arithmetic != INTEGERS and not r.balance[c]:
+        return splat(0)
+    cdef float factor = r.whole if r.arithmetic == INTEGERS else 1 / (r.balance[c] * r.top)
+    return load(run + c * r.width) * splat(factor)
+
+
+cdef inline vec _column_scales(const Rounding* r, const float* columns) noexcept nogil:
+    cdef vec squares = splat(0), peak = splat(1e-15), x
+    cdef i64 run, c
+    for run in range(r.runs):
+        for c in range(r.inputs):
+            x = _balanced(r, columns + run * r.inputs * r.width, c)
+            squares, peak = fmadd(x, x, squares), at_least(peak, at_least(x, -x))
+    return at_least(square_root(squares) / splat(COLUMN_NORM), peak / splat(MOST_SHORT))
+
+
+cdef inline float* round_matrix(
+    const Rounding* r, const float* matrix, const float* factors, float* target
+) noexcept nogil:
+    """Returns its end. With INTEGERS, its columns' sums are to be multiplied by the `factors`."""
+    cdef i64 words = (r.inputs + 1) // 2, column = 0, run, word
+    cdef int16_t halves[2][16]
+    cdef int16_t* pairs
+    cdef const float* source
+    cdef vec scales, inverse = splat(1)
+    cdef int i
+    while column < r.width:
+        if r.arithmetic == INTEGERS:
+            store(target + column, load(factors + column) / splat(r.whole))
+        else:
+            scales = _column_scales(r, matrix + column)
+            inverse = splat(1) / scales
+            store(target + column, scales * splat(r.top))
+        for run in range(r.runs):
+            source = matrix + run * r.inputs * r.width + column
+            for word in range(words):
+                for i in range(2):
+                    store_shorts(halves[i], _balanced(r, source, 2 * word + i) * inverse)
+                pairs = <int16_t*>(target + (1 + run * words + word) * r.width + column)
+                for i in range(LANES):
+                    pairs[2 * i], pairs[2 * i + 1] = halves[0][i], halves[1][i]
+        column += LANES
+    return target + (1 + r.runs * words) * r.width

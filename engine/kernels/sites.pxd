@@ -1,0 +1,129 @@
+# The tables through which the direct kernels reach a block of sites: where each reads, writes and
+# finds its residual. A job's sites are numbered in reading order.
+from libc.string cimport memset
+
+from rowband.engine.kernels.epilogue cimport finish_lattice, needs_finish, register_clip
+from rowband.engine.kernels.ramp cimport is_ramp
+from rowband.engine.kernels.site_tiles cimport MOST_SITES, SiteBlock
+from rowband.engine.simd cimport LANES
+from rowband.engine.structs cimport (
+    CACHE_LINE, CLIP, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up,
+)
+
+cdef enum:
+    FINISHED_CHANNELS = 96  # at once, at least: an activation is slow on short runs
+
+
+cdef struct Sites:
+    i64 pixels, per_row, pitch
+    const float** sources  # [kernel row][site]
+    float** targets
+    const float** residuals  # NULL unless the tiles add them
+    i64* widths
+    float* partial
+    char* rest  # of the scratch
+
+
+cdef inline bint _tiles_finish(const Step* step) noexcept nogil:
+    return not step.planar and is_ramp(step)
+
+
+cdef inline bint finishes_later(const Step* step) noexcept nogil:
+    return needs_finish(step) and not _tiles_finish(step)
+
+
+cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
+    cdef i64 per_site = step.panel_channels * (LANES if step.planar else step.fold)
+    return round_up((step.block_sites + MOST_SITES) * per_site, CACHE_LINE // 4)
+
+
+cdef inline i64 sites_bytes(const Step* step) noexcept nogil:
+    cdef i64 pointers = (step.window[Y].size + 3) * (step.block_sites + MOST_SITES)
+    return 4 * _partial_floats(step) + round_up(8 * pointers, CACHE_LINE)
+
+
+cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
+    """Also gives the block what holds for the whole job."""
+    cdef const Step* step = job.step
+    cdef Sites s
+    s.pixels = LANES if step.planar else 1
+    s.per_row = ceil_div(job.right - job.left, s.pixels)
+    s.pitch = step.block_sites + MOST_SITES
+    s.partial, s.rest = <float*>job.scratch, job.scratch + sites_bytes(step)
+    s.targets = <float**>(s.partial + _partial_floats(step))
+    s.widths = <i64*>(s.targets + s.pitch)
+    s.sources = <const float**>(s.widths + 2 * s.pitch)
+    s.residuals = NULL
+    if step.has_residual and _tiles_finish(step):
+        s.residuals = s.sources - s.pitch
+    b.pitch, b.partial, b.targets, b.widths = s.pitch, s.partial, s.targets, s.widths
+    memset(b.zeros, 0, sizeof(b.zeros))
+    b.channel_stride = job.out.channel_stride
+    b.bounds, b.residuals, b.leaky = register_clip(step), s.residuals, NULL
+    if _tiles_finish(step):
+        b.bounds.low, b.bounds.high = step.activation.low, step.activation.high
+        if step.activation.kind != CLIP:
+            b.leaky = step
+    return s
+
+
+cdef inline i64 next_block(const Step* step, i64 remaining) noexcept nogil:
+    """How many sites it has. The last two are even, so that neither is short."""
+    if remaining <= step.block_sites:
+        return remaining
+    return step.block_sites if remaining > 2 * step.block_sites else remaining // 2
+
+
+cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) noexcept nogil:
+    """Fill the tables for `count` sites, then repeat the last as sites that store nothing."""
+    cdef const Step* step = job.step
+    cdef const View* source = input_view(job, 0)
+    cdef i64 y = job.top + first // s.per_row, column = first % s.per_row, site = 0, run, x, row, i
+    cdef i64 source_step = s.pixels * step.window[X].stride * source.pixel_stride
+    cdef i64 pixels = s.pixels, target_step = pixels * job.out.pixel_stride
+    cdef const View* added = input_view(job, step.input_count - 1)
+    cdef float* start
+    while site < count:
+        run = min(count - site, s.per_row - column)
+        x = job.left + column * pixels
+        start = pixel(job.out, y, x)
+        for i in range(run):
+            s.targets[site + i] = start + i * target_step
+            s.widths[site + i] = min(pixels, job.right - x - i * pixels)
+        if s.residuals != NULL:
+            start = pixel(added, y, x)
+            for i in range(run):
+                s.residuals[site + i] = start + i * added.pixel_stride
+        for row in range(step.window[Y].size):
+            start = pixel(
+                source,
+                y * step.window[Y].stride - step.window[Y].before + row * step.window[Y].dilation,
+                x * step.window[X].stride - step.window[X].before,
+            )
+            for i in range(run):
+                s.sources[row * s.pitch + site + i] = start + i * source_step
+        site += run
+        column = 0
+        y += 1
+    if step.planar:
+        for site in range(count, count + MOST_SITES):
+            s.targets[site] = s.targets[count - 1]
+            s.widths[site] = 0
+            for row in range(step.window[Y].size):
+                s.sources[row * s.pitch + site] = s.sources[row * s.pitch + count - 1]
+
+
+cdef inline void finish_sites(
+    const Job* job, const Sites* s, i64 first, i64 last, i64 channel, i64 channels
+) noexcept nogil:
+    cdef Box box
+    cdef i64 run
+    box.first_channel, box.last_channel = channel, channel + channels
+    while first < last:
+        run = min(last - first, s.per_row - first % s.per_row)
+        box.top = job.top + first // s.per_row
+        box.bottom = box.top + 1
+        box.left = job.left + first % s.per_row * s.pixels
+        box.right = min(job.right, box.left + run * s.pixels)
+        finish_lattice(job, &box, 1, 1)
+        first += run

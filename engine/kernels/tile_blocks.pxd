@@ -1,0 +1,78 @@
+# A block of Winograd tiles, and how its planes lie in a thread's scratch memory.
+from rowband.engine.kernels.parts cimport Side, cut_window
+from rowband.engine.kernels.plane_gemm cimport Planes
+from rowband.engine.kernels.repair cimport Corner, Damage, Tile
+from rowband.engine.simd cimport LANES
+from rowband.engine.structs cimport (
+    CACHE_LINE, ROUNDED, Job, Step, X, Y, ceil_div, i64, round_up,
+)
+
+cdef enum:
+    MOST_BLOCK_TILES = 64
+
+
+cdef struct Block:
+    const Job* job
+    Side sides[2]
+    Corner* corners  # of each tile's outputs
+    Damage* damage  # of each tile
+    float* field  # room for the inputs of one pixel
+    Planes planes
+    i64 first_input, first_output, outputs
+
+
+cdef inline Tile tile_of(const Block* b, i64 tile) noexcept nogil:
+    cdef Tile t
+    t.job, t.sides, t.corner, t.first_input = b.job, b.sides, b.corners[tile], b.first_input
+    t.first_output, t.outputs = b.first_output, b.outputs
+    return t
+
+
+cdef inline bint is_one_panel(const Step* step) noexcept nogil:
+    return step.channels // step.groups <= step.panel_channels
+
+
+cdef inline i64 _plane_pitch(const Step* step, i64 channels) noexcept nogil:
+    """An odd number of cache lines, so that the planes of a tile fall in different sets."""
+    return (ceil_div(step.block_sites * channels, CACHE_LINE // 4) | 1) * 16
+
+
+cdef inline void _find_idle_parts(Block* b) noexcept nogil:
+    cdef Planes* p = &b.planes
+    cdef i64 down, across
+    p.parts = p.low_parts = p.narrow_parts = 0
+    for down in range(b.sides[Y].parts):
+        for across in range(b.sides[X].parts):
+            p.low_parts |= <size_t>(b.sides[Y].own_taps[down] < b.sides[Y].taps) << p.parts
+            p.narrow_parts |= <size_t>(b.sides[X].own_taps[across] < b.sides[X].taps) << p.parts
+            p.parts += 1
+
+
+cdef inline i64 lay_out_block(const Step* step, char* scratch, Block* b) noexcept nogil:
+    """Returns the bytes that it takes."""
+    cdef Planes* p = &b.planes
+    cdef i64 inputs, spread, end, axis
+    for axis in range(2):
+        cut_window(&b.sides[axis], step.window[axis], step.tile[axis], step.taps[axis])
+    _find_idle_parts(b)
+    p.rows, p.count = b.sides[Y].points, b.sides[Y].points * b.sides[X].points
+    p.depth, p.arithmetic = step.input_channels // step.groups, step.arithmetic
+    inputs = p.parts * round_up(p.depth, LANES)
+    if is_one_panel(step):
+        # Each plane of products replaces the plane of inputs before it, which is spent.
+        p.product_pitch = p.spread_pitch = _plane_pitch(step, max(inputs, step.panel_channels))
+        spread = p.product_pitch
+    else:
+        p.product_pitch = _plane_pitch(step, step.panel_channels)
+        p.spread_pitch, spread = _plane_pitch(step, inputs), p.count * p.product_pitch
+    end = spread + p.count * p.spread_pitch
+    p.scale_pitch = round_up(step.block_sites, 16) if step.arithmetic == ROUNDED else 0
+    if scratch != NULL:
+        p.products, p.spread = <float*>scratch, <float*>scratch + spread
+        p.scales = p.products + end if p.scale_pitch else NULL
+        b.corners = <Corner*>(p.products + end + p.count * p.scale_pitch)
+        b.field = <float*>(b.corners + step.block_sites)
+    if p.scale_pitch:
+        end += LANES * LANES  # that a last vector of tiles may read
+    end += p.count * p.scale_pitch + step.window[Y].size * step.window[X].size * p.depth
+    return 4 * end + 16 * step.block_sites

@@ -1,0 +1,219 @@
+# The output transform of a block of Winograd tiles, with their epilogue.
+from libc.math cimport INFINITY
+
+from rowband.engine.kernels.activations cimport clip
+from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
+from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
+from rowband.engine.kernels.repair cimport Corner, Tile, needs_transform, repair_tile
+from rowband.engine.kernels.tile_blocks cimport Block, tile_of
+from rowband.engine.kernels.transforms cimport gather, gather_integers
+from rowband.engine.simd cimport (
+    LANES, add_integers, any_nan, bump, from_integers, inlined, load, outlined, rolled, splat,
+    store, vec,
+)
+from rowband.engine.structs cimport (
+    INTEGERS, Box, Job, View, X, Y, i64, input_view, pixel, round_up,
+)
+
+
+cdef struct Shape:
+    # Constants. A tile is square, or else one row. `exact` products are int32.
+    int points, size
+    bint flat, exact
+
+
+cdef inline inlined _gather_line(Shape s, const vec* line, vec* result) noexcept nogil:
+    if s.exact:
+        gather_integers(s.size, line, result)
+    else:
+        gather(s.points, s.size, line, result)
+
+
+cdef inline inlined _gather_tile(
+    Shape s, bint whole, bint ramped, const Block* b, i64 tile, Bounds bounds, vec* total
+) noexcept nogil:
+    """Write one tile's outputs. Their sum before the epilogue goes to `total`.
+
+    A whole tile may be `ramped`: it then gets all of its epilogue here.
+    """
+    cdef const Job* job = b.job
+    cdef int points = s.points, size = s.size, height = 1 if s.flat else size
+    cdef const float* bias = job.step.bias + b.first_output
+    cdef const float* products
+    cdef float* rows[6]
+    cdef bint row_inside[6]
+    cdef bint column_inside[7]
+    cdef vec line[8]
+    cdef vec result[7]
+    cdef vec half[6][8]
+    cdef vec low = splat(bounds.low), high = splat(bounds.high), check = splat(0), row_check, shift
+    cdef vec slopes = splat(1), nothing = splat(-0.0), factors = splat(1)
+    cdef float* target
+    cdef const View* added = input_view(job, job.step.input_count - 1)
+    cdef const float* added_rows[6]
+    cdef const float* residual
+    cdef i64 adding = job.step.has_residual
+    cdef i64 dilation = job.step.window[X].dilation, pitch = job.out.pixel_stride * dilation
+    cdef i64 plane = b.planes.product_pitch, width = b.planes.vectors * LANES, c = 0, y
+    cdef Corner corner = b.corners[tile]
+    cdef i64 i, j
+    for i in range(size):
+        column_inside[i] = job.left <= corner.x + i * dilation < job.right
+    for i in range(height):
+        y = corner.y + i * job.step.window[Y].dilation
+        rows[i] = pixel(job.out, y, corner.x) + b.first_output
+        row_inside[i] = job.top <= y < job.bottom
+        added_rows[i] = <const float*>&nothing
+        if ramped and adding:
+            added_rows[i] = pixel(added, y, corner.x) + b.first_output
+    cdef i64 added_pitch = adding * added.pixel_stride * dilation
+    while c < width:
+        products = b.planes.products + tile * width + c
+        for j in range(points if s.flat else 0):
+            half[0][j], products = load(products), bump(products, plane)
+        i = 0
+        while i < points and not s.flat:
+            for j in range(points):
+                line[j] = load(products)
+                products = bump(products, plane)
+            _gather_line(s, line, result)
+            for j in range(size):
+                half[j][i] = result[j]
+            i = rolled(i + 1)
+        shift = load(bias + c)
+        if s.exact:
+            factors = load(b.planes.weights + c)
+        if ramped:
+            slopes = ramp_slopes(job.step, b.first_output + c)
+        i = 0
+        while i < height:
+            _gather_line(s, half[i], result)
+            for j in range(size if s.exact else 0):
+                result[j] = from_integers(add_integers(result[j], shift)) * factors
+            row_check, target, residual = result[0], rows[i] + c, added_rows[i] + adding * c
+            for j in range(size):
+                if j > 0:
+                    row_check = row_check + result[j]
+                if not s.exact:
+                    result[j] = result[j] + shift
+                if ramped:
+                    store(target, ramp(result[j] + load(residual), slopes, low, high))
+                    residual = bump(residual, added_pitch)
+                elif whole or row_inside[i] and column_inside[j]:
+                    store(target, clip(result[j], low, high))
+                target = bump(target, pitch)
+            check = check + row_check
+            i = 1 if s.flat else rolled(i + 1)
+        c += LANES
+    total[0] = splat(0) if s.exact else check
+
+
+cdef inline Box _tile_box(const Block* b, i64 tile) noexcept nogil:
+    """The tile's outputs within the job, from the first of them."""
+    cdef const Job* job = b.job
+    cdef i64 row_step = b.sides[Y].spacing, column_step = b.sides[X].spacing
+    cdef Corner corner = b.corners[tile]
+    cdef Box box
+    box.top = corner.y + round_up(max(job.top - corner.y, 0), row_step)
+    box.left = corner.x + round_up(max(job.left - corner.x, 0), column_step)
+    box.bottom = min(job.bottom, corner.y + job.step.tile[Y] * row_step)
+    box.right = max(box.left, min(job.right, corner.x + job.step.tile[X] * column_step))
+    box.first_channel, box.last_channel = b.first_output, b.first_output + b.outputs
+    return box
+
+
+cdef inline inlined _gather_tiles(
+    int points, int size, bint flat, bint exact, const Block* b
+) noexcept nogil:
+    cdef const Job* job = b.job
+    cdef Shape s
+    s.points, s.size, s.flat, s.exact = points, size, flat, exact
+    cdef i64 row_step = b.sides[Y].spacing, column_step = b.sides[X].spacing
+    cdef i64 last_y = job.bottom - (0 if flat else size - 1) * row_step
+    cdef i64 last_x = job.right - (size - 1) * column_step
+    cdef bint ramped = needs_finish(job.step) and is_ramp(job.step)
+    cdef Bounds bounds
+    cdef Corner corner
+    cdef Box box
+    cdef vec total
+    cdef Tile t
+    cdef bint whole, spoilt, overflowed
+    cdef i64 tile
+    for tile in range(b.planes.tiles):
+        corner = b.corners[tile]
+        whole = job.top <= corner.y < last_y and job.left <= corner.x < last_x
+        spoilt = b.damage[tile].lost or b.damage[tile].skewed
+        if whole and ramped and not spoilt:
+            bounds.low, bounds.high = job.step.activation.low, job.step.activation.high
+            _gather_tile(s, True, True, b, tile, bounds, &total)
+            if not any_nan(total - total):
+                continue
+        bounds, overflowed = register_clip(job.step), False
+        while not spoilt or needs_transform(b.sides, &b.damage[tile]):
+            if spoilt:
+                bounds.low, bounds.high = -INFINITY, INFINITY
+            if whole:
+                _gather_tile(s, True, False, b, tile, bounds, &total)
+            else:
+                _gather_tile(s, False, False, b, tile, bounds, &total)
+            overflowed = any_nan(total - total)
+            if spoilt or not overflowed:
+                break
+            # The clip may have hidden an infinity: write the tile again without it.
+            spoilt = True
+        if spoilt:
+            t = tile_of(b, tile)
+            repair_tile(&t, &b.damage[tile], overflowed, b.field)
+        if spoilt or needs_finish(job.step):
+            box = _tile_box(b, tile)
+            finish_lattice(job, &box, row_step, column_step)
+
+
+cdef inline outlined _gather_usual(const Block* b) noexcept nogil:
+    """Tiles of 3 and of 5 taps."""
+    cdef i64 points = b.sides[X].points, size = b.sides[X].outputs
+    if points == 4:
+        _gather_tiles(4, 2, False, False, b)
+    elif points == 6 and size == 4:
+        _gather_tiles(6, 4, False, False, b)
+    elif points == 6:
+        _gather_tiles(6, 2, False, False, b)
+    elif size == 6:
+        _gather_tiles(8, 6, False, False, b)
+    else:
+        _gather_tiles(8, 4, False, False, b)
+
+
+cdef inline outlined _gather_others(const Block* b) noexcept nogil:
+    cdef i64 points = b.sides[X].points, size = b.sides[X].outputs
+    if b.job.step.arithmetic == INTEGERS and size == 2:
+        _gather_tiles(4, 2, False, True, b)
+    elif b.job.step.arithmetic == INTEGERS:
+        _gather_tiles(4, 3, False, True, b)
+    elif points == 4:
+        _gather_tiles(4, 3, False, False, b)
+    elif points == 6:
+        _gather_tiles(6, 5, False, False, b)
+    else:
+        _gather_tiles(8, 5, False, False, b)
+
+
+cdef inline outlined _gather_flat(const Block* b) noexcept nogil:
+    cdef i64 size = b.sides[X].outputs
+    if size == 4:
+        _gather_tiles(8, 4, True, False, b)
+    elif size == 5:
+        _gather_tiles(8, 5, True, False, b)
+    elif size == 6:
+        _gather_tiles(8, 6, True, False, b)
+    else:
+        _gather_tiles(8, 7, True, False, b)
+
+
+cdef inline void gather_block(const Block* b) noexcept nogil:
+    if b.sides[Y].points == 1:
+        _gather_flat(b)
+    elif b.sides[X].taps % 2 and b.job.step.arithmetic != INTEGERS:
+        _gather_usual(b)
+    else:
+        _gather_others(b)
