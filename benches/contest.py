@@ -7,10 +7,12 @@ time over rowband's.
 
 import argparse
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
@@ -36,7 +38,12 @@ def _serve(engine: Engine, threads: int, pipe: Connection) -> None:
     """Given a case, prepare it and send its output. Given None, time one round."""
     while True:
         if (case := pipe.recv()) is not None:
-            run, x = engine(case, threads), case.input()
+            try:
+                run, x = engine(case, threads), case.input()
+            except RuntimeError as error:
+                print(str(error).strip().splitlines()[-1], file=sys.stderr)
+                pipe.send(None)
+                continue
             run(x)
             pipe.send(np.array(run(x)))
         else:
@@ -71,16 +78,25 @@ def contestants(engines: Mapping[str, Engine], threads: int) -> Iterator[dict[st
             contestant.process.kill()
 
 
-def race(field: dict[str, Contestant], name: str, case: Any, rounds: int) -> list[float]:
+def race(
+    field: dict[str, Contestant], name: str, case: Any, rounds: int, tolerance: float
+) -> list[float]:
+    """An engine that cannot run the case takes for ever."""
     outputs = {engine: contestant.ask(case) for engine, contestant in field.items()}
+    if outputs["rowband"] is None:
+        raise AssertionError(f"{name}: rowband cannot run it")
+    outputs = {engine: output for engine, output in outputs.items() if output is not None}
     first = next(iter(outputs.values()))
     for engine, output in outputs.items():
         if (
             output.shape != first.shape
-            or not abs(output - first).max() <= TOLERANCE * abs(first).max()
+            or not abs(output - first).max() <= tolerance * abs(first).max()
         ):
             raise AssertionError(f"{name}: {engine} disagrees with rowband")
-    turns = [[contestant.ask(None) for contestant in field.values()] for _ in range(rounds)]
+    turns = [
+        [each.ask(None) if engine in outputs else math.inf for engine, each in field.items()]
+        for _ in range(rounds)
+    ]
     return list(map(min, zip(*turns, strict=True)))
 
 
@@ -100,6 +116,7 @@ def race_group(
     target: Target | None,
     options: argparse.Namespace,
     peak: float | None = None,
+    tolerance: float = TOLERANCE,
 ) -> None:
     """The first engine is rowband. With the `peak` of one core, the table also has GFLOP/s."""
     chosen = {name: case for name, case in cases.items() if options.match in name}
@@ -108,7 +125,7 @@ def race_group(
         print_heading(title, ["case", *engines, "ratio", *["GFLOP/s", "of peak"] * bool(peak)])
         with contestants(engines, threads) as field:
             for name, case in chosen.items():
-                ours, *theirs = seconds = race(field, name, case, options.rounds)
+                ours, *theirs = seconds = race(field, name, case, options.rounds, tolerance)
                 ratios[name] = min(theirs) / ours
                 cells = [name, *map(milliseconds, seconds), f"**{ratios[name]:.2f}**"]
                 if peak:

@@ -115,6 +115,7 @@ def onnxruntime_session(model: bytes | str, threads: int) -> Any:
 
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 3  # a warning at each call would slow it
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

@@ -54,6 +54,9 @@ def openvino(case: Case, threads: int) -> Runner:
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
+FIELD = {"rowband": rowband, "onnxruntime": onnxruntime, "openvino": openvino}
+
+
 def find_cases() -> dict[str, dict[str, Case]]:
     """The zoo imports torch, which the contestants' processes must not."""
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
@@ -121,9 +124,8 @@ def check_limits(resnet: Case, srvgg: Case) -> None:
 
 def main() -> None:
     options, cases = parse_options(__doc__, [*TARGETS, "limits"]), find_cases()
-    field = {"rowband": rowband, "onnxruntime": onnxruntime, "openvino": openvino}
     for group in filter(cases.__contains__, options.groups):
-        race_group(group, cases[group], field, TARGETS[group], options)
+        race_group(group, cases[group], FIELD, TARGETS[group], options)
     if "limits" in options.groups:
         check_limits(cases["models"]["ResNet-50 224x224"], cases["models"]["SRVGG 270x480"])
 

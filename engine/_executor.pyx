@@ -13,7 +13,7 @@ from libc.string cimport memset
 
 from rowband.engine cimport bands
 from rowband.engine._memory cimport Block, BlockCache
-from rowband.engine._pool cimport nanoseconds, run_parts
+from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
 from rowband.engine._program cimport Program, Stored
 from rowband.engine.arrays cimport acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
@@ -66,6 +66,7 @@ cdef void pause(void* context) noexcept nogil:
     cdef Work* work = <Work*>context
     if nanoseconds() < work.next_pause or atomic_get(&work.stopped):
         return
+    recruit_again()
     set_mode(work.caller_mode)
     with gil:
         (<Run>work.run).pause()

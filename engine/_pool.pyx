@@ -1,14 +1,15 @@
 """A persistent pool of threads that survives fork.
 
-The caller is thread 0. Thread i takes part i first, which keeps its data in its own cache from one
-step to the next, and then any part that nobody has begun. So a call never waits for a thread to
-wake or to exist, and a caller that finds the pool busy simply does all of its parts itself.
+A caller takes a slot for its task, and recruits workers that no other caller has. Its i-th worker
+takes part i first, which keeps its data in its own cache from one step to the next, and then any
+part that nobody has begun. So a call never waits for a thread to wake or to exist. Callers and
+their workers together keep to the cores, so under a full load each caller does its own parts.
 """
 from libc.string cimport memset
 from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
-from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
+from rowband.engine.atomics cimport atomic_add, atomic_claim, atomic_get, atomic_set, atomic_swap
 from rowband.engine.placement cimport current_core, leave_core
 from rowband.engine.simd cimport KERNEL_MODE, set_mode, spin_pause
 
@@ -38,11 +39,19 @@ cdef extern from *:
     """
     /* Exported, because threadpoolctl knows a library by its file name and by a symbol. */
     __attribute__((visibility("default"))) int64_t rowband_thread_limit;
+    static __thread int rowband_counted, rowband_sharing;
+    static __thread void *rowband_own_slot;
     """
+    # Each thread's own: whether it is among the running; and whether it is in a task that threads
+    # share, inside which it shares no other.
+    bint counted "rowband_counted"
+    bint sharing "rowband_sharing"
+    void* own_slot "rowband_own_slot"
     i64 limit "rowband_thread_limit"  # 0 for none; unlike the pool, it outlasts a fork
 
 cdef enum:
     MOST_THREADS = 256
+    MOST_SLOTS = 64
     # Waking a thread takes tens of microseconds, so threads spin through short gaps.
     PAUSE_NANOSECONDS = 20_000  # then each turn offers the core to other threads
     IDLE_NANOSECONDS = 150_000  # then a thread sleeps, if no parts are running
@@ -52,23 +61,39 @@ cdef enum:
 
 cdef struct Worker:
     i64 calls, sleeping
-    i64 unclaimed  # the part with this worker's number
+    bint started  # only its owner looks
+    i64 post  # its slot's number times MOST_THREADS, plus its first part
     pthread_mutex_t mutex
     pthread_cond_t wake
     char apart[128]
 
 
-cdef struct Pool:
-    i64 busy, threads, parts, workers_in_use, callers_core
+cdef struct Flag:
+    i64 unclaimed
+    char apart[120]
+
+
+cdef struct Slot:
+    i64 busy, parts, callers_core
+    i64 wanted, recruited  # workers
     Task task
     void* context
     char apart[128]
     i64 unfinished
     char also_apart[128]
+    Flag flags[MOST_THREADS]  # of each part
+
+
+cdef struct Pool:
+    i64 running  # callers, and the workers that they have
+    i64 owners[MOST_THREADS]  # of each worker: 1 more than its slot's number, or 0
+    char apart[128]
     Worker workers[MOST_THREADS]
+    Slot slots[MOST_SLOTS]
 
 
 cdef Pool pool
+cdef i64 cores = 1
 
 
 cdef i64 nanoseconds() noexcept nogil:
@@ -77,17 +102,17 @@ cdef i64 nanoseconds() noexcept nogil:
     return <i64>now.tv_sec * 1_000_000_000 + now.tv_nsec
 
 
-cdef void take_parts(i64 worker) noexcept nogil:
+cdef void take_parts(Slot* slot, i64 first, bint on_caller) noexcept nogil:
     # The task is read only once a part is claimed: until then it may be the next call's.
-    cdef i64 parts = atomic_get(&pool.parts), turn
+    cdef i64 parts = atomic_get(&slot.parts), turn
     cdef i64* unclaimed
-    if worker >= atomic_get(&pool.workers_in_use):
+    if first > atomic_get(&slot.wanted):
         return
     for turn in range(parts):
-        unclaimed = &pool.workers[(worker + turn) % parts].unclaimed
+        unclaimed = &slot.flags[(first + turn) % parts].unclaimed
         if atomic_get(unclaimed) and atomic_swap(unclaimed, 0):
-            pool.task(pool.context, (worker + turn) % parts, worker == 0)
-            atomic_add(&pool.unfinished, -1)
+            slot.task(slot.context, (first + turn) % parts, on_caller)
+            atomic_add(&slot.unfinished, -1)
 
 
 cdef inline void spin(i64 waited) noexcept nogil:
@@ -97,11 +122,11 @@ cdef inline void spin(i64 waited) noexcept nogil:
         sched_yield()
 
 
-cdef void await_call(Worker* worker, i64 seen) noexcept nogil:
+cdef void await_call(Worker* worker, Slot* slot, i64 seen) noexcept nogil:
     cdef i64 started = nanoseconds(), active = started, now
     while atomic_get(&worker.calls) == seen:
         now = nanoseconds()
-        if now - started > PAUSE_NANOSECONDS and atomic_get(&pool.busy):
+        if now - started > PAUSE_NANOSECONDS and atomic_get(&slot.busy):
             active = now
         if now - active < IDLE_NANOSECONDS and now - started < BUSY_NANOSECONDS:
             spin(now - started)
@@ -116,34 +141,35 @@ cdef void await_call(Worker* worker, i64 seen) noexcept nogil:
 
 cdef void* work(void* number) noexcept nogil:
     cdef Worker* worker = &pool.workers[<size_t>number]
-    cdef i64 seen
+    cdef i64 seen, post
     cdef int core
+    cdef Slot* slot
+    global sharing
+    sharing = True
     set_mode(KERNEL_MODE)
     while True:
-        seen = atomic_get(&worker.calls)
-        core = current_core()
-        if core == atomic_get(&pool.callers_core):
+        seen, post = atomic_get(&worker.calls), atomic_get(&worker.post)
+        slot, core = &pool.slots[post // MOST_THREADS], current_core()
+        if core == atomic_get(&slot.callers_core):
             leave_core(core)
-        take_parts(<size_t>number)
-        await_call(worker, seen)
+        take_parts(slot, post % MOST_THREADS, False)
+        await_call(worker, slot, seen)
 
 
-cdef void start_threads(i64 wanted) noexcept nogil:
-    """As many as the system allows. They block signals, which are the interpreter's to handle."""
+cdef bint start_thread(i64 number) noexcept nogil:
+    """If the system allows. It blocks signals, which are the interpreter's to handle."""
     cdef sigset_t everything, before
     cdef pthread_t thread
-    cdef Worker* worker
+    cdef Worker* worker = &pool.workers[number]
     sigfillset(&everything)
     pthread_sigmask(SIG_SETMASK, &everything, &before)
-    while pool.threads < wanted:
-        worker = &pool.workers[pool.threads + 1]
-        pthread_mutex_init(&worker.mutex, NULL)
-        pthread_cond_init(&worker.wake, NULL)
-        if pthread_create(&thread, NULL, work, <void*><size_t>(pool.threads + 1)) != 0:
-            break
+    pthread_mutex_init(&worker.mutex, NULL)
+    pthread_cond_init(&worker.wake, NULL)
+    worker.started = pthread_create(&thread, NULL, work, <void*><size_t>number) == 0
+    if worker.started:
         pthread_detach(thread)
-        pool.threads += 1
     pthread_sigmask(SIG_SETMASK, &before, NULL)
+    return worker.started
 
 
 cdef void call(Worker* worker) noexcept nogil:
@@ -154,11 +180,45 @@ cdef void call(Worker* worker) noexcept nogil:
         pthread_cond_signal(&worker.wake)
 
 
-cdef void await_parts(Waiting waiting, void* context) noexcept nogil:
+cdef void recruit(Slot* slot) noexcept nogil:
+    """Workers that are free, while there are cores for them. A lone caller gets all that it asks."""
+    cdef i64 number, owner = 1 + slot - pool.slots, room = max(atomic_get(&cores), slot.wanted + 1)
+    for number in range(MOST_THREADS):
+        if slot.recruited == slot.wanted or atomic_get(&pool.running) >= room:
+            return
+        if not atomic_claim(&pool.owners[number], owner):
+            continue
+        slot.recruited += 1
+        atomic_add(&pool.running, 1)
+        atomic_set(&pool.workers[number].post, (owner - 1) * MOST_THREADS + slot.recruited)
+        if not pool.workers[number].started and not start_thread(number):
+            slot.wanted = slot.recruited
+            return
+        call(&pool.workers[number])
+
+
+cdef void dismiss(Slot* slot) noexcept nogil:
+    cdef i64 number = 0, owner = 1 + slot - pool.slots
+    atomic_add(&pool.running, -slot.recruited)
+    while slot.recruited:
+        if atomic_get(&pool.owners[number]) == owner:
+            atomic_set(&pool.owners[number], 0)
+            slot.recruited -= 1
+        number += 1
+    atomic_set(&slot.busy, 0)
+
+
+cdef void recruit_again() noexcept nogil:
+    """From a long task on its caller, which may have begun while the cores were taken."""
+    if own_slot != NULL:
+        recruit(<Slot*>own_slot)
+
+
+cdef void await_parts(Slot* slot, Waiting waiting, void* context) noexcept nogil:
     cdef i64 started = nanoseconds(), waited
     cdef timespec nap
     nap.tv_sec, nap.tv_nsec = 0, NAP_NANOSECONDS
-    while atomic_get(&pool.unfinished):
+    while atomic_get(&slot.unfinished):
         waited = nanoseconds() - started
         if waited < BUSY_NANOSECONDS:
             spin(waited)
@@ -168,34 +228,70 @@ cdef void await_parts(Waiting waiting, void* context) noexcept nogil:
                 waiting(context)
 
 
+cdef Slot* take_slot() noexcept nogil:
+    cdef i64 number
+    for number in range(MOST_SLOTS):
+        if atomic_claim(&pool.slots[number].busy, 1):
+            return &pool.slots[number]
+    return NULL
+
+
+cdef void share_parts(
+    Slot* slot, Task task, Waiting waiting, void* context, i64 parts, i64 workers
+) noexcept nogil:
+    cdef i64 part
+    global own_slot, sharing
+    own_slot, sharing = slot, True
+    slot.task, slot.context = task, context
+    atomic_set(&slot.callers_core, current_core())
+    atomic_set(&slot.parts, parts)
+    atomic_set(&slot.wanted, workers)
+    atomic_set(&slot.unfinished, parts)
+    for part in range(1, parts):
+        atomic_set(&slot.flags[part].unclaimed, 1)
+    recruit(slot)
+    task(context, 0, True)
+    atomic_add(&slot.unfinished, -1)
+    take_parts(slot, 0, True)
+    own_slot = NULL
+    await_parts(slot, waiting, context)
+    sharing = False
+    dismiss(slot)
+
+
 cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexcept nogil:
     """Run every part once. While the caller waits long for others, it calls `waiting`."""
-    cdef i64 part, workers = min(parts, atomic_get(&limit) or parts)
-    if workers == 1 or parts > MOST_THREADS or atomic_swap(&pool.busy, 1):
+    cdef i64 part, threads = min(parts, atomic_get(&limit) or parts)
+    cdef bint arriving = not counted and not sharing
+    cdef Slot* slot = NULL
+    global counted
+    if arriving:
+        counted = True
+        atomic_add(&pool.running, 1)
+    if 1 < threads and parts <= MOST_THREADS and not sharing:
+        slot = take_slot()
+    if slot != NULL:
+        share_parts(slot, task, waiting, context, parts, threads - 1)
+    else:
         for part in range(parts):
             task(context, part, True)
-        return
-    atomic_swap(&pool.callers_core, current_core())
-    if pool.threads < workers - 1:
-        start_threads(workers - 1)
-    pool.task, pool.context = task, context
-    atomic_swap(&pool.parts, parts)
-    if pool.workers_in_use != workers:
-        atomic_swap(&pool.workers_in_use, workers)
-    atomic_swap(&pool.unfinished, parts)
-    for part in range(1, parts):
-        atomic_swap(&pool.workers[part].unclaimed, 1)
-    for part in range(1, min(workers, pool.threads + 1)):
-        call(&pool.workers[part])
-    task(context, 0, True)
-    atomic_add(&pool.unfinished, -1)
-    take_parts(0)
-    await_parts(waiting, context)
-    atomic_swap(&pool.busy, 0)
+    if arriving:
+        counted = False
+        atomic_add(&pool.running, -1)
 
 
 cdef void forget_threads() noexcept nogil:
-    memset(&pool, 0, sizeof(pool))
+    """Only the slots that were used are touched, so that the others take no memory."""
+    cdef i64 number
+    memset(&pool, 0, <char*>pool.slots - <char*>&pool)
+    pool.running = counted
+    for number in range(MOST_SLOTS):
+        if pool.slots[number].parts:
+            memset(&pool.slots[number], 0, sizeof(Slot))
+
+
+def use_cores(i64 count):
+    atomic_set(&cores, count)
 
 
 def thread_limit():

@@ -14,7 +14,7 @@ ACTIVATIONS = {
     "numpy_function": s.NUMPY_FUNCTION, "mish": s.MISH, "elu": s.ELU, "exp": s.EXP, "abs": s.ABS,
     "square": s.SQUARE, "reciprocal": s.RECIPROCAL, "sqrt": s.SQRT, "log": s.LOG, "erf": s.ERF,
     "softplus": s.SOFTPLUS, "power": s.POWER, "floor": s.FLOOR, "ceil": s.CEIL, "round": s.ROUND,
-    "truncate": s.TRUNCATE,
+    "truncate": s.TRUNCATE, "quotient": s.QUOTIENT, "nearest": s.NEAREST, "quantise": s.QUANTISE,
 }
 MODES = {
     "": s.PLAIN, "constant": s.CONSTANT, "reflect": s.REFLECT, "replicate": s.REPLICATE,

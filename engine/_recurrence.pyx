@@ -13,7 +13,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
 from rowband.engine._memory cimport Block, BlockCache
-from rowband.engine._pool cimport nanoseconds, run_parts
+from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
 from rowband.engine.arrays cimport acquire, address_of
 from rowband.engine.atomics cimport atomic_get, atomic_swap
 from rowband.engine.recurrent cimport layout
@@ -22,10 +22,11 @@ from rowband.engine.recurrent.forward cimport run_forward
 from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
 from rowband.engine.recurrent.matrices cimport Whole, dense_part, pause_whole, stack_part
 from rowband.engine.recurrent.product cimport Packed, panel_columns, product
+from rowband.engine.recurrent.rounded cimport round_packed, round_rows, rounded_floats
 from rowband.engine.recurrent.watch cimport Watch, pack_watched
 from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
-from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, set_mode
-from rowband.engine.structs cimport Array, ceil_div, i64
+from rowband.engine.simd cimport KERNEL_MODE, LANES, cpu_has_vnni, get_mode, has_vnni, set_mode
+from rowband.engine.structs cimport FLOATS, Arithmetic, Array, ceil_div, i64
 
 import numpy as np
 
@@ -34,6 +35,8 @@ from rowband.planner.recurrent import memory
 
 cdef enum:
     PAUSE_NANOSECONDS = 40_000_000
+
+has_vnni = cpu_has_vnni()
 
 cdef BlockCache workspaces = _memory.workspaces
 cdef object ndarray = np.ndarray, FLOAT32 = np.dtype(np.float32)
@@ -69,6 +72,7 @@ cdef void pause(Watch* watch) noexcept nogil:
     if nanoseconds() < caller.next_pause or atomic_get(&watch.stopped):
         return
     if caller.next_pause:
+        recruit_again()
         set_mode(caller.mode)
         with gil:
             check_signals(caller)
@@ -94,18 +98,22 @@ cdef void leave(Caller* caller) except *:
 cdef Packed packed_shape(i64 depth, i64 columns) except *:
     cdef Packed shape
     shape.data, shape.first, shape.depth, shape.columns = NULL, 0, depth, columns
+    shape.rounded, shape.exact = NULL, False
     shape.pitch = memory.pitch(depth * panel_columns())
     return shape
 
 
 @cython.final
 cdef class Matrix:
-    """A [depth, columns] matrix of any strides, packed to be the right side of products."""
+    """A [depth, columns] matrix of any strides, packed to be the right side of products.
+
+    For ROUNDED arithmetic, it must be the transpose of a contiguous array.
+    """
 
     cdef Packed packed
-    cdef Block block
+    cdef Block block, rounded
 
-    def __init__(self, values):
+    def __init__(self, values, Arithmetic arithmetic=FLOATS):
         cdef const float* source = <const float*>address_of(values)
         cdef i64 term_stride = values.strides[0] // 4, column_stride = values.strides[1] // 4
         self.packed = packed_shape(values.shape[0], values.shape[1])
@@ -118,19 +126,35 @@ cdef class Matrix:
         with nogil:
             pack_watched(source, term_stride, column_stride, self.packed, watch, True)
         leave(&caller)
+        if arithmetic != FLOATS:
+            self.rounded = _memory.weights.take(4 * rounded_floats(&self.packed))
+            enter(&caller)
+            with nogil:
+                round_packed(&self.packed, arithmetic, source, <float*>self.rounded.data)
+            leave(&caller)
 
     def multiply(self, left, bias, out, i64 rows, i64 threads):
         """out = left * self + bias."""
         cdef Whole whole
         cdef Caller caller
+        cdef Block scratch = None
         whole.parts = threads
         whole.p = product(
             <const float*>address_of(left), self.packed.depth, rows, self.packed,
             <float*>address_of(out), self.packed.columns,
         )
         whole.p.start = <const float*>address_of(bias)
+        if self.packed.rounded != NULL:
+            whole.p.rounded_pitch = memory.rounded_pitch(self.packed.depth)
+            scratch = workspaces.take(4 * rows * whole.p.rounded_pitch)
+            whole.p.rounded_rows = <float*>scratch.data
         whole.watch = enter(&caller)
         with nogil:
+            if self.packed.rounded != NULL:
+                round_rows(
+                    &self.packed, whole.p.left, self.packed.depth, rows, <float*>scratch.data,
+                    whole.p.rounded_pitch,
+                )
             run_parts(dense_part, pause_whole, &whole, threads)
         leave(&caller)
 

@@ -9,9 +9,11 @@ import numpy as np
 from rowband.engine.kernel_set import kernels
 from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
-from rowband.machine.limits import loaded_isa
+from rowband.machine.limits import loaded_isa, this_machine
 from rowband.planner.geometry import round_up
+from rowband.planner.kernels.specs import ROUNDED
 from rowband.planner.recurrent.geometry import Recurrence
+from rowband.planner.recurrent.memory import rounds
 
 # engine/_recurrence.pyx, for this process's instruction set.
 recurrence: Any = importlib.import_module(f"rowband.engine._recurrence_{loaded_isa()}")
@@ -38,17 +40,22 @@ def _by_unit(values: Floats, units: int) -> Floats:
     return gates.reshape(len(gates), -1, lanes, *rest).swapaxes(0, 1).reshape(-1, *rest)
 
 
-def _forward(net: Recurrence, raw: Mapping[str, Floats]) -> _Prepared:
-    units = net.hidden_size
+def _forward(net: Recurrence, raw: Mapping[str, Floats], fast: bool) -> _Prepared:
+    units, isa = net.hidden_size, this_machine().vectors
+
+    def packed(rows: Floats) -> Any:
+        if fast and rounds(*rows.T.shape, isa):
+            return recurrence.Matrix(np.ascontiguousarray(rows).T, ROUNDED)
+        return recurrence.Matrix(rows.T)
 
     def matrix(values: Floats) -> Any:
-        return recurrence.Matrix(_by_unit(values, units).T)
+        return packed(_by_unit(values, units))
 
     zeros = np.zeros(net.gates * units, np.float32)
     recurrent, bias = raw["weight_hh"], raw.get("bias_hh", zeros)
     second = second_bias = None
     if net.proj_size:
-        second = recurrence.Matrix(raw["weight_hr"].T)
+        second = packed(raw["weight_hr"])
     elif not net.reset_after:
         second, second_bias = matrix(recurrent[-units:]), _by_unit(bias[-units:], units)
         recurrent, bias = recurrent[:-units], bias[:-units]
@@ -80,7 +87,11 @@ class RecurrentWeights:
 
     @CachedProperty
     def forward(self) -> Any:
-        return recurrence.Stack([_forward(self.net, each) for each in self.raw])
+        return recurrence.Stack([_forward(self.net, each, False) for each in self.raw])
+
+    @CachedProperty
+    def rounded(self) -> Any:
+        return recurrence.Stack([_forward(self.net, each, True) for each in self.raw])
 
     @CachedProperty
     def backward(self) -> Any:

@@ -229,6 +229,8 @@ HELPER vec square_root(vec v) {
 /* Integer products. Here a vec only carries the bits: of one int32, or two int16, in each lane. */
 HELPER vec add_integers(vec a, vec b) { return (vec)((bits)a + (bits)b); }
 HELPER vec subtract_integers(vec a, vec b) { return (vec)((bits)a - (bits)b); }
+HELPER vec times_integer(vec a, int32_t n) { return (vec)((bits)a * (uint32_t)n); }
+HELPER vec shifted_right(vec a, int n) { return (vec)((mask)a >> n); }
 HELPER vec from_integers(vec v) { return __builtin_convertvector((mask)v, vec); }
 HELPER vec splat_bits(const float *p) {
     int32_t word;
@@ -267,6 +269,26 @@ HELPER vec dot_pairs(int vnni, vec a, vec b, vec sum) {
     sum = add_integers(sum, (vec)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
 #endif
     return sum;
+}
+
+/* Writes LANES uint8, from whole numbers in their range. */
+HELPER void store_bytes(uint8_t *p, vec v) {
+    typedef uint8_t bytes __attribute__((vector_size(LANES)));
+    bytes narrow = __builtin_convertvector(__builtin_convertvector(v, mask), bytes);
+    memcpy(p, &narrow, LANES);
+}
+
+/* The same as dot_pairs for four uint8 times four int8. On AVX-512 it needs VNNI. */
+HELPER vec dot_quads(vec a, vec b, vec sum) {
+#if LANES == 16
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
+    typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
+    sum = dot_pairs(0, (vec)((halves)a & 255), (vec)((shorts)((halves)b << 8) >> 8), sum);
+    return dot_pairs(0, (vec)((halves)a >> 8), (vec)((shorts)b >> 8), sum);
+#endif
 }
 
 /* Slow under a hypervisor, so it is asked once. */

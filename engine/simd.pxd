@@ -1,5 +1,5 @@
 # simd.h as Cython sees it. `vec` is declared a float, so that + - * / reach C unchanged.
-from libc.stdint cimport int16_t, int64_t, uint64_t
+from libc.stdint cimport int16_t, int64_t, uint8_t, uint64_t
 
 
 cdef extern from "simd.h" nogil:
@@ -41,13 +41,26 @@ cdef extern from "simd.h" nogil:
 
     vec add_integers(vec a, vec b)
     vec subtract_integers(vec a, vec b)
+    vec times_integer(vec a, int n)
+    vec shifted_right(vec a, int n)
     vec from_integers(vec v)
     vec splat_bits(const float* p)
     void store_shorts(int16_t* p, vec v)
     vec dot_pairs(bint vnni, vec a, vec b, vec sum)
+    void store_bytes(uint8_t* p, vec v)
+    vec dot_quads(vec a, vec b, vec sum)
     bint cpu_has_vnni()
     bint has_vnni
 
     uint64_t get_mode()
     void set_mode(uint64_t mode)
     void spin_pause()
+
+
+cdef enum Form:
+    # Of a register tile's inner loop. SHORTS and VNNI multiply 16-bit integers, and QUADS bytes.
+    SINGLE
+    FOLDED
+    SHORTS
+    VNNI
+    QUADS

@@ -28,6 +28,9 @@ cdef enum ActivationKind:
     ABS
     SQUARE
     RECIPROCAL
+    QUOTIENT  # by the slope
+    NEAREST  # the integer in [low, high] that is nearest, with ties to even; low for NaN
+    QUANTISE  # the last two in turn. It and NEAREST are then multiplied by the offset.
     NUMPY_FUNCTION
     C_FUNCTION  # this and those after it take one value at a time
     SQRT
@@ -57,10 +60,11 @@ cdef enum Element:
     EXACT_SUM
 
 cdef enum Arithmetic:
-    # Of a convolution's products; kernels/shorts.pxd explains the last two.
+    # Of a convolution's products; kernels/shorts.pxd explains all but the first.
     FLOATS
     ROUNDED
     INTEGERS
+    BYTES
 
 cdef enum Mode:
     PLAIN

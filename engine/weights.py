@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from rowband.engine import _memory
 from rowband.engine.kernel_set import kernels
 from rowband.planner.geometry import round_up
-from rowband.planner.kernels.specs import ELEMENTWISE, FLOATS, INTEGERS, ROUNDED
+from rowband.planner.kernels.specs import BYTES, ELEMENTWISE, FLOATS, INTEGERS, ROUNDED
 from rowband.planner.kernels.steps import Step
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -48,7 +48,7 @@ def _hold(array: NDArray[Any]) -> Held:
     return Held(array.__array_interface__["data"][0], array)
 
 
-def _per_channel(values: Floats | float, channels: int, dtype: Any = np.float32) -> Held:
+def _per_channel(values: Any, channels: int, dtype: Any = np.float32) -> Held:
     """Padded, so that a kernel may load a whole vector from any channel."""
     padded = np.zeros(round_up(channels, kernels.lanes) + kernels.lanes, dtype)
     padded[:channels] = values
@@ -79,7 +79,7 @@ class Parameters:
     def __init__(
         self,
         weight: Floats | None = None,
-        bias: Floats | None = None,
+        bias: NDArray[Any] | None = None,
         activation: UserActivation | None = None,
         places: NDArray[np.int32] | None = None,
         factors: Floats | float = 1.0,
@@ -115,10 +115,12 @@ class Parameters:
         filters, method = self._filters(step), step.method
         raw, packed = _hold(filters), _memory.weights.take(method.weight_bytes)
         spare, factors = _hold(np.empty(method.spare_floats, np.float32)), bias
-        if method.arithmetic == INTEGERS:
-            factors = _per_channel(self.factors, channels)
-            whole = 0 if self.bias is None else self.bias * (4 if method.tile else 1)
-            bias = _per_channel(whole, channels, np.int32)
+        if method.arithmetic in (INTEGERS, BYTES):
+            factors, whole = _per_channel(self.factors, channels), np.zeros(channels, np.int64)
+            whole[:] = 0 if self.bias is None else self.bias
+            if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
+                whole -= int(step.fill) * filters.sum((1, 2, 3), np.float64).astype(np.int64)
+            bias = _per_channel(whole.astype(np.int32), channels, np.int32)
         kernels.reorder(
             raw.address, packed.address, spare.address, factors.address, filters.shape, step
         )
@@ -130,7 +132,14 @@ class Parameters:
         method = step.method
         if not method.is_convolution:
             return self._prepare(step)
-        order = method.tile, method.taps, method.panel_channels, method.fold, method.arithmetic
+        order = (
+            method.tile,
+            method.taps,
+            method.panel_channels,
+            method.fold,
+            method.arithmetic,
+            step.fill,
+        )
         key = method.name, order, step.spec.taps, step.rows.stride, step.columns.stride
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 

@@ -1,5 +1,6 @@
 """The kernel sets, and which of them this CPU runs."""
 
+import functools
 import importlib
 import os
 from typing import NamedTuple
@@ -15,12 +16,13 @@ class Isa(NamedTuple):
     features: tuple[str, ...]
     # The time of a product of 16-bit integers, over that of one in float32.
     integer_share: float = 1.0
+    multiplies_bytes: bool = False  # exactly, and twice as fast again
 
 
 # Best first.
 _ISAS = {
     ("x86_64", "avx512"): Isa(
-        16, 32, ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL"), 0.55
+        16, 32, ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL"), 0.55, True
     ),
     ("x86_64", "avx2"): Isa(8, 16, ("AVX2", "FMA3"), 0.62),
     ("x86_64", "baseline"): Isa(4, 16, ()),
@@ -28,8 +30,16 @@ _ISAS = {
 }
 
 
+# With AVX-512 but no VNNI, 16-bit integers save little but their bytes.
+_SHARE_WITHOUT_VNNI = 0.95
+
+
+@functools.cache
 def describe_isa(architecture: str, name: str) -> Isa | None:
-    return _ISAS.get((architecture, name))
+    isa, features = _ISAS.get((architecture, name)), _cpu_features()
+    if isa and name == "avx512" and features.get("AVX512F") and not features.get("AVX512VNNI"):
+        return isa._replace(integer_share=_SHARE_WITHOUT_VNNI, multiplies_bytes=False)
+    return isa
 
 
 def every_isa() -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.networks import NetworkSpec
 from rowband.planner.kernels.specs import ELEMENTWISE, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, Source
+from rowband.planner.requests import Conditions
 from rowband.planner.schedule.schedules import Scheduler
 from rowband.planner.sizes import Formulas, Slots, Trace, resolved
 
@@ -28,6 +29,7 @@ class Node(NamedTuple):
 
 class _Lowered(NamedTuple):
     isa: Isa
+    precision: str
     formulas: Formulas
     spec: NetworkSpec
     scheduler: Scheduler
@@ -44,8 +46,8 @@ class BandGraph:
         self.input_count = sum(isinstance(node.op, Source) for node in nodes)
         self._lowerings: list[_Lowered] = []
 
-    def _lower(self, isa: Isa) -> NetworkSpec:
-        into, step_of = Lowering(), list[int]()
+    def _lower(self, isa: Isa, precision: str) -> NetworkSpec:
+        into, step_of = Lowering(precision == "fast"), list[int]()
         uses = Counter([*self.outputs, *(source for node in self.nodes for source in node.inputs)])
         for into.node, (name, op, inputs, shape) in enumerate(self.nodes):
             sources = [step_of[source] for source in inputs]
@@ -82,16 +84,16 @@ class BandGraph:
                     "use a smaller input"
                 )
 
-    def network(self, slots: Slots, images: int, machine: Machine) -> tuple[Network, Scheduler]:
+    def network(self, slots: Slots, images: int, under: Conditions) -> tuple[Network, Scheduler]:
         """At the sizes in the slots of the trace that made the graph."""
-        isa = machine.vectors
+        machine, kind = under.machine, (under.machine.vectors, under.precision)
         for lowered in self._lowerings:
-            if lowered.isa is isa and (filled := lowered.formulas.evaluate(slots)) is not None:
+            if lowered[:2] == kind and (filled := lowered.formulas.evaluate(slots)) is not None:
                 break
         else:
             self._check_bounds(slots, images, machine)
             with Trace(slots) as trace:
-                lowered = _Lowered(isa, trace.formulas, self._lower(isa), Scheduler())
+                lowered = _Lowered(*kind, trace.formulas, self._lower(*kind), Scheduler())
             filled = trace.slots
         others = [each for each in self._lowerings if each is not lowered]
         self._lowerings = [lowered, *others[: _MOST_LOWERINGS - 1]]

@@ -133,6 +133,11 @@ class Plan:
         return self._under.machine
 
     @property
+    def precision(self) -> str:
+        """That it was asked for. The report names the steps that use 16-bit integers."""
+        return self._under.precision
+
+    @property
     def binding_limit(self) -> str:
         """What most keeps the plan from being faster."""
         return max(self._parts, key=lambda part: part.predicted_seconds).binding_limit
@@ -148,6 +153,7 @@ class Plan:
             "channels_last": self._channels_last,
             "machine": self.machine.to_dict(),
             "threads": self.threads,
+            "precision": self.precision,
             "memory_limit": self.memory_limit,
             "workspace_bytes": self.workspace_bytes,
             "scratch_bytes": self.scratch_bytes,

@@ -7,6 +7,7 @@ from rowband.planner.costs import Costs
 from rowband.planner.geometry import Pair, Shape
 
 MOST_THREADS = 256  # the size of the engine's pool
+PRECISIONS = ("float32", "fast")
 
 
 class Conditions(NamedTuple):
@@ -17,6 +18,7 @@ class Conditions(NamedTuple):
     machine: Machine
     costs: Costs
     scratch: str | None = None  # the folder for stored images that do not fit the limit
+    precision: str = "float32"
 
     @property
     def limit_bytes(self) -> int:

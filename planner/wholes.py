@@ -13,6 +13,7 @@ class WholePlan(NamedTuple):
     memory_limit: int
     threads: int = 1
     weight_bytes: int = 0
+    precision: str = "float32"  # of its products, as a report names it
 
     @property
     def scratch_bytes(self) -> int:

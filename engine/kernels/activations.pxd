@@ -9,6 +9,12 @@ cdef inline vec clip(vec x, vec low, vec high) noexcept nogil:
     return at_most(at_least(x, low), high)
 
 
+cdef inline vec nearest(vec x, vec low, vec high) noexcept nogil:
+    """For bounds within 2^22."""
+    x = at_most(where_less(low, x, x, low), high)
+    return x + splat(12582912.0) - splat(12582912.0)
+
+
 cdef inline vec split_exp(vec x, vec* scale) noexcept nogil:
     """Returns p with exp(x) = scale * (1 + p), for x in [-88, 89].
 

@@ -65,6 +65,11 @@ cdef inline vec _activate(
         return x * x
     if kind == s.RECIPROCAL:
         return splat(1) / x
+    if kind == s.QUOTIENT:
+        return x / slope
+    if kind == s.NEAREST or kind == s.QUANTISE:
+        x = f.nearest(x if kind == s.NEAREST else x / slope, splat(a.low), splat(a.high))
+        return x * splat(a.offset)
     return x
 
 
@@ -183,6 +188,10 @@ cdef inline outlined finish_lattice(
         _finish_as(s.SILU, job, box, row_step, column_step)
     elif kind == s.SIGMOID:
         _finish_as(s.SIGMOID, job, box, row_step, column_step)
+    elif kind == s.NEAREST:
+        _finish_as(s.NEAREST, job, box, row_step, column_step)
+    elif kind == s.QUANTISE:
+        _finish_as(s.QUANTISE, job, box, row_step, column_step)
     elif kind == s.SQUARE:
         _finish_as(s.SQUARE, job, box, row_step, column_step)
     else:

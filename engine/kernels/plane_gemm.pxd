@@ -6,10 +6,9 @@
 from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels.lookahead cimport Lookahead, fetch, fetch_lines
-from rowband.engine.kernels.site_tiles cimport SHORTS, SINGLE, VNNI, Form
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, dot_pairs, fmadd, from_integers, has_vnni, inlined, load, outlined,
-    prefetch_far, settled, splat, splat_bits, store, vec,
+    LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, dot_pairs, fmadd, from_integers, has_vnni, inlined,
+    load, outlined, prefetch_far, settled, splat, splat_bits, store, vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, ceil_div, i64, round_up
 

@@ -8,7 +8,7 @@ from rowband.engine.kernels.parts cimport Side
 from rowband.engine.kernels.shorts cimport Rounding, balance_of, find_balance, round_matrix
 from rowband.engine.kernels.transforms cimport point
 from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
-from rowband.engine.structs cimport FLOATS, Arithmetic, X, Y, i64, round_up
+from rowband.engine.structs cimport FLOATS, INTEGERS, ROUNDED, Arithmetic, X, Y, i64, round_up
 
 
 cdef struct Filters:
@@ -21,7 +21,7 @@ cdef struct Filters:
     i64 fold
     Arithmetic arithmetic
     float* spare  # room for a panel of floats, if it is to be rounded
-    const float* factors  # for the sums of INTEGERS
+    const float* factors  # for the sums of whole numbers
 
 
 cdef inline void _copy_panel(
@@ -38,18 +38,19 @@ cdef inline void _copy_panel(
                 target[c * fold] = 0
 
 
-cdef inline void _filter_matrix(int points, int size, float* matrix) noexcept nogil:
-    """Row i evaluates the filter at point i, over that point's distances from the others."""
+cdef inline void _filter_matrix(int points, bint exact, int size, float* matrix) noexcept nogil:
+    """Row i evaluates the filter at point i: unless it is to be `exact`, over that point's
+    distances from the others."""
     cdef double places[7]
     cdef double value
     cdef int i, k
     places[0] = 0
     for i in range(points // 2 - 1):
-        places[1 + 2 * i], places[2 + 2 * i] = point(points, i), -point(points, i)
+        places[1 + 2 * i], places[2 + 2 * i] = point(points, exact, i), -point(points, exact, i)
     for i in range(points - 1):
         value = 1
         for k in range(points - 1):
-            if k != i:
+            if k != i and not exact:
                 value /= places[i] - places[k]
         for k in range(size):
             matrix[i * size + k] = value
@@ -73,8 +74,8 @@ cdef inline inlined _transform_part(
     cdef const float* source
     cdef i64 plane = down.parts * across.parts * f.inputs * width, depth, first, lane
     cdef int i, j, k
-    _filter_matrix(down.points, rows, left)
-    _filter_matrix(across.points, columns, right)
+    _filter_matrix(down.points, f.arithmetic == INTEGERS, rows, left)
+    _filter_matrix(across.points, f.arithmetic == INTEGERS, columns, right)
     for depth in range(f.inputs):
         first = 0
         while first < width:
@@ -130,18 +131,20 @@ cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
     cdef float* packed = f.packed
     cdef float* floats
     cdef Rounding r
-    r.arithmetic, r.inputs, r.runs, r.whole = f.arithmetic, f.inputs, taps, 1
+    r.arithmetic, r.inputs, r.runs = f.arithmetic, f.inputs, taps
     if f.sides != NULL:
         planes = f.sides[Y].points * f.sides[X].points
-        r.runs, r.whole = f.sides[Y].parts * f.sides[X].parts, 4
+        r.runs = f.sides[Y].parts * f.sides[X].parts
     if f.arithmetic != FLOATS:
-        find_balance(weights, f.groups, f.outputs, f.inputs, taps, packed)
+        packed[0] = 1
+        if f.arithmetic == ROUNDED:
+            find_balance(weights, f.groups, f.outputs, f.inputs, taps, packed)
         r.top, packed = packed[0], balance_of(packed, f.groups, f.inputs)
     for group in range(f.groups):
         first, r.balance = 0, balance_of(f.packed, group, f.inputs)
         while first < f.outputs:
             channels = min(f.panel_channels, f.outputs - first)
-            r.width = round_up(channels * f.fold, f.multiple)
+            r.columns = r.width = round_up(channels * f.fold, f.multiple)
             floats = packed if f.arithmetic == FLOATS else f.spare
             if f.sides == NULL:
                 _copy_panel(f, weights, channels, r.width, floats)

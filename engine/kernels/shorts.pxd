@@ -2,22 +2,23 @@
 #
 # With ROUNDED arithmetic, each row of inputs and each column of weights is scaled to a known
 # Euclidean norm and rounded. By Cauchy and Schwarz no sum can then overflow. With INTEGERS, both
-# are small whole numbers already.
+# are small whole numbers already. With BYTES, the weights also fit int8, and the inputs uint8 once
+# the step's `fill` is added, so that a word holds four terms.
 #
 # A network may well hold a channel that is a thousand times the others, with weights as much
 # smaller. So each input channel is first multiplied by its `balance`, its largest weight.
 #
 # A step's weights are a header, each group's balance, and then matrices: for each panel, one, or
-# one for each Winograd plane. A matrix is its columns' scales and then [word][column]. A word is
-# two terms, and each run of input channels is padded to whole words.
+# one for each Winograd plane. A matrix is its columns' scales and then [word][column]. Each run
+# of input channels is padded to whole words.
 from libc.math cimport NAN
-from libc.stdint cimport int16_t
+from libc.stdint cimport int8_t, int16_t
 
 from rowband.engine.simd cimport (
     LANES, at_least, fmadd, load, load_first, splat, square_root, store, store_shorts, transpose,
     vec, where_less,
 )
-from rowband.engine.structs cimport INTEGERS, Arithmetic, i64, round_up
+from rowband.engine.structs cimport BYTES, ROUNDED, Arithmetic, ceil_div, i64, round_up
 
 cdef enum:
     # With room for the rounding of up to 8192 terms, their product is under 2^31.
@@ -25,6 +26,10 @@ cdef enum:
     COLUMN_NORM = 65000
     MOST_SHORT = 32766
     HEADER = 16  # floats. The first is the largest weight, or NaN if the weights cannot be scaled.
+
+
+cdef inline i64 word_terms(Arithmetic arithmetic) noexcept nogil:
+    return 4 if arithmetic == BYTES else 2
 
 
 cdef inline float* balance_of(const float* packed, i64 group, i64 inputs) noexcept nogil:
@@ -90,15 +95,15 @@ cdef struct Rounding:
     # Of a matrix of floats, [run][input][column].
     Arithmetic arithmetic
     i64 runs, inputs, width
+    i64 columns  # those of the width that are in use
     const float* balance
     float top
-    float whole  # the factor that makes INTEGERS whole
 
 
 cdef inline vec _balanced(const Rounding* r, const float* run, i64 c) noexcept nogil:
-    if c == r.inputs or r.arithmetic != INTEGERS and not r.balance[c]:
+    if c >= r.inputs or r.arithmetic == ROUNDED and not r.balance[c]:
         return splat(0)
-    cdef float factor = r.whole if r.arithmetic == INTEGERS else 1 / (r.balance[c] * r.top)
+    cdef float factor = 1 / (r.balance[c] * r.top) if r.arithmetic == ROUNDED else 1
     return load(run + c * r.width) * splat(factor)
 
 
@@ -115,16 +120,17 @@ cdef inline vec _column_scales(const Rounding* r, const float* columns) noexcept
 cdef inline float* round_matrix(
     const Rounding* r, const float* matrix, const float* factors, float* target
 ) noexcept nogil:
-    """Returns its end. With INTEGERS, its columns' sums are to be multiplied by the `factors`."""
-    cdef i64 words = (r.inputs + 1) // 2, column = 0, run, word
-    cdef int16_t halves[2][16]
-    cdef int16_t* pairs
+    """Returns its end. The sums of whole numbers are to be multiplied by the `factors`."""
+    cdef i64 terms = word_terms(r.arithmetic), words = ceil_div(r.inputs, terms)
+    cdef i64 column = 0, run, word
+    cdef int16_t each[4][16]
+    cdef float* place
     cdef const float* source
     cdef vec scales, inverse = splat(1)
-    cdef int i
-    while column < r.width:
-        if r.arithmetic == INTEGERS:
-            store(target + column, load(factors + column) / splat(r.whole))
+    cdef int i, k
+    while column < r.columns:
+        if r.arithmetic != ROUNDED:
+            store(target + column, load(factors + column))
         else:
             scales = _column_scales(r, matrix + column)
             inverse = splat(1) / scales
@@ -132,10 +138,14 @@ cdef inline float* round_matrix(
         for run in range(r.runs):
             source = matrix + run * r.inputs * r.width + column
             for word in range(words):
-                for i in range(2):
-                    store_shorts(halves[i], _balanced(r, source, 2 * word + i) * inverse)
-                pairs = <int16_t*>(target + (1 + run * words + word) * r.width + column)
-                for i in range(LANES):
-                    pairs[2 * i], pairs[2 * i + 1] = halves[0][i], halves[1][i]
+                for k in range(terms):
+                    store_shorts(each[k], _balanced(r, source, terms * word + k) * inverse)
+                place = target + (1 + run * words + word) * r.width + column
+                for k in range(2 if terms == 2 else 0):
+                    for i in range(LANES):
+                        (<int16_t*>place)[2 * i + k] = each[k][i]
+                for k in range(4 if terms == 4 else 0):
+                    for i in range(LANES):
+                        (<int8_t*>place)[4 * i + k] = each[k][i]
         column += LANES
     return target + (1 + r.runs * words) * r.width

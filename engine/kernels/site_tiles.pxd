@@ -11,9 +11,9 @@ from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.kernels.lookahead cimport fetch_lines
 from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, add_integers, bump, dot_pairs, even_lanes, fmadd, from_integers, has_vnni,
-    in_order, inlined, load, odd_lanes, outlined, prefetch_far, rolled, settled, splat, splat_bits,
-    splat_pair, store, store_first, vec,
+    FOLDED, LANES, QUADS, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_integers, bump, dot_pairs,
+    dot_quads, even_lanes, fmadd, from_integers, has_vnni, in_order, inlined, load, odd_lanes,
+    outlined, prefetch_far, rolled, settled, splat, splat_bits, splat_pair, store, store_first, vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
 
@@ -21,13 +21,6 @@ cdef enum:
     MOST_SITES = 8  # in a tile: each needs a general register for its pointer
     FEWEST_BURST_LINES = 5  # weights that few are cached, or are left to the hardware
     MOST_BURST_LINES = 32
-
-cdef enum Form:
-    # Of a tile's inner loop. The last two multiply 16-bit integers.
-    SINGLE
-    FOLDED
-    SHORTS
-    VNNI
 
 
 cdef struct SiteBlock:
@@ -47,7 +40,7 @@ cdef struct SiteBlock:
     const Step* leaky  # a step with slopes to apply, or NULL
     const float** residuals  # [site], or NULL
     const float* start  # what the sums begin with
-    # For 16-bit integers, whose terms are words of two, and whose sources are unfolded rows.
+    # For integers, whose terms are words of several, and whose sources are unfolded rows.
     const float* rows
     i64 row_pitch
     const float* row_scales
@@ -116,7 +109,7 @@ cdef inline inlined _add_terms(
 
 
 cdef inline inlined _add_words(
-    bint vnni, int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead, vec[4]* sums
+    Form form, int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead, vec[4]* sums
 ) noexcept nogil:
     cdef const float* rows[MOST_SITES]
     cdef const float* weights = b.weights
@@ -135,7 +128,10 @@ cdef inline inlined _add_words(
         for i in range(sites):
             x = splat_bits(rows[i] + k)
             for j in range(vectors):
-                sums[i][j] = settled(dot_pairs(vnni, x, w[j], sums[i][j]))
+                if form == QUADS:
+                    sums[i][j] = dot_quads(x, w[j], sums[i][j])
+                else:
+                    sums[i][j] = settled(dot_pairs(form == VNNI, x, w[j], sums[i][j]))
         k = rolled(k + 1)
 
 
@@ -156,7 +152,7 @@ cdef inline inlined _gemm_tile(
     if form <= FOLDED:
         _add_terms(sites, vectors, fold, b, site, ahead, sums)
     else:
-        _add_words(form == VNNI, sites, vectors, b, site, ahead, sums)
+        _add_words(form, sites, vectors, b, site, ahead, sums)
 
     cdef float* partial = b.partial + site * vectors * LANES
     if not b.first:
@@ -288,9 +284,19 @@ cdef inline outlined _narrow_vnni(const SiteBlock* b) noexcept nogil:
     _narrow_panel(VNNI, b)
 
 
-cdef inline void short_tiles(const SiteBlock* b) noexcept nogil:
+cdef inline outlined _wide_quads(const SiteBlock* b) noexcept nogil:
+    _gemm_panel(QUADS, REGISTERS // 8, b)
+
+
+cdef inline outlined _narrow_quads(const SiteBlock* b) noexcept nogil:
+    _narrow_panel(QUADS, b)
+
+
+cdef inline void integer_tiles(const SiteBlock* b, bint of_bytes) noexcept nogil:
     cdef bint wide = b.channels > (REGISTERS // 8 - 1) * LANES
-    if has_vnni and LANES > 4:
+    if of_bytes:
+        (_wide_quads if wide else _narrow_quads)(b)
+    elif has_vnni and LANES > 4:
         (_wide_vnni if wide else _narrow_vnni)(b)
     else:
         (_wide_shorts if wide else _narrow_shorts)(b)

@@ -8,12 +8,13 @@ from rowband.engine.kernels.transforms cimport spread
 from rowband.engine.simd cimport (
     LANES, bump, fmadd, inlined, load, outlined, rolled, splat, store, vec,
 )
-from rowband.engine.structs cimport View, X, Y, i64, input_view, pixel, round_up
+from rowband.engine.structs cimport INTEGERS, View, X, Y, i64, input_view, pixel, round_up
 
 
 cdef enum Reading:
     WHOLE  # a window of one part
     SPLIT
+    EXACT  # any window of integers
     CLEANING  # any window, without its outliers
 
 
@@ -54,14 +55,14 @@ cdef inline inlined _spread_part(
             for j in range(1, across):
                 row_squares = fmadd(line[j], line[j], row_squares)
             squares = squares + row_squares
-            spread(across, line, result)
+            spread(across, reading == EXACT, line, result)
             for j in range(across):
                 half[j][i] = result[j]
             i = rolled(i + 1) if down > 1 else 1
         target = first + c * tiles
         i = 0
         while i < across:
-            spread(down, half[i], result)
+            spread(down, reading == EXACT, half[i], result)
             for j in range(down):
                 store(target, result[j])
                 target = bump(target, plane)
@@ -109,7 +110,7 @@ cdef inline inlined _spread_tiles(
     for tile in range(b.planes.tiles):
         _spread_tile(down, across, reading, b, tile, &sum_of_squares)
         b.damage[tile].lost = b.damage[tile].skewed = 0
-        if may_hold_outlier(sum_of_squares):
+        if reading != EXACT and may_hold_outlier(sum_of_squares):
             _clean_tile(b, tile)
 
 
@@ -133,8 +134,17 @@ cdef inline outlined _spread_split(const Block* b) noexcept nogil:
         _spread_squares(SPLIT, b)
 
 
+cdef inline outlined _spread_exact(const Block* b) noexcept nogil:
+    if b.sides[Y].points == 4:
+        _spread_tiles(4, 4, EXACT, b)
+    else:
+        _spread_tiles(6, 6, EXACT, b)
+
+
 cdef inline void spread_block(const Block* b) noexcept nogil:
-    if b.planes.parts == 1 and b.sides[Y].points > 1 and not b.planes.narrow_parts:
+    if b.planes.arithmetic == INTEGERS:
+        _spread_exact(b)
+    elif b.planes.parts == 1 and b.sides[Y].points > 1 and not b.planes.narrow_parts:
         _spread_whole(b)
     else:
         _spread_split(b)

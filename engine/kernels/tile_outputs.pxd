@@ -6,7 +6,7 @@ from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finis
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.repair cimport Corner, Tile, needs_transform, repair_tile
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
-from rowband.engine.kernels.transforms cimport gather, gather_integers
+from rowband.engine.kernels.transforms cimport gather, gather_integers, whole_sums
 from rowband.engine.simd cimport (
     LANES, add_integers, any_nan, bump, from_integers, inlined, load, outlined, rolled, splat,
     store, vec,
@@ -24,7 +24,7 @@ cdef struct Shape:
 
 cdef inline inlined _gather_line(Shape s, const vec* line, vec* result) noexcept nogil:
     if s.exact:
-        gather_integers(s.size, line, result)
+        gather_integers(s.points, s.size, line, result)
     else:
         gather(s.points, s.size, line, result)
 
@@ -89,7 +89,8 @@ cdef inline inlined _gather_tile(
         while i < height:
             _gather_line(s, half[i], result)
             for j in range(size if s.exact else 0):
-                result[j] = from_integers(add_integers(result[j], shift)) * factors
+                result[j] = add_integers(whole_sums(points, result[j]), shift)
+                result[j] = from_integers(result[j]) * factors
             row_check, target, residual = result[0], rows[i] + c, added_rows[i] + adding * c
             for j in range(size):
                 if j > 0:
@@ -169,7 +170,7 @@ cdef inline inlined _gather_tiles(
             finish_lattice(job, &box, row_step, column_step)
 
 
-cdef inline outlined _gather_usual(const Block* b) noexcept nogil:
+cdef inline outlined _gather_odd(const Block* b) noexcept nogil:
     """Tiles of 3 and of 5 taps."""
     cdef i64 points = b.sides[X].points, size = b.sides[X].outputs
     if points == 4:
@@ -184,13 +185,22 @@ cdef inline outlined _gather_usual(const Block* b) noexcept nogil:
         _gather_tiles(8, 4, False, False, b)
 
 
-cdef inline outlined _gather_others(const Block* b) noexcept nogil:
-    cdef i64 points = b.sides[X].points, size = b.sides[X].outputs
-    if b.job.step.arithmetic == INTEGERS and size == 2:
+cdef inline outlined _gather_exact(const Block* b) noexcept nogil:
+    cdef i64 size = b.sides[X].outputs
+    if size == 2:
         _gather_tiles(4, 2, False, True, b)
-    elif b.job.step.arithmetic == INTEGERS:
+    elif size == 3:
         _gather_tiles(4, 3, False, True, b)
-    elif points == 4:
+    elif size == 4:
+        _gather_tiles(6, 4, False, True, b)
+    else:
+        _gather_tiles(6, 5, False, True, b)
+
+
+cdef inline outlined _gather_even(const Block* b) noexcept nogil:
+    """Tiles of 2 and of 4 taps."""
+    cdef i64 points = b.sides[X].points
+    if points == 4:
         _gather_tiles(4, 3, False, False, b)
     elif points == 6:
         _gather_tiles(6, 5, False, False, b)
@@ -213,7 +223,9 @@ cdef inline outlined _gather_flat(const Block* b) noexcept nogil:
 cdef inline void gather_block(const Block* b) noexcept nogil:
     if b.sides[Y].points == 1:
         _gather_flat(b)
-    elif b.sides[X].taps % 2 and b.job.step.arithmetic != INTEGERS:
-        _gather_usual(b)
+    elif b.job.step.arithmetic == INTEGERS:
+        _gather_exact(b)
+    elif b.sides[X].taps % 2:
+        _gather_odd(b)
     else:
-        _gather_others(b)
+        _gather_even(b)

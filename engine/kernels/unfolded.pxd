@@ -1,26 +1,26 @@
-# Direct convolution of interleaved rows in 16-bit integers: see shorts.pxd.
+# Direct convolution of interleaved rows in integers: see shorts.pxd.
 #
 #   for each block of sites: unfold and round their windows into rows
 #       for each panel of output channels: for each block of terms: tiles
 #
 # A row's scale follows from its own window, so a pixel gets the same bits in any job. A window
 # whose norm float32 cannot hold is summed from the OIHW weights instead.
-from libc.stdint cimport int16_t
+from libc.stdint cimport int16_t, uint8_t
 
 from rowband.engine.kernels.repair cimport filter_sums
 from rowband.engine.kernels.shares cimport Range, share
-from rowband.engine.kernels.shorts cimport balance_of, row_factors, row_scales, sum_each
-from rowband.engine.kernels.site_tiles cimport SiteBlock, short_tiles
+from rowband.engine.kernels.shorts cimport balance_of, row_factors, row_scales, sum_each, word_terms
+from rowband.engine.kernels.site_tiles cimport SiteBlock, integer_tiles
 from rowband.engine.kernels.sites cimport (
     FINISHED_CHANNELS, Sites, finish_sites, finishes_later, lay_out_sites, next_block, point_at,
     sites_bytes,
 )
 from rowband.engine.simd cimport (
     LANES, any_nan, fmadd, inlined, load, load_first, outlined, splat, store, store_first,
-    store_shorts, vec,
+    store_bytes, store_shorts, vec,
 )
 from rowband.engine.structs cimport (
-    INTEGERS, ROUNDED, Arithmetic, Job, Step, X, Y, ceil_div, i64, input_view, round_up,
+    BYTES, INTEGERS, ROUNDED, Arithmetic, Job, Step, X, Y, ceil_div, i64, input_view, round_up,
 )
 
 
@@ -39,7 +39,7 @@ cdef struct Rows:
 
 cdef inline i64 _words(const Step* step) noexcept nogil:
     cdef i64 inputs = step.input_channels // step.groups
-    return step.window[Y].size * step.window[X].size * ceil_div(inputs, 2)
+    return step.window[Y].size * step.window[X].size * ceil_div(inputs, word_terms(step.arithmetic))
 
 
 cdef inline i64 _row_pitch(const Step* step) noexcept nogil:
@@ -64,10 +64,12 @@ cdef inline inlined _take_vector(
     cdef int i
     for i in range(4):
         x = load_first(sources[i] + c, lanes)
-        if arithmetic != INTEGERS:
+        if arithmetic == ROUNDED:
             x = x * load(balance + c)
         if not writing:
             totals[i] = fmadd(x, x, totals[i])
+        elif arithmetic == BYTES:
+            store_bytes(<uint8_t*>targets[i] + term + c, x + splat(factors[i]))
         else:
             x = x * splat(factors[i]) if arithmetic == ROUNDED else x
             store_shorts(<int16_t*>targets[i] + term + c, x)
@@ -87,7 +89,7 @@ cdef inline inlined _walk_windows(
     cdef int i
     for i in range(4):
         totals[i], targets[i] = splat(0), r.words + (site + i) * r.pitch
-        factors[i] = scales[i] if writing and arithmetic != INTEGERS else 1
+        factors[i] = scales[i] if writing and arithmetic == ROUNDED else step.fill
     for row in range(step.window[Y].size):
         for column in range(step.window[X].size):
             for i in range(4):
@@ -103,7 +105,7 @@ cdef inline inlined _walk_windows(
                     arithmetic, writing, inputs - c, sources, balance, c, targets, term, factors,
                     totals,
                 )
-            term += round_up(inputs, 2)
+            term += round_up(inputs, word_terms(arithmetic))
     for i in range(0 if writing else 4):
         results[i] = totals[i]
 
@@ -165,8 +167,10 @@ cdef inline inlined _unfold_as(Arithmetic arithmetic, Rows* r) noexcept nogil:
 cdef inline outlined _unfold(Rows* r) noexcept nogil:
     if r.job.step.arithmetic == ROUNDED:
         _unfold_as(ROUNDED, r)
-    else:
+    elif r.job.step.arithmetic == INTEGERS:
         _unfold_as(INTEGERS, r)
+    else:
+        _unfold_as(BYTES, r)
 
 
 cdef inline outlined _sum_extreme(
@@ -197,13 +201,13 @@ cdef inline void _sum_panel(const Rows* r, SiteBlock* b, const float* matrix) no
     cdef i64 words = _words(step), word = 0, width = round_up(b.channels, LANES)
     cdef i64 most = ceil_div(words, ceil_div(words, step.block_terms))
     b.start, b.bias = b.zeros, step.bias + b.target_offset
-    if step.arithmetic == INTEGERS:  # then the bias is one too
+    if step.arithmetic != ROUNDED:  # then the bias is one too
         b.start, b.bias = b.bias, b.start
     b.column_scales, b.weights = matrix, matrix + width
     while word < words:
         b.terms, b.rows = min(most, words - word), r.words + word
         b.first, b.last = word == 0, word + b.terms == words
-        short_tiles(b)
+        integer_tiles(b, step.arithmetic == BYTES)
         b.weights += b.terms * width
         word += b.terms
 

@@ -14,9 +14,8 @@ from rowband.engine.recurrent.layout cimport (
     record_at, row_at, sample_of, span_all_steps, state_offset, state_vectors, store_states,
     take_slice,
 )
-from rowband.engine.recurrent.product cimport (
-    Packed, Product, multiply, product, some_vectors, vector_at,
-)
+from rowband.engine.recurrent.product cimport Packed, Product, product, some_vectors, vector_at
+from rowband.engine.recurrent.rounded cimport multiply_either, round_rows
 from rowband.engine.recurrent.watch cimport (
     MOST_EFFORT, effort_of, is_stopped, multiply_watched, stops_after,
 )
@@ -39,6 +38,16 @@ cdef struct Forward:
     const float* sums  # of the inputs, from the step's first row
     float* state
     float* next_state
+    const float* rounded  # the rows of the product in hand, if its matrix is in 16-bit integers
+
+
+cdef inline void _round_for(
+    Forward* f, const Packed* matrix, const float* rows, i64 stride
+) noexcept nogil:
+    cdef float* target = f.s.memory + f.s.work.at.rounded
+    f.rounded = NULL if matrix.rounded == NULL else target
+    if f.rounded != NULL:
+        round_rows(matrix, rows, stride, f.rows, target, f.s.work.pitch.rounded)
 
 
 cdef inline void _multiply_inputs(void* context, i64 part, bint on_caller) noexcept nogil:
@@ -57,6 +66,7 @@ cdef inline void _multiply_inputs(void* context, i64 part, bint on_caller) noexc
             sums + first * LANES, work.pitch.sums,
         )
         p.start = bias + first * LANES
+        p.rounded_rows, p.rounded_pitch = f.rounded, work.pitch.rounded
         multiply_watched(&p, work.watch, f.on_caller and on_caller)
         return
     for row in range(f.rows):
@@ -166,9 +176,10 @@ cdef inline void _step_units(
             chunk, CHUNK_VECTORS * LANES,
         )
         p.start = bias + start * gates * LANES
+        p.rounded_rows, p.rounded_pitch = f.rounded, work.pitch.rounded
         if turn + 1 < chunks:
             p.next_right = vector_at(&matrix, (start + heading * size) * gates)
-        multiply(&p)
+        multiply_either(&p)
         _gates(f, chunk, start, end)
         if f.long_steps and is_stopped(work.watch, on_caller):
             return
@@ -205,6 +216,7 @@ cdef inline void _step_part(void* context, i64 part, bint on_caller) noexcept no
             between, work.pitch.state, f.rows, some_vectors(f.s.weights.second, first, last),
             f.next_state + first * LANES, work.pitch.state,
         )
+        p.rounded_rows, p.rounded_pitch = f.rounded, work.pitch.rounded
         multiply_watched(&p, work.watch, f.on_caller and on_caller)
     else:
         _step_units(f, part, first, last, f.on_caller and on_caller)
@@ -265,13 +277,16 @@ cdef inline void _run_slice(Slice s, bint on_caller) noexcept nogil:
     f.at = first_step(work, s.steps, s.descending)
     while f.taken < f.steps:
         turns = _gather_band(&f)
+        _round_for(&f, &s.weights.inputs, s.memory + work.at.band_inputs, work.pitch.inputs)
         run_parts(_multiply_inputs, NULL, &f, work.split.band_team)
         f.sums = s.memory + work.at.band_sums
         for _step in range(turns):
             f.rows, f.second_phase = active_rows(&s, &f.at), False
+            _round_for(&f, &s.weights.recurrent, f.state, work.pitch.state)
             run_parts(_step_part, NULL, &f, work.split.step_team)
             if s.weights.second.data != NULL:
                 f.second_phase = True
+                _round_for(&f, &s.weights.second, s.memory + work.at.between, work.pitch.state)
                 run_parts(_step_part, NULL, &f, work.split.step_team)
             f.sums += f.rows * work.pitch.sums
             f.state, f.next_state = f.next_state, f.state

@@ -33,13 +33,14 @@ cdef struct Split:
 
 
 cdef struct Pitches:
-    i64 inputs, sums, state
+    i64 inputs, sums, state, rounded
     i64 record, record_previous, record_unprojected
     i64 gradient, gradient_recurrent, gradient_state
 
 
 cdef struct Offsets:
-    i64 state, next_state, cells, between, band_inputs, band_sums, chunks, chunk_floats, team_floats
+    i64 state, next_state, cells, between, band_inputs, band_sums, rounded
+    i64 chunks, chunk_floats, team_floats
     i64 sequences, sequence_floats, blocks, block_floats, workspace_floats
     i64 records, reserve_floats, gradient_floats
 

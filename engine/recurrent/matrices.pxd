@@ -33,11 +33,15 @@ cdef inline void _multiply_rows(
     cdef i64 most = max(BLOCK_FLOATS // min(p.right.depth + 1, BLOCK_TERMS), FEWEST_BLOCK_ROWS)
     cdef i64 unwatched = 0
     p.left += top * p.row_stride
+    if p.rounded_rows != NULL:
+        p.rounded_rows += top * p.rounded_pitch
     p.out += top * p.out_stride
     while top < bottom:
         p.rows = ceil_div(bottom - top, ceil_div(bottom - top, most))
         multiply_watched(&p, watch, on_caller)
         p.left += p.rows * p.row_stride
+        if p.rounded_rows != NULL:
+            p.rounded_rows += p.rows * p.rounded_pitch
         p.out += p.rows * p.out_stride
         top += p.rows
         if top < bottom and stops_after(effort_of(p.rows, &p.right), &unwatched, watch, on_caller):

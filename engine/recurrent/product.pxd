@@ -4,14 +4,16 @@
 # A tile may start at any vector, though. Every sum adds its terms one by one in order, whatever the
 # tile, so no bit depends on how rows or columns are shared out.
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, bump, fmadd, inlined, load, load_first, outlined, prefetch_far, splat, store,
-    store_first, transpose, vec,
+    LANES, REGISTERS, SINGLE, VNNI, Form, bump, dot_pairs, fmadd, from_integers, inlined, load,
+    load_first, outlined, prefetch_far, settled, splat, splat_bits, store, store_first, transpose,
+    vec,
 )
 from rowband.engine.structs cimport ceil_div, i64
 
 cdef enum:
     TILE_ROWS = 6
     WIDEST = 8
+    ROW_HEADER = 2  # floats before the words of a rounded row
     BLOCK_TERMS = 1024  # the weights of a tile's column then stay in the second-level cache
 
 
@@ -19,6 +21,8 @@ cdef struct Packed:
     const float* data  # NULL for no matrix
     i64 pitch, depth  # of a panel
     i64 first, columns  # the vector at which the columns start
+    const float* rounded  # its form in 16-bit integers, or NULL: see rounded.pxd
+    bint exact  # that form is of whole numbers, as are the rows that it is given
 
 
 cdef struct Product:
@@ -31,6 +35,8 @@ cdef struct Product:
     float* out
     i64 out_stride
     const float* next_right  # the panel that the caller will need next
+    const float* rounded_rows  # the left matrix for a rounded right one, or NULL
+    i64 rounded_pitch
 
 
 cdef struct Tile:
@@ -56,7 +62,9 @@ cdef inline float* vector_at(const Packed* matrix, i64 vector) noexcept nogil:
     return <float*>matrix.data + place // width * matrix.pitch + place % width * LANES
 
 
-cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t) noexcept nogil:
+cdef inline inlined _tile(
+    Form form, int rows, int vectors, const Product* p, const Tile* t
+) noexcept nogil:
     cdef vec sums[TILE_ROWS][WIDEST]
     cdef vec w[WIDEST]
     cdef vec x
@@ -72,7 +80,7 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
     for i in range(rows):
         for j in range(vectors):
             sums[i][j] = splat(0)
-    if p.start != NULL:
+    if p.start != NULL and form == SINGLE:
         for i in range(rows):
             start = p.start + (t.row + i) * p.start_stride + t.column
             for j in range(vectors - 1):
@@ -85,11 +93,22 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
         for j in range(vectors):
             w[j] = load(right + t.offsets[j] if j else right)
         for i in range(rows):
-            x = splat(left[i * row_stride])
+            x = splat(left[i * row_stride]) if form == SINGLE else splat_bits(left + i * row_stride)
             for j in range(vectors):
-                sums[i][j] = fmadd(x, w[j], sums[i][j])
+                if form == SINGLE:
+                    sums[i][j] = fmadd(x, w[j], sums[i][j])
+                else:
+                    sums[i][j] = settled(dot_pairs(form == VNNI, x, w[j], sums[i][j]))
         left += term_stride
         right += panel_columns()
+    for i in range(0 if form == SINGLE else rows):
+        x = splat(p.left[(t.row + i) * row_stride - ROW_HEADER])
+        for j in range(vectors):
+            w[j] = load(t.right + (t.offsets[j] if j else 0) - panel_columns())
+            sums[i][j] = from_integers(sums[i][j]) * w[j] * x
+            if p.start != NULL:
+                start = p.start + (t.row + i) * p.start_stride + t.column + j * LANES
+                sums[i][j] += load_first(start, t.last_lanes if j == vectors - 1 else LANES)
     for i in range(rows):
         out = p.out + (t.row + i) * p.out_stride + t.column
         for j in range(vectors - 1):
@@ -97,7 +116,7 @@ cdef inline inlined _tile(int rows, int vectors, const Product* p, const Tile* t
         store_first(out + (vectors - 1) * LANES, sums[i][vectors - 1], t.last_lanes)
 
 
-cdef inline inlined _tiles_down(int vectors, const Product* p, Tile* t) noexcept nogil:
+cdef inline inlined tiles_down(Form form, int vectors, const Product* p, Tile* t) noexcept nogil:
     # Only for tiles that stand in a loop does GCC keep the sums out of memory.
     cdef int most = (REGISTERS - 1) // vectors - 1
     cdef i64 each, rows
@@ -105,39 +124,39 @@ cdef inline inlined _tiles_down(int vectors, const Product* p, Tile* t) noexcept
     for each in range(t.passes):
         rows = t.fewest_rows + (each < t.longer_passes)
         if rows == 6 and most >= 6:
-            _tile(6, vectors, p, t)
+            _tile(form, 6, vectors, p, t)
         elif rows == 5 and most >= 5:
-            _tile(5, vectors, p, t)
+            _tile(form, 5, vectors, p, t)
         elif rows == 4 and most >= 4:
-            _tile(4, vectors, p, t)
+            _tile(form, 4, vectors, p, t)
         elif rows == 3 and most >= 3:
-            _tile(3, vectors, p, t)
+            _tile(form, 3, vectors, p, t)
         elif rows == 2 and most >= 2:
-            _tile(2, vectors, p, t)
+            _tile(form, 2, vectors, p, t)
         else:
-            _tile(1, vectors, p, t)
+            _tile(form, 1, vectors, p, t)
         t.ahead += t.ahead_step * p.right.depth
         t.row += rows
 
 
 # The common widths have functions of their own, since registers are allocated better in those.
 cdef inline outlined _panel_down(const Product* p, Tile* t) noexcept nogil:
-    _tiles_down(panel_vectors(), p, t)
+    tiles_down(SINGLE, panel_vectors(), p, t)
 
 
 cdef inline outlined _widest_down(const Product* p, Tile* t) noexcept nogil:
-    _tiles_down(WIDEST, p, t)
+    tiles_down(SINGLE, WIDEST, p, t)
 
 
 cdef inline outlined _other_down(i64 vectors, const Product* p, Tile* t) noexcept nogil:
     if vectors == 6:
-        _tiles_down(6, p, t)
+        tiles_down(SINGLE, 6, p, t)
     elif vectors == 3:
-        _tiles_down(3, p, t)
+        tiles_down(SINGLE, 3, p, t)
     elif vectors == 1:
-        _tiles_down(1, p, t)
+        tiles_down(SINGLE, 1, p, t)
     else:
-        _tiles_down(2 if panel_vectors() == 4 else 4, p, t)
+        tiles_down(SINGLE, 2 if panel_vectors() == 4 else 4, p, t)
 
 
 cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
@@ -152,22 +171,33 @@ cdef inline i64 _tile_width(i64 rows, i64 remaining) noexcept nogil:
     return 4 if remaining == 5 or remaining == 7 else remaining
 
 
-cdef inline void _multiply_block(const Product* p) noexcept nogil:
-    cdef i64 vectors = ceil_div(p.right.columns, LANES), first = 0, width, j
+cdef inline Tile first_tile(const Product* p) noexcept nogil:
     cdef Tile t
     t.passes = ceil_div(p.rows, TILE_ROWS)
     t.fewest_rows, t.longer_passes = p.rows // t.passes, p.rows % t.passes
+    return t
+
+
+cdef inline inlined place_tile(const Product* p, Tile* t, i64 first, i64 width) noexcept nogil:
+    """On so many vectors of columns."""
+    cdef i64 j
+    t.column, t.right = first * LANES, vector_at(&p.right, first)
+    for j in range(1, width):  # `bump` keeps this short loop from being vectorised
+        t.offsets[j] = bump(vector_at(&p.right, first + j), 0) - t.right
+    t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
+    # Between them the passes over these columns fetch the next ones.
+    t.ahead = <const char*>p.next_right
+    if (first + width) * LANES < p.right.columns:
+        t.ahead = <const char*>vector_at(&p.right, first + width)
+    t.ahead_step = min(64, ceil_div(width * LANES * 4, t.passes))
+
+
+cdef inline void _multiply_block(const Product* p) noexcept nogil:
+    cdef i64 vectors = ceil_div(p.right.columns, LANES), first = 0, width
+    cdef Tile t = first_tile(p)
     while first < vectors:
         width = _tile_width(p.rows, vectors - first)
-        t.column, t.right = first * LANES, vector_at(&p.right, first)
-        for j in range(1, width):  # `bump` keeps this short loop from being vectorised
-            t.offsets[j] = bump(vector_at(&p.right, first + j), 0) - t.right
-        t.last_lanes = min(p.right.columns - (first + width - 1) * LANES, LANES)
-        # Between them the passes over these columns fetch the next ones.
-        t.ahead = <const char*>p.next_right
-        if first + width < vectors:
-            t.ahead = <const char*>vector_at(&p.right, first + width)
-        t.ahead_step = min(64, ceil_div(width * LANES * 4, t.passes))
+        place_tile(p, &t, first, width)
         if width == panel_vectors():
             _panel_down(p, &t)
         elif width == WIDEST:
@@ -202,6 +232,7 @@ cdef inline Product product(
     p.left, p.row_stride, p.term_stride, p.rows = left, row_stride, 1, rows
     p.right, p.next_right = right, vector_at(&right, 0)
     p.start, p.start_stride, p.out, p.out_stride = NULL, 0, out, out_stride
+    p.rounded_rows, p.rounded_pitch = NULL, 0
     return p
 
 

@@ -2,8 +2,9 @@
 # the others see `stopped`, and leave the rest of their work undone.
 from rowband.engine.atomics cimport atomic_get
 from rowband.engine.recurrent.product cimport (
-    BLOCK_TERMS, WIDEST, Packed, Product, multiply, pack, panel_columns, some_vectors,
+    BLOCK_TERMS, WIDEST, Packed, Product, pack, panel_columns, some_vectors,
 )
+from rowband.engine.recurrent.rounded cimport multiply_either
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport ceil_div, i64
 
@@ -46,25 +47,26 @@ cdef inline void multiply_watched(
 ) noexcept nogil:
     """As `multiply`, with the same bits, for up to some hundreds of rows."""
     if effort_of(whole.rows, &whole.right) <= MOST_EFFORT:
-        multiply(whole)
+        multiply_either(whole)
         return
     cdef i64 depth = whole.right.depth, vectors = ceil_div(whole.right.columns, LANES)
-    cdef i64 blocks = max(ceil_div(depth, BLOCK_TERMS), 1), block, done, first
-    cdef i64 tile_effort = (whole.rows + READING_EFFORT) * BLOCK_TERMS * WIDEST * LANES
+    cdef i64 terms = BLOCK_TERMS if whole.rounded_rows == NULL else depth + 1
+    cdef i64 blocks = max(ceil_div(depth, terms), 1), block, done, first
+    cdef i64 tile_effort = (whole.rows + READING_EFFORT) * terms * WIDEST * LANES
     cdef i64 width = ceil_div(MOST_EFFORT, tile_effort) * WIDEST
     cdef Product p = whole[0]
     for block in range(blocks):
-        done, first = block * BLOCK_TERMS, 0
+        done, first = block * terms, 0
         while first < vectors:
             p.right = some_vectors(whole.right, first, first + width)
-            p.right.depth = min(depth - done, BLOCK_TERMS)
+            p.right.depth = min(depth - done, terms)
             p.right.data += done * panel_columns()
             p.left, p.out = whole.left + done * p.term_stride, whole.out + first * LANES
             if block:
                 p.start, p.start_stride = p.out, p.out_stride
             elif whole.start != NULL:
                 p.start = whole.start + first * LANES
-            multiply(&p)
+            multiply_either(&p)
             if is_stopped(watch, on_caller):
                 return
             first += width

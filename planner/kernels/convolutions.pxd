@@ -51,6 +51,7 @@ cdef class Stencil(Convolution):
 cdef class Winograd(Convolution):
     cdef i64 _parts, _products
 
+    cdef bint suits(self, Step step)
     cdef i64 _plane_floats(self, i64 channels, i64 sites)
     cdef i64 _scratch_bytes(self, Step step, i64 sites)
     cdef Effort effort(self, Step step, Prices prices)

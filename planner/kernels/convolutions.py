@@ -5,10 +5,13 @@ from rowband.planner.geometry import Window
 from rowband.planner.integers import ceil_div, round_up
 from rowband.planner.kernels.prices import Prices, overflow
 from rowband.planner.kernels.specs import (
+    ARITHMETIC_NAMES,
+    BYTES,
+    FEWEST_SHORT_INPUTS,
     FLOATS,
     INTEGERS,
     INTERLEAVED,
-    MOST_INTEGER_TERMS,
+    MOST_ROUNDED_TERMS,
     PLANAR,
     ROUNDED,
     Kernel,
@@ -34,16 +37,21 @@ _BLOCK_TERMS = 256
 _SQUARE_TILES = {2: (3, 5), 3: (2, 4, 6), 4: (5,), 5: (2, 4)}
 _ROW_POINTS = 8
 _SLOWER_IN_PARTS = 1.1
-_FEWEST_ROUNDED_INPUTS = 8
+_MOST_CHEAP_WEIGHT_BYTES, _WEIGHT_BYTES_PER_PIXEL = 1 << 20, 2048
 _MOST_SIDE_PARTS, _MOST_PARTS = 24, 64
 
 # The most terms of a product for which the error stays within its bound with room to spare, by the
-# arithmetic and then by the planes. Those of INTEGERS keep every sum within 32 bits.
+# arithmetic and then by the planes.
 _DEEPEST = {
     FLOATS: {8: 4096, 16: 16384, 36: 2048, 64: 256},
-    ROUNDED: {1: 6400, 8: 1024, 16: 4096, 36: 256},
-    INTEGERS: {1: MOST_INTEGER_TERMS, 16: 880},
+    ROUNDED: {1: MOST_ROUNDED_TERMS, 8: 1024, 16: 4096, 36: 256},
 }
+# For an exact tile, by its planes: the most bits of a sum.
+_MOST_SUM_BITS = {16: 29, 36: 25}
+
+
+def _word_terms(arithmetic: int) -> int:
+    return 4 if arithmetic == BYTES else 2
 
 
 def _even_panel(units: int, most: int) -> int:
@@ -87,12 +95,13 @@ class Convolution(Method):
     def _pack_shorts(self, isa: Isa, arithmetic: int, planes: int, runs: int, most: int) -> None:
         """For matrices of 16-bit integers, each with some runs of the input channels."""
         self.arithmetic, self._share = arithmetic, isa.integer_share
-        self.label += ", int16" if arithmetic == ROUNDED else ", integer"
+        self.label += f", {ARITHMETIC_NAMES[arithmetic]}"
         width = _even_panel(ceil_div(self.outputs, isa.lanes), isa.registers // 8)
         self.panel_channels = width * isa.lanes
         self.tile_sites = min(most, (isa.registers - 2 - width) // width)
         self.spare_floats = planes * runs * self.inputs * self.panel_channels
-        matrices = planes * (1 + runs * ceil_div(self.inputs, 2)) * round_up(self.outputs, isa.lanes)
+        words = runs * ceil_div(self.inputs, _word_terms(arithmetic))
+        matrices = planes * (1 + words) * round_up(self.outputs, isa.lanes)
         self.weight_bytes = 4 * (16 + self.groups * (round_up(self.inputs, 16) + matrices))
 
     def _fit_tile(self, most_sites: int) -> None:
@@ -165,13 +174,13 @@ class Gemm(Convolution):
 
 
 class Unfolded(Convolution):
-    """A GEMM in 16-bit integers, on windows that are copied into rows."""
+    """A GEMM in integers, on windows that are copied into rows."""
 
     def __init__(self, spec: StepSpec, isa: Isa, arithmetic: int) -> None:
         Convolution.__init__(self, "unfolded", spec, isa, INTERLEAVED, INTERLEAVED)
         self.label = "1x1 gemm" if self.planes == 1 else "direct gemm"
         self.block_terms, self.hides_traffic = _BLOCK_TERMS, True
-        self._words = self.planes * ceil_div(self.inputs, 2)
+        self._words = self.planes * ceil_div(self.inputs, _word_terms(arithmetic))
         self._pack_shorts(isa, arithmetic, 1, self.planes, _MOST_DIRECT_SITES)
 
     def reads_in_place(self, step: Step) -> bool:
@@ -188,7 +197,7 @@ class Unfolded(Convolution):
         pitch = (ceil_div(self._words + self.lanes - 1, 16) | 1) * 16
         effort.scratch_bytes += 4 * (round_up(effort.block_sites, 16) * (pitch + 2) + terms)
         read = self.planes * (ceil_div(self.inputs, self.lanes) + 1) + 4
-        unfolding = read * prices.fma * (4 if self.arithmetic == INTEGERS else 8)
+        unfolding = read * prices.fma * (8 if self.arithmetic == ROUNDED else 4)
         vectors = ceil_div(self.outputs, self.lanes)
         sums = vectors * (ceil_div(self._words, self.block_terms) + 4)
         products = 2 * self._words * vectors * self._fma_seconds(sites, prices)
@@ -283,7 +292,10 @@ class Winograd(Convolution):
         self.tile_rows, self.row_taps = (1, 1) if flat else (tile, taps)
         self.row_period = 1 if flat else tile * rows.dilation
         self.column_period, points = tile * columns.dilation, tile + taps - 1
-        (down, whole_down), (across, whole_across) = _parts(rows, self.row_taps), _parts(columns, taps)
+        (down, whole_down), (across, whole_across) = (
+            _parts(rows, self.row_taps),
+            _parts(columns, taps),
+        )
         self._parts, self.planes = down * across, points if flat else points**2
         # A part that lacks its last tap has no product at the last point.
         self._products = ((points - 1) * across + whole_across) * (
@@ -297,6 +309,12 @@ class Winograd(Convolution):
             self._fit_tile(_MOST_PLANE_TILES)
         else:
             self._pack_shorts(isa, arithmetic, self.planes, self._parts, _MOST_PLANE_TILES)
+
+    def suits(self, step: Step) -> bool:
+        """Parts multiply the weights, which every band reads again, by up to sixteen."""
+        if self._parts == 1 or self.weight_bytes <= _MOST_CHEAP_WEIGHT_BYTES:
+            return True
+        return 1.0 * step.height * step.width * _WEIGHT_BYTES_PER_PIXEL >= self.weight_bytes
 
     def _plane_floats(self, channels: int, sites: int) -> int:
         return (ceil_div(sites * channels, 16) | 1) * 16
@@ -369,15 +387,22 @@ def _winograd_methods(spec: StepSpec, isa: Isa, arithmetic: int) -> list[Method]
     for tile, taps, flat in _tile_shapes(rows, columns):
         depth = inputs * _parts(rows, 1 if flat else taps)[0] * _parts(columns, taps)[0]
         depth *= 2 if taps == 2 and arithmetic == ROUNDED else 1  # such tiles have more outputs
-        if depth <= _DEEPEST[arithmetic].get((tile + taps - 1) ** (2 - flat), 0):
+        planes = (tile + taps - 1) ** (2 - flat)
+        if spec.integers:
+            fits = taps <= 3 and spec.integers.sum_bits <= _MOST_SUM_BITS.get(planes, -1)
+        else:
+            fits = depth <= _DEEPEST[arithmetic].get(planes, 0)
+        if fits:
             methods.append(Winograd(spec, isa, tile, taps, flat, arithmetic))
     return methods
 
 
 def convolution_methods(spec: StepSpec, isa: Isa) -> list[Method]:
     """Each that can compute the step."""
-    if spec.algorithm == "integer":
-        return [Unfolded(spec, isa, INTEGERS), *_winograd_methods(spec, isa, INTEGERS)]
+    if spec.integers:
+        of_bytes = isa.multiplies_bytes and spec.integers.zero_point is not None
+        direct = Unfolded(spec, isa, BYTES if of_bytes else INTEGERS)
+        return [direct, *_winograd_methods(spec, isa, INTEGERS)]
     rows, columns = spec.windows
     outputs, inputs = spec.shape.channels // spec.groups, spec.input_channels // spec.groups
     methods: list[Method] = [Gemm(spec, isa, INTERLEAVED, 1)]
@@ -392,10 +417,11 @@ def convolution_methods(spec: StepSpec, isa: Isa) -> list[Method]:
         methods.append(Depthwise(spec, isa))
     if inputs == 1 and columns.stride <= 2 and 0 < rows.size <= _MOST_STENCIL_ROWS and small:
         methods.append(Stencil(spec, isa))
-    if spec.algorithm != "direct":
+    if not spec.direct_only:
         methods += _winograd_methods(spec, isa, FLOATS)
-    if spec.algorithm == "fast" and isa.integer_share < 1 and inputs >= _FEWEST_ROUNDED_INPUTS:
-        methods += _winograd_methods(spec, isa, ROUNDED)
+    if spec.may_round and isa.integer_share < 1 and inputs >= FEWEST_SHORT_INPUTS:
+        if not spec.direct_only:
+            methods += _winograd_methods(spec, isa, ROUNDED)
         if 0 < rows.size * columns.size * inputs <= _DEEPEST[ROUNDED][1]:
             methods.append(Unfolded(spec, isa, ROUNDED))
     return methods

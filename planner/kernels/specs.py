@@ -11,7 +11,10 @@ EITHER_LAYOUT = (PLANAR, PLANAR), (INTERLEAVED, INTERLEAVED)
 ONLY_INTERLEAVED = EITHER_LAYOUT[1:]
 
 # How a convolution multiplies, as in engine/kernels/shorts.pxd.
-FLOATS, ROUNDED, INTEGERS = range(3)
+FLOATS, ROUNDED, INTEGERS, BYTES = range(4)
+ARITHMETIC_NAMES = ("float32", "int16", "exact int16", "exact int8")
+FEWEST_SHORT_INPUTS = 8  # of a group, for which 16-bit integers can pay
+MOST_ROUNDED_TERMS = 6400  # errors grow with their root
 MOST_INTEGER_TERMS = 32_000  # of 255 times 255, with a bias of up to 2**24
 
 
@@ -54,6 +57,14 @@ class Activation(NamedTuple):
     channels: int | None = None
 
 
+class Integers(NamedTuple):
+    """What is known of a convolution whose inputs and weights are integers within 255 of zero."""
+
+    sum_bits: int  # of the largest magnitude that a sum can have, without its bias
+    # If the weights fit int8, and the inputs uint8 once this is added.
+    zero_point: int | None = None
+
+
 class Operand(NamedTuple):
     source: int
     reaches: tuple[Reach, Reach] = (Reach(), Reach())
@@ -68,12 +79,12 @@ class StepSpec(NamedTuple):
     inputs: tuple[Operand, ...] = ()
     windows: tuple[Window, Window] = (Window(), Window())
     mode: str = ""
-    fill: float = 0.0  # a pad's constant, an epsilon, or an unweighted elementwise step's factor
+    fill: float = 0.0  # a pad's constant, an epsilon, a zero point, or an unweighted step's factor
     input_channels: int = 0
     groups: int = 1
-    # Or "direct"; "fast", which may round to 16-bit integers; or "integer", for exact sums of
-    # inputs and weights that are whole numbers within 255 of zero.
-    algorithm: str = "auto"
+    direct_only: bool = False
+    integers: Integers | None = None  # then its sums are exact
+    may_round: bool = False  # its products, to 16-bit integers
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
     lookup: int = -1  # an image that it may read anywhere, and so reads from its store

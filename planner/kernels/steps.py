@@ -8,7 +8,7 @@ from rowband.planner.kernels.specs import FLOATS, LOAD, RELAYOUT, STORE, Kernel,
 
 _RAMPS = ("leaky_relu", "prelu")
 _RAMPING_KERNELS = ("gemm", "unfolded", "winograd")
-_CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish")
+_CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish", "nearest", "square", "abs")
 
 
 class Link:

@@ -14,7 +14,8 @@ class Lowering:
     """The steps so far. One that takes in a later operator is added anew, and the old one is
     dropped in the end if nothing reads it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_fast: bool) -> None:
+        self.is_fast = is_fast
         self.steps: list[StepSpec] = []
         self.node = 0  # that is being lowered, by which a step asks for its parameters
         self.uses: Counter[int] = Counter()  # how many operators and outputs read each step

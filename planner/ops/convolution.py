@@ -2,11 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
-from rowband.planner.kernels.specs import CONVOLUTION, PLANAR, Activation, Kernel, StepSpec
+from rowband.planner.kernels.specs import (
+    CONVOLUTION,
+    PLANAR,
+    Activation,
+    Integers,
+    Kernel,
+    StepSpec,
+)
 from rowband.planner.ops.base import BandOp, Lowering, check_fit
 from rowband.planner.ops.padding import Pad
 
@@ -23,6 +30,8 @@ class Filter(BandOp):
     windows: tuple[Window, Window]
     activation: Activation | None = None
     algorithm: str = "auto"
+    integers: Integers | None = field(default=None, kw_only=True)
+    may_round: bool = field(default=True, kw_only=True)  # at the precision "fast"
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] != self.in_channels:
@@ -37,7 +46,10 @@ class Filter(BandOp):
             kernel=CONVOLUTION,
             input_channels=self.in_channels,
             groups=self.groups,
-            algorithm=self.algorithm,
+            direct_only=self.algorithm == "direct",
+            integers=self.integers,
+            fill=float((self.integers and self.integers.zero_point) or 0),
+            may_round=self.may_round and into.is_fast,
             activation=self.activation,
             weights_node=into.node,
             activation_node=into.node,

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from rowband.machine.isa import Isa
 from rowband.planner.geometry import ceil_div, round_up
+from rowband.planner.kernels.specs import MOST_ROUNDED_TERMS
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 
 LINE_FLOATS = 16
@@ -27,6 +28,16 @@ def packed_floats(depth: int, columns: int, isa: Isa) -> int:
     """Of a matrix stored in panels, each one register tile wide."""
     width = isa.registers // 8 * isa.lanes
     return ceil_div(columns, width) * pitch(depth * width)
+
+
+def rounded_pitch(depth: int) -> int:
+    """Of rows in 16-bit integers, each after its scale and a flag."""
+    return pitch(2 + round_up(depth, 16) // 2)
+
+
+def rounds(depth: int, columns: int, isa: Isa) -> bool:
+    """Whether a fast pass has this matrix in 16-bit integers. No batch may change that."""
+    return isa.integer_share < 1 and 32 <= depth <= MOST_ROUNDED_TERMS and columns >= 64
 
 
 class Split(NamedTuple):
@@ -50,6 +61,7 @@ class Pitches(NamedTuple):
     inputs: int  # a layer's input
     sums: int
     state: int
+    rounded: int
     record: int  # in the reserve: the saved gates, the previous state, the unprojected output
     record_previous: int
     record_unprojected: int
@@ -66,6 +78,7 @@ class Offsets(NamedTuple):
     between: int  # what the first phase of a step hands to the second
     band_inputs: int
     band_sums: int
+    rounded: int  # the rows of one product, in a fast pass
     chunks: int
     chunk_floats: int  # for each thread of a team
     team_floats: int
@@ -90,6 +103,7 @@ def pitches(net: Recurrence, lanes: int) -> Pitches:
         pitch(max(net.input_size, net.output_size)),
         pitch(sums),
         pitch(max(units, state)),
+        rounded_pitch(max(net.input_size, net.output_size, units)),
         pitch(saved + state + projected * units),
         saved,
         saved + state,
@@ -99,12 +113,15 @@ def pitches(net: Recurrence, lanes: int) -> Pitches:
     )
 
 
-def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: bool) -> Offsets:
+def offsets(
+    net: Recurrence, batch: Batch, split: Split, isa: Isa, training: bool, fast: bool
+) -> Offsets:
     rows = pitches(net, isa.lanes)
     samples = ceil_div(batch.samples, split.slices)
     state = samples * rows.state
     band_sums = 4 * state + split.band_rows * rows.inputs
-    chunks = band_sums + split.band_rows * rows.sums
+    rounded = band_sums + split.band_rows * rows.sums
+    chunks = rounded + fast * split.band_rows * rows.rounded
     chunk = round_up(samples * CHUNK_VECTORS * isa.lanes, LINE_FLOATS) + LINE_FLOATS
     team = chunks + split.step_team * chunk
     sequence = min(batch.rows, (split.span_steps or batch.steps) * batch.samples) * rows.inputs
@@ -119,6 +136,7 @@ def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: boo
         between=3 * state,
         band_inputs=4 * state,
         band_sums=band_sums,
+        rounded=rounded,
         chunks=chunks,
         chunk_floats=chunk,
         team_floats=team,
@@ -133,18 +151,30 @@ def offsets(net: Recurrence, batch: Batch, split: Split, isa: Isa, training: boo
     )
 
 
-def weight_floats(net: Recurrence, isa: Isa, training: bool) -> int:
-    """Of the reordered weights. Training also needs each matrix transposed."""
+def _matrices(net: Recurrence, layer: int, isa: Isa) -> list[tuple[int, int]]:
     sums = net.gates * round_up(net.hidden_size, isa.lanes)
+    matrices = [(net.state_size, sums)]
+    if layer or not net.skip_input:
+        matrices.append((net.layer_input_size(layer), sums))
+    return [*matrices, (net.hidden_size, net.proj_size)] if net.proj_size else matrices
+
+
+def has_rounded_matrices(net: Recurrence, isa: Isa) -> bool:
+    layers = range(min(net.num_layers, 2))
+    return any(rounds(*matrix, isa) for layer in layers for matrix in _matrices(net, layer, isa))
+
+
+def weight_floats(net: Recurrence, isa: Isa, training: bool, fast: bool = False) -> int:
+    """Of the reordered weights. Training also needs each matrix transposed, and a fast pass has
+    them in 16-bit integers beside float32."""
 
     def layer(index: int) -> int:
-        matrices = [(net.state_size, sums)]
-        if index or not net.skip_input:
-            matrices.append((net.layer_input_size(index), sums))
-        if net.proj_size:
-            matrices.append((net.hidden_size, net.proj_size))
+        matrices = _matrices(net, index, isa)
         if training:
             matrices += [(columns, depth) for depth, columns in matrices]
-        return sum(packed_floats(*matrix, isa) for matrix in matrices) + 3 * sums
+        if fast:
+            matrices += [(2 + depth // 2, n) for depth, n in matrices if rounds(depth, n, isa)]
+        biases = 3 * net.gates * round_up(net.hidden_size, isa.lanes)
+        return sum(packed_floats(*matrix, isa) for matrix in matrices) + biases
 
     return net.directions * (layer(0) + (net.num_layers - 1) * layer(1))

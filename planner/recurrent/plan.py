@@ -9,7 +9,7 @@ from rowband.machine.sizes import format_bytes
 from rowband.planner.costs import Costs
 from rowband.planner.geometry import ceil_div
 from rowband.planner.recurrent.geometry import Batch, Recurrence
-from rowband.planner.recurrent.memory import Offsets, Split, weight_floats
+from rowband.planner.recurrent.memory import Offsets, Split, has_rounded_matrices, weight_floats
 from rowband.planner.report.text import count, format_seconds, format_shape
 from rowband.planner.sharding.record import Sharding
 
@@ -24,6 +24,10 @@ class RecurrentRequest(NamedTuple):
     memory_limit: int | None
     machine: Machine
     costs: Costs
+    precision: str = "float32"
+
+    def rounds(self, net: Recurrence) -> bool:
+        return self.precision == "fast" and has_rounded_matrices(net, self.machine.vectors)
 
 
 class Choice(NamedTuple):
@@ -64,6 +68,14 @@ class RecurrentPlan:
         return self._request.machine
 
     @property
+    def precision(self) -> str:
+        return self._request.precision
+
+    @property
+    def _rounds(self) -> bool:
+        return self._request.rounds(self._net)
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return (*self._request.shape[:-1], self._net.output_size)
 
@@ -82,7 +94,9 @@ class RecurrentPlan:
 
     @property
     def weight_bytes(self) -> int:
-        return 4 * weight_floats(self._net, self.machine.vectors, self._request.training)
+        return 4 * weight_floats(
+            self._net, self.machine.vectors, self._request.training, self._rounds
+        )
 
     @property
     def predicted_seconds(self) -> float:
@@ -123,6 +137,8 @@ class RecurrentPlan:
             "output_shape": list(self.output_shape),
             **self._request.batch._asdict(),
             "training": self._request.training,
+            "precision": self.precision,
+            "products": "int16" if self._rounds else "float32",
             "machine": self.machine.to_dict(),
             "memory_limit": self.memory_limit,
             "reserve_bytes": self.reserve_bytes,
@@ -135,7 +151,9 @@ class RecurrentPlan:
 
     def __str__(self) -> str:
         request, batch = self._request, self._request.batch
-        passes = "forward and backward" if request.training else "inference"
+        passes = (
+            "forward and backward" if request.training else "inference" + " in int16" * self._rounds
+        )
         lines = [
             f"plan       {format_shape(request.shape)} -> {format_shape(self.output_shape)}, "
             f"{passes}",

@@ -76,13 +76,16 @@ def plan_recurrence(net: Recurrence, request: RecurrentRequest) -> RecurrentPlan
     if request.training:
         net.check_trainable()
     machine, batch, isa = request.machine, request.batch, request.machine.vectors
-    pricing = Pricing(net, batch, machine, request.costs, request.training)
+    fast = request.rounds(net)
+    pricing = Pricing(net, batch, machine, request.costs, request.training, fast)
     threads = min(request.threads, machine.cores, MOST_THREADS)
     limit = min(request.memory_limit or machine.memory_bytes // 2, machine.memory_bytes)
     choices: list[Choice] = []
     for splits in _splits(net, batch, machine, threads, request.training):
         choices += [
-            Choice(each, offsets(net, batch, each, isa, request.training), pricing.seconds(each))
+            Choice(
+                each, offsets(net, batch, each, isa, request.training, fast), pricing.seconds(each)
+            )
             for each in splits
         ]
         if all(choice.workspace_bytes <= limit for choice in choices):

@@ -21,12 +21,20 @@ class LayerSeconds(NamedTuple):
 
 class Pricing:
     def __init__(
-        self, net: Recurrence, batch: Batch, machine: Machine, costs: Costs, training: bool
+        self,
+        net: Recurrence,
+        batch: Batch,
+        machine: Machine,
+        costs: Costs,
+        training: bool,
+        fast: bool,
     ) -> None:
         self.net, self.batch, self.machine, self.costs = net, batch, machine, costs
         self.training, self.lanes = training, machine.vectors.lanes
         self.units = ceil_div(net.hidden_size, self.lanes)
-        self.all_weight_bytes = 4 * weight_floats(net, machine.vectors, training)
+        # Of a weight that is read, and of the time of its product in float32.
+        self.size, self.share = (2, machine.vectors.integer_share) if fast else (4, 1.0)
+        self.all_weight_bytes = self.size * weight_floats(net, machine.vectors, training)
 
     def _byte_seconds(self, cycled_bytes: float, threads: int) -> float:
         """Of weights that come round again after `cycled_bytes`, which the threads share out."""
@@ -40,7 +48,10 @@ class Pricing:
 
     def _product(self, rows: float, vectors: float, byte_seconds: float) -> float:
         """Some rows times weights of so many vectors. Their reading hides behind the arithmetic."""
-        arithmetic, reading = rows * self.costs.fma, 4 * self.lanes * byte_seconds
+        arithmetic, reading = (
+            rows * self.share * self.costs.fma,
+            self.size * self.lanes * byte_seconds,
+        )
         return vectors * (max(arithmetic, reading) + min(arithmetic, reading) / 4)
 
     def _meeting(self, team: int, moved_floats: float) -> float:
@@ -69,7 +80,7 @@ class Pricing:
 
         per_unit = net.gates * net.state_size + net.proj_size
         vectors = share(split.step_team) * per_unit
-        warm = self._byte_seconds(4 * self.lanes * self.units * per_unit, split.step_team)
+        warm = self._byte_seconds(self.size * self.lanes * self.units * per_unit, split.step_team)
         gate = _ACTIVATIONS.get(net.cell, 0) * costs.activation_vector
         gate += (1 + net.gates * self.training) * costs.move_vector
         step = self._product(step_rows, vectors, warm) + step_rows * share(split.step_team) * gate

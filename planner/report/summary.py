@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rowband.planner.geometry import ceil_div
+from rowband.planner.kernels.specs import ARITHMETIC_NAMES
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.schedule.tuning import Stage
 from rowband.planner.sharding.mesh import mapping_of_split
@@ -32,6 +33,7 @@ def _layers(stage: Stage, schedule: Schedule, passes: int, done: set[int]) -> It
             "kind": "layer" if computes else method.name,
             "shape": list(step.shape),
             "algorithm": algorithm,
+            "precision": ARITHMETIC_NAMES[method.arithmetic],
             "fused": ["residual"] * spec.has_residual
             + ([spec.activation.label] if spec.activation else []),
             "band_rows": buffer.band_rows,
@@ -119,6 +121,7 @@ def _whole_stage(members: Sequence[tuple[WholePlan, int]]) -> dict[str, Any]:
             "kind": "whole",
             "shape": list(plan.shape),
             "algorithm": plan.algorithm,
+            "precision": plan.precision,
             **dict.fromkeys(("band_rows", "halo_rows", "columns", "halo_bytes"), 0),
             **{"fused": [], "alternatives": [], "repartition": False, "recomputed": False},
             "band_bytes": plan.result_bytes + plan.workspace_bytes,

@@ -149,6 +149,9 @@ def format_report(plan: Summary, sharding: str = "") -> str:
     ]
     if plan["scratch_bytes"]:
         lines.insert(3, f"scratch    {format_bytes(plan['scratch_bytes'])} on disk")
+    if plan["precision"] == "fast":
+        kinds = [layer["precision"] for stage in plan["stages"] for layer in stage["layers"]]
+        lines.append(f"precision  fast: {count(kinds.count('int16'), 'step')} in int16")
     if sharding:
         lines += ["", sharding, "", "Each worker runs these stages; times are for all together."]
     for number, stage in enumerate(plan["stages"], 1):

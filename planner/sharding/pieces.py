@@ -125,7 +125,8 @@ class Splitting:
         }
 
     def _network(self, machine: Machine) -> Network:
-        return self._graph.network(self._slots, self.request.images, machine)[0]
+        under = self.request.under._replace(machine=machine)
+        return self._graph.network(self._slots, self.request.images, under)[0]
 
     def _cutter(self, network: Network, machine: Machine) -> Cutter:
         setting = Setting(Prices(self.request.under.costs, machine), 1, 0, 0)

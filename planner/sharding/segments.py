@@ -10,11 +10,11 @@ import functools
 import math
 from collections.abc import Callable
 
-from rowband.machine.limits import Machine
 from rowband.planner.graph import BandGraph
 from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.networks import NetworkSpec
 from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, Operand, StepSpec
+from rowband.planner.requests import Conditions
 from rowband.planner.schedule import stages
 from rowband.planner.schedule.schedules import Scheduler
 from rowband.planner.sizes import Slots, Trace, resolved
@@ -25,15 +25,15 @@ class Segment:
     by their steps."""
 
     def __init__(
-        self, whole: Callable[[Machine], Network], machine: Machine, section: stages.Section
+        self, whole: Callable[[Conditions], Network], under: Conditions, section: stages.Section
     ) -> None:
-        spec, self._whole, self._computed = whole(machine).spec, whole, section.computed
+        spec, self._whole, self._computed = whole(under).spec, whole, section.computed
         needs = (source for index in section.computed for source in spec.patterns[index].needs)
         self.inputs = sorted(set(needs).difference(section.computed))
         self.outputs = sorted({*section.stored, *(spec.outputs[i] for i in section.outputs)})
 
-    def network(self, slots: Slots, images: int, machine: Machine) -> tuple[Network, Scheduler]:
-        whole = self._whole(machine)
+    def network(self, slots: Slots, images: int, under: Conditions) -> tuple[Network, Scheduler]:
+        whole = self._whole(under)
         specs = [StepSpec(INPUT, whole.steps[i].name, whole.steps[i].shape) for i in self.inputs]
         place = {index: number for number, index in enumerate(self.inputs)}
         copies = {-1: -1}  # a step looks up a stored image, never an input
@@ -50,17 +50,17 @@ class Segment:
             specs.append(own._replace(inputs=inputs, lookup=(place | copies)[own.lookup]))
         outputs = tuple(place[index] for index in self.outputs)
         with Trace([]) as trace:
-            spec = NetworkSpec(specs, len(self.inputs), outputs, machine.vectors)
+            spec = NetworkSpec(specs, len(self.inputs), outputs, under.machine.vectors)
         network = Network(spec, trace.slots)
         for index in self._computed:
             network.steps[place[index]].follow(whole.steps[index])
         return network, Scheduler()
 
 
-def segments_of(graph: BandGraph, slots: Slots, images: int, machine: Machine) -> list[Segment]:
+def segments_of(graph: BandGraph, slots: Slots, images: int, under: Conditions) -> list[Segment]:
     """None, unless that frees the network's large images to be split."""
-    whole = functools.cache(lambda machine: graph.network(slots, images, machine)[0])
-    network = whole(machine)
+    whole = functools.cache(lambda under: graph.network(slots, images, under)[0])
+    network = whole(under)
     steps, spec, cuts = network.steps, network.spec, set(network.spec.forced_cuts)
     for index, step in enumerate(steps):
         if step.lookup >= 0 and not steps[step.lookup].is_vector():
@@ -72,4 +72,4 @@ def segments_of(graph: BandGraph, slots: Slots, images: int, machine: Machine) -
     if cuts == set(spec.forced_cuts) or min(spec.outputs) < spec.input_count:
         return []
     sections = stages.cut(network, sorted(cuts), math.inf, set(), (), math.inf)
-    return [Segment(whole, machine, section) for section in sections]
+    return [Segment(whole, under, section) for section in sections]

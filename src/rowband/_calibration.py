@@ -78,7 +78,9 @@ def _samples(number: int, layers: list[Any], shape: tuple[int, int, int]) -> Ite
     assert pipeline is not None
     y = np.ones(sized.shapes(sized.partition.outputs)["output"], np.float32)
     for threads in dict.fromkeys((1, conditions().threads)):
-        (chosen,) = sized.plan(conditions(threads, costs=Costs()), False, False, "thorough")._parts
+        (chosen,) = sized.plan(
+            conditions(threads, costs=Costs(), precision="float32"), False, False, "thorough"
+        )._parts
         assert isinstance(chosen, Schedule)
         slowest = _SLOWEST_TILING * chosen.predicted_seconds
         rivals = [each for each in rival_schedules(chosen) if each.predicted_seconds < slowest]

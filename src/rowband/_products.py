@@ -16,6 +16,7 @@ from rowband.engine.kernel_set import kernels
 from rowband.engine.recurrent_weights import recurrence
 from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
+from rowband.planner.kernels.specs import FLOATS
 from rowband.planner.recurrent.pricing import product_threads
 
 # NumPy sees no signal during an operation, so long ones are cut into pieces of a tenth of a second.
@@ -57,14 +58,16 @@ def _threads(rows: int, depth: int, columns: int, ceiling: int | None) -> int:
 class Dense:
     """x @ weight + bias, for a [depth, columns] weight that is packed once, at its first use."""
 
-    def __init__(self, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> None:
-        self._weight = weight
+    def __init__(
+        self, weight: NDArray[Any], bias: NDArray[Any] | None = None, arithmetic: int = FLOATS
+    ) -> None:
+        self._weight, self._arithmetic = weight, arithmetic
         self._depth, self._columns = weight.shape
         self._bias = None if bias is None else _plain(np.broadcast_to(bias, self._columns), "C")
 
     @CachedProperty
     def _matrix(self) -> Any:
-        return recurrence.Matrix(_plain(self._weight))
+        return recurrence.Matrix(_plain(self._weight), self._arithmetic)
 
     def __call__(self, x: NDArray[Any], threads: int | None = None) -> Floats:
         rows = math.prod(x.shape[:-1])

@@ -5,13 +5,14 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rowband._arguments import whole
+from rowband._arguments import one_of, whole
+from rowband.engine import _pool
 from rowband.machine.errors import GeometryError
 from rowband.machine.limits import Machine, this_machine
 from rowband.machine.sizes import parse_bytes
 from rowband.machine.system import threads_from_environment
 from rowband.planner.costs import Costs
-from rowband.planner.requests import Conditions
+from rowband.planner.requests import PRECISIONS, Conditions
 
 
 class Options(NamedTuple):
@@ -24,18 +25,27 @@ class Options(NamedTuple):
     progress: Callable[[int, int], object] | None = None
     plan: Any = None
     scratch: Any = None
+    precision: Any = None
 
     def limits(self) -> "Options":
         """Those that any work for the call must keep to."""
-        return Options(self.threads, self.memory_limit, scratch=self.scratch)
+        return Options(
+            self.threads, self.memory_limit, scratch=self.scratch, precision=self.precision
+        )
 
     def limits_key(self) -> tuple[Any, ...]:
         """With their types, because True and 1.0 equal 1, yet are refused."""
-        limits = self.threads, type(self.threads), self.memory_limit, type(self.memory_limit)
+        limits = (
+            self.threads,
+            type(self.threads),
+            self.memory_limit,
+            type(self.memory_limit),
+            self.precision,
+        )
         return limits if self.scratch is None else (*limits, scratch_folder(self.scratch))
 
     def conditions(self) -> Conditions:
-        return conditions(self.threads, self.memory_limit, scratch=self.scratch)
+        return conditions(self.threads, self.memory_limit, None, None, self.scratch, self.precision)
 
 
 def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
@@ -91,16 +101,25 @@ def scratch_folder(scratch: Any) -> str | None:
     return os.path.abspath(folder)
 
 
+def chosen_precision(precision: Any) -> str:
+    if precision is not None:
+        return one_of(precision, "precision", PRECISIONS)
+    wanted = os.environ.get("ROWBAND_PRECISION", "").strip().lower()
+    return one_of(wanted or "float32", "ROWBAND_PRECISION", PRECISIONS)
+
+
 def conditions(
     threads: Any = None,
     memory_limit: Any = None,
     machine: Any = None,
     costs: Any = None,
     scratch: Any = None,
+    precision: Any = None,
 ) -> Conditions:
     threads = thread_ceiling(threads)
     if machine is None:
         machine, threads = this_machine(), threads or threads_from_environment()
+        _pool.use_cores(machine.cores)
     machine = _described(machine, Machine, "machine")
     if costs is None:
         costs = _costs_from_environment(os.environ.get("ROWBAND_COSTS", ""))
@@ -110,4 +129,5 @@ def conditions(
         machine,
         _described(costs, Costs, "costs"),
         scratch_folder(scratch),
+        chosen_precision(precision),
     )

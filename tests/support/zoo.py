@@ -9,10 +9,12 @@ import os
 import subprocess
 import sys
 import tempfile
+import types
 import warnings
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -392,6 +394,20 @@ def export(make, name, shape, free, dynamo):
 
 def exported(name, dynamo=False):
     return export(functools.partial(_network, name), name, *NETWORKS[name][1:], dynamo)
+
+
+def quantised(path, form, shape):
+    """By ONNX Runtime's quantiser, in its "QDQ" or "QOperator" form, from random inputs."""
+    made = FOLDER / f"{path.stem} {form}.onnx"
+    if not made.exists():
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        from onnxruntime import quantization as tool
+
+        feeds = iter([{"x": np.random.default_rng(0).standard_normal(shape, np.float32)}])
+        reader = types.SimpleNamespace(get_next=lambda: next(feeds, None))
+        kinds = {"activation_type": tool.QuantType.QUInt8, "weight_type": tool.QuantType.QInt8}
+        tool.quantize_static(path, made, reader, tool.QuantFormat[form], per_channel=True, **kinds)
+    return made
 
 
 def published(name):

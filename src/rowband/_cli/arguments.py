@@ -8,6 +8,7 @@ from collections.abc import Collection
 from rowband._layers.fitting import PAD_MODES
 from rowband.machine.errors import GeometryError
 from rowband.machine.sizes import parse_bytes
+from rowband.planner.requests import PRECISIONS
 
 
 def count(text: str) -> int:
@@ -91,6 +92,11 @@ def add_limits(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", type=count, metavar="N", help="the most threads to use (default: every core)"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        help="fast lets products use 16-bit integers (default: float32)",
     )
     add = parser.add_mutually_exclusive_group().add_argument
     add(

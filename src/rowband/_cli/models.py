@@ -21,5 +21,9 @@ def fitted(model: Any, mode: str | None, full_size: bool) -> Fitted:
 
 def call_keywords(options: argparse.Namespace, folder: str) -> dict[str, Any]:
     """For both `model.plan()` and `model()`. `folder` is the output's."""
-    limits = {"threads": options.threads, "memory_limit": options.memory_limit}
+    limits = {
+        "threads": options.threads,
+        "memory_limit": options.memory_limit,
+        "precision": options.precision,
+    }
     return {**limits, "scratch": None if options.no_scratch else options.scratch or folder}

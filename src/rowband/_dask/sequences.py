@@ -29,6 +29,7 @@ def _run(
         task_threads(limits),
         batch_sizes=batch_sizes,
         memory_limit=limits.memory_limit,
+        precision=limits.precision,
     )
     return [y, *last] if paired else [y, last]
 
@@ -44,7 +45,14 @@ def _stand_in(state: Any) -> Any:
 
 
 def lazy_sequences(
-    layer: Any, x: Any, state: Any, lengths: Any, batch_sizes: Any, threads: Any, memory_limit: Any
+    layer: Any,
+    x: Any,
+    state: Any,
+    lengths: Any,
+    batch_sizes: Any,
+    threads: Any,
+    memory_limit: Any,
+    precision: Any,
 ) -> tuple[Any, Any]:
     """Chunks along time and features are joined. Packed sequences are one task."""
     check_lazy(x, f"{layer._label}: x")
@@ -53,7 +61,7 @@ def lazy_sequences(
         for counts, name in ((lengths, "lengths"), (batch_sizes, "batch_sizes"))
     )
     form, _ = layer._form(x.shape, lengths, batch_sizes)
-    planned = layer._pass("infer", form, 1, memory_limit)
+    planned = layer._pass("infer", form, 1, memory_limit, precision)
     planned.states(_stand_in(state))
     axis = recurrent_split_axis(x.shape, layer.batch_first)
     state_axis = None if axis is None else _STATE_BATCH_AXIS
@@ -62,7 +70,13 @@ def lazy_sequences(
     sizes = (net.state_size, net.hidden_size)[: 1 + paired]
     states = [Operand(form.state_shape(net, size), state_axis) for size in sizes]
     first = zip((state or (None, None)) if paired else [state], states, strict=True)
-    limits = Limits(thread_ceiling(threads), limit_bytes(memory_limit), len(shares))
+    limits = Limits(
+        thread_ceiling(threads),
+        limit_bytes(memory_limit),
+        len(shares),
+        None,
+        planned.plan.precision,
+    )
 
     def task_for(samples: Pair) -> Any:
         own = lengths if lengths is None or axis is None else lengths[slice(*samples)]

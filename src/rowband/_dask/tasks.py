@@ -18,9 +18,12 @@ class Limits(NamedTuple):
     memory_limit: int | None
     tasks: int  # in the whole job
     scratch: str | None = None
+    precision: str = "float32"
 
     def conditions(self, threads: int) -> Conditions:
-        return conditions(threads, self.memory_limit, scratch=self.scratch)
+        return conditions(
+            threads, self.memory_limit, scratch=self.scratch, precision=self.precision
+        )
 
 
 def _cluster_slots() -> int | None:

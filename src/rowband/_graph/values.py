@@ -110,6 +110,10 @@ class Value:
     formula: Array | Symbol | None = None
     name: str = ""  # of the layer or node that made it
     key: str = ""  # by which its data can be given to a trace, if it has one
+    # Of a constant that was dequantised from bytes or int32: its distances from the zero point,
+    # and its scales.
+    grid: tuple[Array, Array] | None = None
+    zero_point: int | None = None  # if it is known to hold whole numbers that this makes uint8
 
     @property
     def rank(self) -> int:

@@ -200,6 +200,7 @@ def conv2d(
     channels_last: bool = False,
     threads: int | None = None,
     out: Any = None,
+    precision: str | None = None,
 ) -> Any:
     """One convolution, with the same result as a `Conv2d`, which reorders its weight only once."""
     layer = Conv2d(
@@ -213,4 +214,4 @@ def conv2d(
         activation=activation,
         algorithm=algorithm,
     )
-    return layer(x, threads=threads, out=out, channels_last=channels_last)
+    return layer(x, threads=threads, out=out, channels_last=channels_last, precision=precision)

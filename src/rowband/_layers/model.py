@@ -80,13 +80,14 @@ class Model(Operator):
         memory_limit: int | str | None = None,
         scratch: FilePath | None = None,
         pad_to_fit: str | None = None,
+        precision: str | None = None,
     ) -> list[Any]:
         """As onnxruntime's `run`: a list of the named outputs, or of all of them for None."""
         names = self._body.output_names
         if isinstance(output_names, str) or not set(output_names or ()) <= set(names):
             raise GeometryError(f"output_names={output_names!r} must be a list from {names}")
         model = self if pad_to_fit is None else self._fitted(pad_to_fit)
-        options = Options(threads, memory_limit, scratch=scratch)
+        options = Options(threads, memory_limit, scratch=scratch, precision=precision)
         results = model._session.call(model, input_feed, options)
         return [results[names.index(name)] for name in output_names or names]
 

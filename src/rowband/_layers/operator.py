@@ -67,6 +67,7 @@ class Operator(ABC):
         *,
         scratch: FilePath | None = None,
         pad_to_fit: str | None = None,
+        precision: str | None = None,
     ) -> Any:
         """Run on an array, or extend the graph if `x` is one of its tensors.
 
@@ -77,18 +78,27 @@ class Operator(ABC):
         `scratch` is a folder for what does not fit the limit; without it, no disk is touched.
         `pad_to_fit` is "reflect", "replicate" or "zeros": the bottom and right are padded to the
         nearest size that the model takes, and the result is cropped to match.
+        `precision` is "float32" or "fast", which lets products use 16-bit integers.
         For a Dask array, and no `out`, the result is a lazy one; the ceilings are each task's.
         """
         if pad_to_fit is not None or (plan is not None and getattr(plan, "_pad_to_fit", None)):
             fitted = self._fitted(pad_to_fit or plan._pad_to_fit)  # type: ignore[union-attr]
             if fitted is not self:
                 arguments = threads, memory_limit, out, channels_last, progress, plan
-                return fitted(x, *arguments, scratch=scratch)
+                return fitted(x, *arguments, scratch=scratch, precision=precision)
         key: Any = None
         plain = out is None and progress is None and plan is None and scratch is None
         if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
             # The types are part of the key because True and 1.0 equal 1, yet are refused.
-            key = x.shape, threads, type(threads), memory_limit, type(memory_limit), channels_last
+            key = (
+                x.shape,
+                threads,
+                type(threads),
+                memory_limit,
+                type(memory_limit),
+                channels_last,
+                precision,
+            )
             try:
                 shortcut = self._session.shortcuts.find(key)
             except TypeError:
@@ -102,7 +112,9 @@ class Operator(ABC):
             given = as_tensors(by_name(x, self._input_names, "the input"), "the inputs")
             outputs = self._outputs_for(given)
             return outputs[0] if len(outputs) == 1 else tuple(outputs)
-        options = Options(threads, memory_limit, out, channels_last, progress, plan, scratch)
+        options = Options(
+            threads, memory_limit, out, channels_last, progress, plan, scratch, precision
+        )
         results = self._session.call(self, x, options, key)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -117,6 +129,7 @@ class Operator(ABC):
         *,
         scratch: FilePath | None = None,
         pad_to_fit: str | None = None,
+        precision: str | None = None,
         streamed: bool = False,
         mesh: int | Sequence[int] | None = None,
         input_mapping: Sequence[int] | None = None,
@@ -134,6 +147,7 @@ class Operator(ABC):
             plan = self._fitted(pad_to_fit).plan(
                 *arguments,
                 scratch=scratch,
+                precision=precision,
                 streamed=streamed,
                 mesh=mesh,
                 input_mapping=input_mapping,
@@ -141,8 +155,8 @@ class Operator(ABC):
             )
             return dataclasses.replace(plan, _pad_to_fit=pad_to_fit)
         session = self._session.feeding(shape)
-        sized, signature = session.sized(shape, channels_last)
-        under = conditions(threads, memory_limit, machine, costs, scratch)
+        sized, signature = session.sized(shape, channels_last, precision)
+        under = conditions(threads, memory_limit, machine, costs, scratch, precision)
         if mesh is not None:
             from rowband._session.meshes import plan_on_mesh
 

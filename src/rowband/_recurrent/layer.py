@@ -18,7 +18,7 @@ from rowband.engine.recurrent_weights import RecurrentWeights
 from rowband.engine.weights import Floats
 from rowband.machine.caching import LRU
 from rowband.machine.documents import FilePath
-from rowband.machine.errors import GeometryError
+from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.recurrent import Recurrence, RecurrentPlan, RecurrentRequest, plan_recurrence
@@ -139,17 +139,23 @@ class Recurrent:
         named = flat.unflatten(self._label, self._net, weights, layout)
         self.load_state_dict({self._keys.prefix + key: value for key, value in named.items()})
 
-    def _plan(self, form: Form, training: bool, *settings: Any) -> RecurrentPlan:
-        request = RecurrentRequest(form.shape, form.batch, training, *conditions(*settings)[:4])
+    def _plan(self, form: Form, training: bool, precision: Any, *settings: Any) -> RecurrentPlan:
+        under = conditions(*settings, precision=precision)
+        if training and precision == "fast":
+            raise UnsupportedError(f"{self._label}: training is in float32 only")
+        precision = "float32" if training else under.precision
+        request = RecurrentRequest(form.shape, form.batch, training, *under[:4], precision)
         return plan_recurrence(self._net, request)
 
     def _form(self, shape: Any, lengths: Any, batch_sizes: Any) -> tuple[Form, Ragged]:
         return sequence_form(self._label, self._net, shape, self._batch_first, lengths, batch_sizes)
 
-    def _pass(self, kind: str, given: Any, threads: Any, memory_limit: Any) -> Pass:
+    def _pass(
+        self, kind: str, given: Any, threads: Any, memory_limit: Any, precision: Any = None
+    ) -> Pass:
         """`given` is a Form, or the shape of an input whose sequences are all as long."""
         # The types are part of the key because True and 1.0 equal 1, yet are refused.
-        key: Any = kind, given, threads, type(threads), memory_limit, type(memory_limit)
+        key: Any = kind, given, threads, type(threads), memory_limit, type(memory_limit), precision
         try:
             if known := self._passes.find(key):
                 return known
@@ -161,8 +167,8 @@ class Recurrent:
             form = step_form(self._label, self._net, given)
         else:
             form, _ = self._form(given, None, None)
-        made = Pass(self._label, form, self._plan(form, kind == "train", threads, memory_limit))
-        return self._passes.keep(key, made)
+        plan = self._plan(form, kind == "train", precision, threads, memory_limit)
+        return self._passes.keep(key, Pass(self._label, form, plan))
 
     def plan(
         self,
@@ -176,10 +182,11 @@ class Recurrent:
         lengths: Any = None,
         batch_sizes: Any = None,
         mesh: int | Sequence[int] | None = None,
+        precision: str | None = None,
     ) -> RecurrentPlan:
         """A dry run from the shape of x. With `training` it covers forward and backward."""
         form, _ = self._form(shape, lengths, batch_sizes)
-        plan = self._plan(form, bool(training), threads, memory_limit, machine, costs)
+        plan = self._plan(form, bool(training), precision, threads, memory_limit, machine, costs)
         if mesh is None:
             return plan
         counts = None if lengths is None else as_array(lengths, "lengths").reshape(-1).tolist()
@@ -194,6 +201,7 @@ class Recurrent:
         *,
         batch_sizes: Any = None,
         memory_limit: int | str | None = None,
+        precision: str | None = None,
     ) -> tuple[Floats, Any]:
         """y and the last state. A missing state is zeros.
 
@@ -205,19 +213,23 @@ class Recurrent:
             if is_dask(x):
                 from rowband._dask.sequences import lazy_sequences
 
-                return lazy_sequences(self, x, state, lengths, batch_sizes, threads, memory_limit)
+                limits = threads, memory_limit, precision
+                return lazy_sequences(self, x, state, lengths, batch_sizes, *limits)
             x = as_array(x, f"{self._label}: x")
         given, ragged = x.shape, _EVEN
         if lengths is not None or batch_sizes is not None:
             given, ragged = self._form(given, lengths, batch_sizes)
-        planned = self._pass("infer", given, threads, memory_limit)
+        planned = self._pass("infer", given, threads, memory_limit, precision)
         return planned.infer(self._weights, x, state, ragged)
 
-    def step(self, x: Any, state: Any = None, threads: int | None = None) -> tuple[Floats, Any]:
+    def step(
+        self, x: Any, state: Any = None, threads: int | None = None, *, precision: str | None = None
+    ) -> tuple[Floats, Any]:
         """One step of a stream: x is (batch, features) or (features,), and y alike."""
         if type(x) is not np.ndarray or x.dtype.kind != "f":
             x = as_array(x, f"{self._label}: x")
-        return self._pass("step", x.shape, threads, None).infer(self._weights, x, state, _EVEN)
+        planned = self._pass("step", x.shape, threads, None, precision)
+        return planned.infer(self._weights, x, state, _EVEN)
 
     def forward_training(
         self,

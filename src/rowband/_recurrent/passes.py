@@ -46,7 +46,7 @@ class Pass:
 
     def __init__(self, label: str, form: Form, plan: RecurrentPlan) -> None:
         net, split, self.offsets = plan._net, plan._chosen.split, plan._chosen.offsets
-        self.form, self.plan, self._label = form, plan, label
+        self.form, self.plan, self._label, self._rounds = form, plan, label, plan._rounds
         self._program = recurrence.Program(
             net, form.batch, split, self.offsets, form.packed, form.time_major
         )
@@ -125,7 +125,8 @@ class Pass:
         first = self.states(state)
         if self._needed_bytes > _CHECKED_BYTES:
             self._check_memory(0)
-        stack, y = weights.forward, new_result(self._y_shape, self._y_bytes)
+        stack = weights.rounded if self._rounds else weights.forward
+        y = new_result(self._y_shape, self._y_bytes)
         return y, self._walk(stack, x, y, ragged, first)
 
     def train(

@@ -25,7 +25,6 @@ from rowband._session.compiler import Signature
 from rowband._session.session import Session
 from rowband._session.sized import Sized
 from rowband.machine.errors import GeometryError
-from rowband.machine.limits import this_machine
 from rowband.planner.plan import Plan
 from rowband.planner.requests import Conditions
 from rowband.planner.sharding import infer_forward
@@ -41,22 +40,23 @@ _KEEP_THE_REST = (
 )  # fmt: skip
 
 
-def _pointwise_methods(pipeline: Pipeline, sized: Sized) -> list[Any] | None:
+def _pointwise_methods(pipeline: Pipeline, sized: Sized, precision: str) -> list[Any] | None:
     """What fixes the bits of a pipeline that treats each pixel alone, as for a sequence's rows."""
-    steps = pipeline.graph.network(sized.slots, 1, this_machine())[0].steps
+    steps = pipeline.graph.network(sized.slots, 1, conditions(precision=precision))[0].steps
     links = [link for step in steps for link in step.rows.links + step.columns.links]
     if any((link.num, link.den, link.low, link.high) != (1, 1, 0, 0) for link in links):
         return None
     if len({step.shape.extents for step in steps}) > 1:
         return None
     methods = (step.method for step in steps)
-    return [(m.name, m.planar, m.tile, m.panel_channels, m.block_terms, m.fold) for m in methods]
+    return [(m.name, m.planar, m.tile, m.panel_channels, m.fold, m.arithmetic) for m in methods]
 
 
 class _Comparison:
     """Of the whole batch and a share. Each pair has the one and then the other."""
 
-    def __init__(self, whole: Sized, share: Sized, sizes: tuple[int, int]) -> None:
+    def __init__(self, whole: Sized, share: Sized, sizes: tuple[int, int], precision: str) -> None:
+        self.precision = precision
         self.sides, self.sizes, self.axes = (whole, share), sizes, dict[Value, int | None]()
 
     def _resolved(self, pair: Sequence[Any]) -> list[Any]:
@@ -94,7 +94,7 @@ class _Comparison:
             ):
                 return False
         if carrying not in ({None}, {N}):
-            ours, theirs = map(_pointwise_methods, pair, self.sides)
+            ours, theirs = map(_pointwise_methods, pair, self.sides, [self.precision] * 2)
             if carrying not in ({H}, {W}) or ours is None or ours != theirs:
                 return False
         nodes = self._resolved([[node[1:3] for node in each.graph.nodes] for each in pair])
@@ -151,7 +151,10 @@ class _Split(NamedTuple):
 
 
 class Batching:
-    def __init__(self, session: Session, whole: Sized, signature: Signature) -> None:
+    def __init__(
+        self, session: Session, whole: Sized, signature: Signature, precision: str
+    ) -> None:
+        self.precision = precision
         self.session, self.whole, self.signature = session, whole, signature
 
     def _split(self, shares: tuple[int, ...], found: dict[int, Sized], axes: Any) -> _Split:
@@ -180,7 +183,7 @@ class Batching:
             if not isinstance(share, Partition) or len(share.parts) != len(parts):
                 return None
             found[size] = Sized(share, slots)
-            comparison = _Comparison(self.whole, found[size], (batch, size))
+            comparison = _Comparison(self.whole, found[size], (batch, size), self.precision)
             if not all(map(comparison.part, parts, share.parts)):
                 return None
         split = self._split(shares, found, comparison.axes)
@@ -226,10 +229,9 @@ class Batching:
             lambda axis: arriving_shares(first, axis if axis < first.ndim else None)
         )
         for sized in split.sized.values():
-            sized.plan(
-                conditions(1, limit, scratch=scratch), False, False, "quick"
-            )  # checks the limit
-        limits = Limits(threads, limit, len(split.shares), scratch)
+            under = conditions(1, limit, scratch=scratch, precision=self.precision)
+            sized.plan(under, False, False, "quick")  # checks the limit
+        limits = Limits(threads, limit, len(split.shares), scratch, self.precision)
         run = functools.partial(
             _run, self.session.input_names, limits, self.signature.channels_last
         )
@@ -252,5 +254,6 @@ def _run(
         limits.memory_limit,
         channels_last=channels_last,
         scratch=limits.scratch,
+        precision=limits.precision,
     )
     return model._session.call(model, dict(zip(names, arrays, strict=True)), options)

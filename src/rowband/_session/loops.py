@@ -78,7 +78,7 @@ class Loop(Unrepeatable):
         given = [number_shape, *shapes[2:]]
         rows = slice(1 + states, 1 + states + scanned)
         given[rows] = [shape[1:] for shape in given[rows]]
-        plan = plan._replace(algorithm="loop")
+        plan = plan._replace(algorithm="loop", precision=under.precision)
         try:
             named = dict(zip(self.session.input_names, given, strict=True))
             own = self.session.plan(*self.session.sized(named, False), under, False)
@@ -93,12 +93,13 @@ class Loop(Unrepeatable):
 
     def function(self, plan: WholePlan, threads: int) -> Callable[..., Any]:
         session, limit = self.session, plan.memory_limit
+        usual = Options(threads, limit, precision=plan.precision)
         (count, scanned, number_shape, empties), names = self.rounds, self.session.input_names
 
         def loop(most: Array, goes_on: Array, *inputs: Any) -> Array:
             states, sources = inputs[:count], inputs[count : count + scanned]
             rest = [np.asarray(each) for each in inputs[count + scanned :]]
-            gathered, options = [_Gathered(*form) for form in empties], Options(threads, limit)
+            gathered, options = [_Gathered(*form) for form in empties], usual
             states = tuple([np.array(each) for each in states])
             for number in range(most.item()):
                 if not goes_on.item():
@@ -107,7 +108,7 @@ class Loop(Unrepeatable):
                     # The round makes new states, which may well be twice the old.
                     held = sum([3 * each.nbytes for each in states])
                     held += sum([len(each.data) for each in gathered])
-                    options = Options(threads, _left(limit, held, number))
+                    options = usual._replace(memory_limit=_left(limit, held, number))
                 rows = [source[number, ...] for source in sources]
                 given = np.array(number).reshape(number_shape), *states, *rows, *rest
                 goes_on, *made = session.call(None, dict(zip(names, given, strict=True)), options)

@@ -7,7 +7,7 @@ from typing import Any
 from rowband._arrays import as_input
 from rowband._dask.graphs import check_lazy, check_no_progress
 from rowband._graph.passes.partition import Partition
-from rowband._requests import Options, limit_bytes, scratch_folder, thread_ceiling
+from rowband._requests import Options, chosen_precision, limit_bytes, scratch_folder, thread_ceiling
 from rowband._session.batches import Batching
 from rowband._session.compiler import Signature
 from rowband._session.session import Session, check_plan, signature_of
@@ -38,7 +38,7 @@ def plan_on_mesh(
     if pipeline is None:
         if mesh[1] is not None or mesh[2] is not None:
             raise UnsupportedError(_NEEDS_PIPELINE)
-        return Batching(session, sized, signature).plan(mesh[0], under, streamed)
+        return Batching(session, sized, signature, under.precision).plan(mesh[0], under, streamed)
     request = sized.request(pipeline, under, streamed)
     found = Splitting(pipeline.graph, sized.slots, request)
     placement = Placement(found, list(partition.inputs), list(partition.outputs), *mesh)
@@ -48,7 +48,7 @@ def plan_on_mesh(
     assert isinstance(part, Schedule)
     plan = sized.plan_of([dataclasses.replace(part, request=request)], [0], under)
     sharding = placement.sharding(part)
-    if found.by_batch_only and segments_of(pipeline.graph, sized.slots, 1, under.machine):
+    if found.by_batch_only and segments_of(pipeline.graph, sized.slots, 1, under):
         sharding.notes.append(_BY_SEGMENTS)
     return dataclasses.replace(plan, sharding=sharding)
 
@@ -76,12 +76,14 @@ def lazy_call(
     sized, plan = Sized(partition, slots), options.plan
     threads, limit = thread_ceiling(options.threads), limit_bytes(options.memory_limit)
     scratch = scratch_folder(options.scratch) or (plan and plan._under.scratch)
+    precision = plan.precision if plan else chosen_precision(options.precision)
     if partition.pipeline is None:
         if plan is not None:
             raise GeometryError("for this model, plan= cannot go with a Dask array; leave it out")
-        return Batching(session, sized, signature).lazy(operator, arrays, threads, limit, scratch)
+        batching = Batching(session, sized, signature, precision)
+        return batching.lazy(operator, arrays, threads, limit, scratch)
     if plan is not None:
         check_plan(plan, sized)
         threads, limit = plan.threads, limit or plan._under.memory_limit
-    options = Options(threads, limit, plan=plan, scratch=scratch)
+    options = Options(threads, limit, plan=plan, scratch=scratch, precision=precision)
     return lazy_pieces(operator, sized, signature, arrays, options, grain)

@@ -38,12 +38,12 @@ _SEGMENTED_PIXELS = 1 << 22
 def _segments(sized: Sized, request: Request) -> list[Segment]:
     assert sized.partition.pipeline is not None
     graph = sized.partition.pipeline.graph
-    return segments_of(graph, sized.slots, request.images, request.under.machine)
+    return segments_of(graph, sized.slots, request.images, request.under)
 
 
 def _schedule(graph: BandGraph | Segment, sized: Sized, request: Request) -> Any:
     under = request.under
-    network, scheduler = graph.network(sized.slots, request.images, under.machine)
+    network, scheduler = graph.network(sized.slots, request.images, under)
     return fit_parts(
         [lambda _: scheduler.schedule(network, request, True)], lambda _: "", [0], under
     )[0]
@@ -154,8 +154,9 @@ class _Job:
         _schedule(graph, sized, largest)  # so that too low a limit is refused here and now
         self.size, channels_last = largest.piece, self.request.channels_last
         tasks = math.prod(map(len, self.divisions))
+        under = self.request.under
         self.limits = Limits(
-            options.threads, options.memory_limit, tasks, self.request.under.scratch
+            options.threads, options.memory_limit, tasks, under.scratch, under.precision
         )
         self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
         self.model = self.graph.hold(model_key(operator._session), operator)
@@ -246,9 +247,7 @@ def lazy_pieces(
     follows_plan = options.plan is not None and options.plan.sharding
     if not spread or follows_plan or not (segments := _segments(sized, request)):
         return _Job(call, pipeline.graph, None, inputs, dtypes, grain).outputs()
-    results = pipeline.graph.network(sized.slots, request.images, request.under.machine)[
-        0
-    ].spec.outputs
+    results = pipeline.graph.network(sized.slots, request.images, request.under)[0].spec.outputs
     images = dict(enumerate(inputs))
     for number, segment in enumerate(segments):
         given = [images[index] for index in segment.inputs]

@@ -15,7 +15,7 @@ from rowband._graph.axes import Sizes
 from rowband._graph.passes.partition import Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Array
-from rowband._requests import Options, by_name, limit_bytes, thread_ceiling
+from rowband._requests import Options, by_name, chosen_precision, limit_bytes, thread_ceiling
 from rowband._session.compiler import Compiler, Signature
 from rowband._session.forks import Fork, Turn
 from rowband._session.runner import Runner, Shortcut
@@ -106,6 +106,10 @@ def check_conditions(plan: Plan, options: Options) -> None:
             f"the plan is for {there.architecture} {there.isa}, but this process runs "
             f"{here.architecture} {here.isa}; plan again without machine="
         )
+    if options.precision is not None and chosen_precision(options.precision) != plan.precision:
+        raise GeometryError(
+            f"precision={options.precision!r}, but the plan is for {plan.precision!r}"
+        )
     if plan.threads > (thread_ceiling(options.threads) or math.inf):
         raise GeometryError(f"threads={options.threads}, but the plan uses {plan.threads}")
     if plan.workspace_bytes > (limit_bytes(options.memory_limit) or math.inf):
@@ -128,7 +132,7 @@ def _is_for(plan: Plan, sized: Sized) -> bool:
                 return False
             continue
         request = sized.request(part, plan._under, False)
-        network, _ = part.graph.network(sized.slots, request.images, plan.machine)
+        network, _ = part.graph.network(sized.slots, request.images, plan._under)
         if not isinstance(own, Schedule) or own.request[:3] != request[:3]:
             return False
         if own.network.outline() != network.outline():
@@ -230,7 +234,9 @@ class Session:
         fork, plan = at.fork, options.plan
         if fork.probe is None:
             return read_whole(arrays[fork.reads[0]]), arrays
-        limits = Options(plan.threads, plan._under.memory_limit) if plan else options.limits()
+        limits = options.limits()
+        if plan:
+            limits = Options(plan.threads, plan._under.memory_limit, precision=plan.precision)
         if at.probe is None:
             streamed = any(x is not None and not isinstance(x, np.ndarray) for x in arrays)
             at.probe = self._call_of(Sized(fork.probe, at.slots), at.signature, limits, streamed)
@@ -338,7 +344,9 @@ class Session:
 
         return lazy_call(operator, self, given, options)
 
-    def sized(self, shape: Any, channels_last: bool) -> tuple[Sized, Signature]:
+    def sized(
+        self, shape: Any, channels_last: bool, precision: str | None = None
+    ) -> tuple[Sized, Signature]:
         """For a dry run. Where the values of an input matter, its array stands for its shape."""
         arrays: list[Any] = []
         shapes, dtypes = [], []
@@ -367,7 +375,7 @@ class Session:
             names = enumerate(self.input_names)
             missing += [name for i, name in names if i in found.reads and arrays[i] is None]
             if not any(unknown):
-                data, arrays = self._probe(at, arrays, Options(), False)
+                data, arrays = self._probe(at, arrays, Options(precision=precision), False)
             elif found.is_condition:
                 data = np.ones(resolved(found.needed.shape, slots), bool)
                 arrays = [arrays[place] for place in found.kept] + [None] * len(found.carried)

@@ -52,7 +52,7 @@ class Sized(NamedTuple):
         ends = *self.partition.inputs.values(), *self.partition.outputs.values()
         streamed = streamed and any(value in ends for value in (*part.reads, *part.writes))
         request = self.request(part, under, streamed)
-        network, scheduler = part.graph.network(self.slots, request.images, under.machine)
+        network, scheduler = part.graph.network(self.slots, request.images, under)
         if effort == "explained":
             return explained_schedule(network, request)
         return scheduler.schedule(network, request, effort == "thorough")

@@ -12,7 +12,7 @@ import numpy as np
 from rowband._graph.bodies import Port
 from rowband._graph.values import Array
 from rowband._importers.onnx.protos import read_onnx
-from rowband._requests import Options, limit_bytes, thread_ceiling
+from rowband._requests import Options, chosen_precision, limit_bytes, thread_ceiling
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.errors import FormatError, GeometryError, UnsupportedError, import_extra
@@ -113,7 +113,9 @@ class InferenceSession:
         _check_providers(providers, provider_options)
         self._sess_options = options = sess_options or SessionOptions()
         threads = thread_ceiling(max(options.intra_op_num_threads, 0) or None)
-        self._options = Options(threads, limit_bytes(options._entries.get("rowband.memory_limit")))
+        limit = limit_bytes(options._entries.get("rowband.memory_limit"))
+        precision = chosen_precision(options._entries.get("rowband.precision"))
+        self._options = Options(threads, limit, precision=precision)
         try:
             body = read_onnx(path_or_bytes)
         except FileNotFoundError:

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph.axes import Sizes
-from rowband._graph.ops.integers import fitting_grid, steps_on
+from rowband._graph.ops.integers import SPAN
 from rowband._graph.values import FLOAT32, Array, Op, Value
 from rowband._graph.weights import Store
 from rowband._products import Dense
+from rowband.machine.errors import UnsupportedError
+from rowband.planner.kernels.specs import INTEGERS, MOST_INTEGER_TERMS
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
 
@@ -53,19 +55,18 @@ class _QuantisedDense:
 
     def __init__(self, weight: Array, scale: Array, zero: Array) -> None:
         matrix = np.subtract(weight, zero, dtype=FLOAT32)
-        # An input is within 255 of its zero point, and a sum must stay within 2**24.
-        step = 2**24 // (255 * int(max(matrix.max(), -matrix.min(), 1)))
-        runs = (slice(start, start + step) for start in range(0, len(matrix), step))
-        self._chunks, self._scale = [(run, Dense(matrix[run])) for run in runs], scale
+        if len(matrix) > MOST_INTEGER_TERMS:
+            raise UnsupportedError(f"a quantised cell may have {MOST_INTEGER_TERMS:,} inputs")
+        self._dense, self._scale = Dense(matrix, arithmetic=INTEGERS), scale
 
     def __call__(self, x: Array, threads: int) -> Array:
-        grid = fitting_grid(x)
-        steps = steps_on(x, grid)
-        first, *others = [dense(steps[..., run], threads) for run, dense in self._chunks]
-        if others:
-            first = first + others[0] if len(others) == 1 else np.sum([first, *others], 0, float)
-        sums = first.astype(FLOAT32, copy=False)
-        sums *= grid[0] * self._scale
+        """On the grid of `quantised_to_fit`."""
+        low, high = np.minimum.reduce(x, None, initial=0), np.maximum.reduce(x, None, initial=0)
+        scale = (high - low) / np.float32(SPAN) if high != low else np.float32(1)
+        steps = np.divide(x, scale, np.empty_like(x))
+        np.minimum(np.rint(steps, steps), SPAN - np.rint(min(-low / scale, SPAN)), out=steps)
+        sums = self._dense(steps, threads)
+        sums *= scale * self._scale
         return sums
 
 
@@ -161,7 +162,7 @@ class Stepped(Op):
 
     def scratch_bytes(self, value: Value) -> int:
         (steps, samples, _), rows = value.inputs[0].shape, self.weights[0].shape[1]
-        copies = 8 if len(self.weights) > 4 else 1
+        copies = 3 if len(self.weights) > 4 else 1
         return 3 * value.inputs[0].size_bytes + 4 * (copies * steps + 8) * samples * int(rows)
 
     def plan(self, plan: WholePlan, shapes: Sequence[Sizes], under: Conditions) -> WholePlan:

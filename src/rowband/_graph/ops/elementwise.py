@@ -68,6 +68,10 @@ def _clip(x: Array, a: Activation) -> Any:
     return np.minimum(np.maximum(x, a.low), a.high)
 
 
+def _nearest(x: Array, a: Activation) -> Any:
+    return np.rint(np.minimum(np.fmax(x, a.low), a.high)) * a.offset + 0
+
+
 def _gate(x: Array, a: Activation) -> Any:
     return np.clip(x * a.slope + a.offset, 0, 1)
 
@@ -93,6 +97,9 @@ _FORMULAS: dict[str, Callable[[Array, Activation], Any]] = {
     "abs": lambda x, _: np.abs(x),
     "square": lambda x, _: np.square(x),
     "reciprocal": lambda x, _: 1 / x,
+    "quotient": lambda x, a: x / a.slope,
+    "nearest": _nearest,
+    "quantise": lambda x, a: _nearest(x / a.slope, a),
     "sqrt": lambda x, _: np.sqrt(x),
     "log": lambda x, _: np.log(x),
     "erf": lambda x, _: _erf(x),

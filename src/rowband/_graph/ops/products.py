@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,11 +23,13 @@ from rowband._graph.ops.attention import attention, own_layout
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.movement import squeeze, transpose, unsqueeze
 from rowband._graph.ops.reductions import OnChannels
+from rowband._graph.ops.windows import on_integers
 from rowband._graph.values import FLOAT32, Array, Placed, Value, computed_by, known
 from rowband._products import matmul, numpy_matmul
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Window, ceil_div
+from rowband.planner.kernels.specs import Integers
 from rowband.planner.ops.convolution import Conv
 from rowband.planner.ops.products import Gram, Mix
 from rowband.planner.requests import Conditions
@@ -38,7 +41,9 @@ if TYPE_CHECKING:
 _MOST_REPEATED_WEIGHTS = 1 << 22
 
 
+@dataclass(frozen=True, eq=False)
 class Product(OnChannels):
+    integers: Integers | None = None  # then float32 holds its sums
     is_quiet, in_numpy = True, False
 
     def scratch_bytes(self, value: Value) -> int:
@@ -67,6 +72,7 @@ class Product(OnChannels):
             lambda: np.ascontiguousarray(np.tile(matrix.T, (groups, 1)))[:, :, None, None],
         )
         op = Conv(groups * depth, groups * columns, groups, (Window(), Window()))
+        op = on_integers(op, self.integers) if self.integers else op
         return images.applied(op, x, parameters=Parameters(weight), name=value.name)
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
@@ -144,14 +150,14 @@ def _is_constant(x: Value) -> bool:
     return x.is_fixed or (x.op.is_view and _is_constant(x.inputs[0]))
 
 
-def product(a: Value, b: Value) -> Value:
+def product(a: Value, b: Value, integers: Integers | None = None) -> Value:
     if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise GeometryError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     if b.rank == 1:
-        return squeeze(product(a, unsqueeze(b, [1])), [-1])
+        return squeeze(product(a, unsqueeze(b, [1]), integers), [-1])
     if a.rank == 1:
-        return squeeze(product(unsqueeze(a, [0]), b), [-2])
+        return squeeze(product(unsqueeze(a, [0]), b, integers), [-2])
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
     if a.dtype != FLOAT32 or a.is_empty or (_is_constant(a) and _is_constant(b)):
         return computed_by("matmul", _in_numpy, (a, cast(b, a.dtype)), shape, a.dtype)
-    return Value(Product(), (a, cast(b, FLOAT32)), shape, FLOAT32)
+    return Value(Product(integers), (a, cast(b, FLOAT32)), shape, FLOAT32)

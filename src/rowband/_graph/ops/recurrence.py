@@ -28,9 +28,10 @@ class Recurrence(Op):
         return dataclasses.replace(self, layer=layer)
 
     def plan(self, plan: WholePlan, shapes: Sequence[Sizes], under: Conditions) -> WholePlan:
-        own = self.layer.plan(shapes[0], *under[:4])
+        own = self.layer.plan(shapes[0], *under[:4], precision=under.precision)
         return plan._replace(
-            algorithm=f"{type(self.layer).__name__} kernel",
+            algorithm=f"{type(self.layer).__name__} kernel" + ", int16" * own._rounds,
+            precision="int16" if own._rounds else "float32",
             workspace_bytes=own.workspace_bytes,
             predicted_seconds=own.predicted_seconds,
             threads=own.threads,
@@ -39,11 +40,12 @@ class Recurrence(Op):
 
     def function(self, plan: WholePlan, threads: int) -> Callable[..., Any]:
         layer, has_lengths, limit = self.layer, self.has_lengths, plan.memory_limit
+        precision = "fast" if plan.precision == "int16" else "float32"
 
         def recur(x: Array, *rest: Array) -> tuple[Array, ...]:
             states, lengths = (rest[:-1], rest[-1]) if has_lengths else (rest, None)
             state = states[0] if len(states) == 1 else states or None
-            y, last = layer(x, state, lengths, threads, memory_limit=limit)
+            y, last = layer(x, state, lengths, threads, memory_limit=limit, precision=precision)
             return (y, *last) if isinstance(last, tuple) else (y, last)
 
         return recur

@@ -44,7 +44,8 @@ class SameRank(Op):
         missing = [place for place, own in enumerate(layout) if not own and hull[place] > 1]
         if not missing:
             return layout
-        axes = axes_of(layout)
+        # A single pixel stays one, with more channels.
+        axes = axes_of(layout) if any(layout) or missing[1:] else None
         axes = None if axes is None else completed(axes, hull, self.spare_axes)
         found = list(layout)
         for place in missing:

@@ -1,11 +1,14 @@
 """Convolutions and pools. They run only on bands, in 2-D: a 1-D signal is one row."""
 
+import dataclasses
+
 from rowband._graph import images
 from rowband._graph.ops.elementwise import cast
 from rowband._graph.ops.movement import squeeze, unsqueeze
 from rowband._graph.values import FLOAT32, Array, Value
 from rowband.engine.weights import Parameters
 from rowband.planner.geometry import Window
+from rowband.planner.kernels.specs import FEWEST_SHORT_INPUTS, MOST_INTEGER_TERMS, Integers
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.convolution import Conv
 
@@ -20,8 +23,20 @@ def windowed(op: BandOp, x: Value, parameters: Parameters = images.NO_PARAMETERS
     return cast(squeeze(y, [2]) if x.rank == 3 else y, x.dtype)
 
 
+def has_integer_kernel(op: Conv) -> bool:
+    inputs, (rows, columns) = op.in_channels // op.groups, op.windows
+    return inputs >= FEWEST_SHORT_INPUTS and inputs * rows.size * columns.size <= MOST_INTEGER_TERMS
+
+
+def on_integers(op: Conv, known: Integers) -> Conv:
+    """Without an integer kernel, float32 must hold the sums."""
+    if has_integer_kernel(op):
+        return dataclasses.replace(op, integers=known)
+    return dataclasses.replace(op, algorithm="direct", may_round=False)
+
+
 def convolved(x: Value, weight: Array, windows: tuple[Window, Window]) -> Value:
     """With an OIHW weight, and as many groups as it implies."""
     channels = int(x.shape[1])
-    op = Conv(channels, len(weight), channels // weight.shape[1], windows)
+    op = Conv(channels, len(weight), channels // weight.shape[1], windows, may_round=False)
     return windowed(op, x, Parameters(weight))

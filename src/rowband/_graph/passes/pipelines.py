@@ -45,6 +45,10 @@ def _needs(image: Value) -> list[Value]:
 def _folded(op: Filter, conv: Any, affine: Any) -> Parameters | None:
     """The convolution followed by a scale and shift, unless float32 cannot hold the products."""
     scale = np.broadcast_to(affine.weight, op.out_channels)
+    if op.integers:
+        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
+        usual = is_first and (abs(scale) > 1e-30).all()
+        return Parameters(conv.weight, conv.bias, factors=scale) if usual else None
     with np.errstate(all="ignore"):
         if isinstance(op, ConvTranspose):
             grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
@@ -116,7 +120,7 @@ class Pipeline:
                     index_of[image], self.parameters[sources[0]] = sources[0], folded
                     continue
             if isinstance(band.op, Filter) and band.op.activation is None:
-                kind = isinstance(band.op, ConvTranspose), band.op.groups
+                kind = isinstance(band.op, ConvTranspose), band.op.groups, band.op.integers
                 own = store.made_from([own.weight, own.bias], kind, lambda: own)  # noqa: B023
             index_of[image] = len(nodes)
             nodes.append(Node(image.name, band.op, sources, Shape(*image.shape[C:])))

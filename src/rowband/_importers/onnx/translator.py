@@ -211,8 +211,10 @@ def _folded(body: Subgraph, outer: Scope, translator: _Translator) -> Subgraph:
         if node.op == "If":
             branches = {k: _folded(each, scope, translator) for k, each in node.attributes.items()}
             node = node._replace(attributes=branches)
-        elif not all(map(scope.__contains__, filter(None, node.inputs))) or (
-            OPERATORS[node.op].extras & {"stream", "as_body"}
+        elif (
+            not all(map(scope.__contains__, filter(None, node.inputs)))
+            or OPERATORS[node.op].extras & {"stream", "as_body"}
+            or node.op.endswith("DequantizeLinear")  # its reader may want the integers
         ):
             kept.append(node)
             continue

@@ -161,7 +161,7 @@ def _faults(data: bytes, samples: Sequence[_Sample]) -> tuple[list[str], list[st
         given = dict(zip(_numbered("input", len(sample.inputs)), sample.inputs, strict=True))
         try:
             feed = {name: _as_array(given[name]) for name in session.input_names}
-            results = session.call(None, feed, Options())
+            results = session.call(None, feed, Options(precision="float32"))
         except GeometryError as error:
             refused.append(f"at {sample}, {first_line(error)}")
             continue

@@ -7,11 +7,10 @@ import numpy as np
 
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.elementwise import activate, add, divide, multiply, where
+from rowband._graph.ops.integer_products import IntegerConv, integer_convolution, integer_product
 from rowband._graph.ops.integers import (
     as_floats,
-    centred,
-    integer_convolution,
-    integer_product,
+    dequantised,
     quantised,
     quantised_to_fit,
     quotient,
@@ -85,8 +84,7 @@ def _dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    steps = centred(x, _zero(zero, x, axis, block_size))
-    return multiply(steps, _along(scale, x, axis, block_size))
+    return dequantised(x, _along(scale, x, axis, block_size), _zero(zero, x, axis, block_size))
 
 
 operator("DynamicQuantizeLinear")(quantised_to_fit)
@@ -94,7 +92,7 @@ operator("DynamicQuantizeLinear")(quantised_to_fit)
 
 def _convolved(
     x: Value, weight: Value, zeros: Sequence[Value | None], bias: Value | None, **geometry: Any
-) -> Value:
+) -> IntegerConv:
     auto_pad = geometry["auto_pad"]
     fields = (geometry[key] for key in ("strides", "dilations", "pads"))
     windows = planar(windows_over(x, weight.shape[2:], *fields, auto_pad), x, auto_pad)  # type: ignore[call-arg]
@@ -117,7 +115,7 @@ def _conv_integer(
     strides: Sizes = (),
 ) -> Value:
     geometry = {"dilations": dilations, "pads": pads, "strides": strides, "group": group}
-    return _convolved(x, weight, (*zeros, None, None), None, auto_pad=auto_pad, **geometry)
+    return _convolved(x, weight, (*zeros, None, None), None, auto_pad=auto_pad, **geometry).sums()
 
 
 def _requantised(sums: Value, factor: Value, scale: Value, zero: Value) -> Value:
@@ -138,7 +136,7 @@ def _linear_conv(
     x, x_scale, x_zero, weight, w_scale, w_zero, y_scale, y_zero = inputs[:8]
     bias = inputs[8] if len(inputs) > 8 else None
     geometry = {"dilations": dilations, "pads": pads, "strides": strides, "group": group}
-    sums = _convolved(x, weight, (x_zero, w_zero), bias, auto_pad=auto_pad, **geometry)
+    sums = _convolved(x, weight, (x_zero, w_zero), bias, auto_pad=auto_pad, **geometry).floats()
     factor = multiply(_reshaped(x_scale), _along(w_scale, sums, 1))
     return _requantised(sums, factor, _reshaped(y_scale), _reshaped(y_zero))
 

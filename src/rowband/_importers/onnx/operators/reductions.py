@@ -16,6 +16,7 @@ from rowband._graph.ops.elementwise import (
     multiply,
     subtract,
 )
+from rowband._graph.ops.integer_products import dequantised_product
 from rowband._graph.ops.movement import Span, pad, reshape, sliced, squeeze, transpose
 from rowband._graph.ops.products import product
 from rowband._graph.ops.reductions import across, reduce, standardise
@@ -188,7 +189,9 @@ def _local_norm(x: Value, *, alpha: float, beta: float, bias: float, size: int) 
     return multiply(x, activate(add(multiply(total, alpha / size), bias), "power", slope=-beta))
 
 
-operator("MatMul")(product)
+@operator("MatMul")
+def _product(a: Value, b: Value) -> Value:
+    return dequantised_product(a, b) or product(a, b)
 
 
 def _flipped(x: Value) -> Value:
@@ -206,7 +209,8 @@ def _gemm(
     transA: int,
     transB: int,
 ) -> Value:
-    y = product(_flipped(a) if transA else a, _flipped(b) if transB else b)
+    y = None if transA else dequantised_product(a, b, bool(transB))
+    y = y or product(_flipped(a) if transA else a, _flipped(b) if transB else b)
     if a.dtype.kind != "f" and not all(each % 1 == 0 <= each < 2**31 for each in (alpha, beta)):
         y = _floating(y)
     y = y if alpha == 1 else multiply(y, alpha)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rowband._arguments import whole
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.elementwise import activate, multiply
+from rowband._graph.ops.integer_products import dequantised_convolution
 from rowband._graph.ops.integers import as_floats, exactly
 from rowband._graph.ops.movement import Pad, reshape
 from rowband._graph.ops.windows import planes, windowed
@@ -101,7 +102,8 @@ def _conv(
     x, pair = _absorb_padding(x, planar(windows, x, auto_pad))
     outputs, inputs = map(int, weight.shape[:2])
     op = Conv(inputs * group, outputs, group, pair)
-    return windowed(op, x, _parameters(weight, bias, outputs, group))
+    y = windowed(op, x, _parameters(weight, bias, outputs, group))
+    return dequantised_convolution(x, weight, bias, pair, group) or y
 
 
 @operator("ConvTranspose", auto_pad=AUTO_PADS)
