@@ -3,9 +3,11 @@
 import argparse
 import statistics
 import time
+from collections import ChainMap
 from functools import partial
 from typing import Any
 
+import models
 from engines import rowband_model
 from measuring import best_seconds, milliseconds, print_heading, print_row, verdict
 from workloads import GROUPS, Case
@@ -28,7 +30,7 @@ def accuracy(costs: rb.Costs, threads: int) -> None:
     calls, predicted = [], []
     for case in CASES.values():
         model, x = rowband_model(case), case.input()
-        for prices in (rb.Costs(), costs):
+        for prices in (None, costs):
             plan = model.plan(case.shape, threads, costs=prices)
             own, y = program(model, case.shape, plan._parts[0]), model(x, plan=plan)
             calls.append(partial(run_whole, own, (x,), (y,)))
@@ -41,6 +43,24 @@ def accuracy(costs: rb.Costs, threads: int) -> None:
         if label == "calibrated":
             met = f"median under 20%: {verdict(error < 0.2)}"
         print_row([label, threads, f"{error:.0%}", f"{worst:.2f}x", met])
+
+
+def networks(threads: int) -> None:
+    """Whole calls of the ONNX models, with no calibration."""
+    print_heading(f"networks, {threads} threads", ["case", "predicted", "measured", "ratio"])
+    ratios = []
+    for name, case in ChainMap(*models.find_cases().values()).items():
+        model, feed = rb.load(case.path), case.input()
+        shapes = {key: x.shape or x for key, x in feed.items()}
+        predicted = model.plan(shapes, threads).predicted_seconds
+        (measured,) = best_seconds([partial(model.run, None, feed, threads=threads)], 4)
+        ratios.append(predicted / measured)
+        print_row([name, milliseconds(predicted), milliseconds(measured), f"{ratios[-1]:.2f}"])
+    close = sum(1 / 1.5 <= ratio <= 1.5 for ratio in ratios)
+    print(
+        f"\n{close} of {len(ratios)} are within a factor of 1.5 (target nine in ten: "
+        f"{verdict(close >= 0.9 * len(ratios))}); from {min(ratios):.2f} to {max(ratios):.2f}."
+    )
 
 
 def regret(case: Case, costs: rb.Costs, threads: int) -> tuple[int, float, float]:
@@ -58,7 +78,12 @@ def regret(case: Case, costs: rb.Costs, threads: int) -> tuple[int, float, float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--uncalibrated", action="store_true", help="only the ONNX models")
     options = parser.parse_args()
+    for threads in options.threads:
+        networks(threads)
+    if options.uncalibrated:
+        return
     start = time.perf_counter()
     costs = rb.calibrate()
     print(f"Calibration took {time.perf_counter() - start:.1f} s.")

@@ -1,7 +1,7 @@
 """The kernels of one instruction set. This source is compiled once for each."""
 from libc.stdint cimport uint64_t
 
-from rowband.engine.kernels cimport lookup, products, rearrange, sampling, transfer
+from rowband.engine.kernels cimport lookup, probe, products, rearrange, sampling, transfer
 from rowband.engine.kernels.across cimport across_channels
 from rowband.engine.kernels.attention cimport attend, attention_scratch_bytes
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
@@ -53,6 +53,10 @@ addresses = {
     "gram": <size_t>&products.gram,
     "attention": <size_t>&attend,
 }
+
+
+def fma_seconds():
+    return probe.fma_seconds()
 
 
 def scratch_bytes(size_t step_address):

@@ -14,6 +14,8 @@ class KernelSet(Protocol):
     lanes: int
     registers: int
 
+    def fma_seconds(self) -> float: ...
+
     def reorder(
         self, weights: int, packed: int, spare: int, factors: int, shape: Sequence[int], step: Step
     ) -> None: ...

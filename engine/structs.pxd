@@ -28,12 +28,12 @@ cdef enum ActivationKind:
     ABS
     SQUARE
     RECIPROCAL
+    SQRT
     QUOTIENT  # by the slope
     NEAREST  # the integer in [low, high] that is nearest, with ties to even; low for NaN
     QUANTISE  # the last two in turn. It and NEAREST are then multiplied by the offset.
     NUMPY_FUNCTION
     C_FUNCTION  # this and those after it take one value at a time
-    SQRT
     LOG
     ERF
     SOFTPLUS

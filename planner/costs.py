@@ -1,10 +1,12 @@
 """The cost configuration: what each unit of work costs, in seconds."""
 
 import dataclasses
+import math
 from typing import Any
 
 from rowband.machine.documents import FilePath, fields_of, read_document, write_document
 from rowband.machine.errors import FormatError, GeometryError
+from rowband.machine.isa import Isa
 
 _FORMAT = "rowband-costs"
 _VERSION = 1
@@ -14,7 +16,7 @@ _VERSION = 1
 class Costs:
     """Prices in seconds per unit. A vector is one register of the machine's instruction set.
 
-    The defaults are rounded from `rowband.calibrate()` on an AMD EPYC (Zen 5) with AVX-512. A
+    The fields' defaults are rounded from `rowband.calibrate()` on an AMD EPYC (Zen 5) with AVX-512. A
     predicted time is linear in the prices, which is what lets calibration fit them.
     """
 
@@ -79,3 +81,29 @@ class Costs:
 
 
 PRICE_NAMES = tuple(field.name for field in dataclasses.fields(Costs))
+
+# For vectors of up to 256 bits, from an AMD EPYC (Zen 3). The prices left out are the same.
+_NARROW = Costs(
+    fma=1.75e-10, planar_load=8e-11, stencil_load=1.6e-10, depthwise_fma=1.2e-10, site=1.0e-9,
+    transform=1.2e-9, move_vector=7e-10, transpose_vector=1.9e-9, move_element=9e-10,
+    activation_vector=3.5e-9, plane_byte=1.3e-12, l3_byte=6e-12, hidden_byte=8e-12,
+    memory_byte=3e-11, weight_memory_byte=6e-11, stream_l2_byte=8e-12, stream_l3_byte=1.5e-11,
+    stream_memory_byte=4e-11, array_byte=2.6e-12, array_run=2.4e-9, step=9e-8, barrier=8e-7,
+    wake=8e-6,
+)  # fmt: skip
+
+# The price of a multiply-add in a register tile, over its time in a loop of nothing else.
+_TILE_OVER_PEAK = 1.06
+
+
+def typical_costs(isa: Isa, peak_seconds: float | None = None) -> Costs:
+    """For a machine with these vectors, and with that time for a multiply-add if it is known.
+
+    All prices move together, so the time changes a plan's prediction but not its choices. It is
+    rounded to a tenth of an octave, so that most processes agree on it.
+    """
+    costs = Costs() if isa.lanes > 8 else _NARROW
+    if peak_seconds is None:
+        return costs
+    factor = 2 ** round(math.log2(_TILE_OVER_PEAK * peak_seconds / costs.fma), 1)
+    return Costs(*(factor * price for price in dataclasses.astuple(costs)))

@@ -2,6 +2,30 @@
 
 from typing import NamedTuple
 
+from rowband.planner.costs import Costs
+
+# What NumPy takes for each element of an operator's largest array, beyond moving the bytes, in the
+# price of a value that is moved on its own. By the operator's label.
+_ELEMENT_MOVES = {
+    label: moves
+    for moves, labels in {
+        0: "add subtract multiply divide maximum minimum clip abs square concat pad cast expand "
+        "slice floor ceil round less greater equal triangle item",
+        0.7: "sum mean max min prod take sign copy",
+        2: "argmax argmin sin cos fft",
+        6: "cumsum scatter",
+        20: "remainder power arctanh arcsinh arccosh erf",
+        40: "sort",
+    }.items()
+    for label in labels.split()
+} | {"grid sample": 80, "deformable convolution": 200, "roi align": 250}
+_USUAL_ELEMENT_MOVES = 3
+
+
+def numpy_seconds(label: str, elements: int, moved_bytes: int, costs: Costs) -> float:
+    moves = _ELEMENT_MOVES.get(label, _USUAL_ELEMENT_MOVES)
+    return costs.call + moved_bytes * costs.memory_byte + elements * moves * costs.move_element
+
 
 class WholePlan(NamedTuple):
     name: str

@@ -4,14 +4,14 @@
 # Lines are taken a vector's worth at a time, and a statistic has a lane for each. In planar rows
 # they are neighbouring pixels. In interleaved rows each is summed along the vector, and one
 # transpose then finishes them all.
-from libc.math cimport INFINITY, logf, sqrtf
+from libc.math cimport INFINITY, logf
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport exponential
 from rowband.engine.kernels.shares cimport share_pixels
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, maximum, outlined, splat, store, store_first, transpose, vec,
-    where_less,
+    LANES, inlined, load, load_first, maximum, outlined, splat, square_root, store, store_first,
+    transpose, vec, where_less,
 )
 from rowband.engine.structs cimport Box, Job, Mode, Step, View, i64, input_step, input_view, pixel
 
@@ -87,12 +87,12 @@ cdef inline vec _reduce(bint planar, Term term, const Lines* lines, vec centre) 
     return total
 
 
-cdef inline vec _root_or_log(bint root, vec x) noexcept nogil:
+cdef inline vec _logarithm(vec x) noexcept nogil:
     cdef float lanes[16]
     cdef int i
     store(lanes, x)
     for i in range(LANES):
-        lanes[i] = sqrtf(lanes[i]) if root else logf(lanes[i])
+        lanes[i] = logf(lanes[i])
     return load(lanes)
 
 
@@ -157,13 +157,13 @@ cdef inline inlined _compute(bint planar, const Step* step, const Lines* lines) 
     if step.mode == s.STANDARDISE:
         centre = centre / length
         spread = _reduce(planar, SQUARES, lines, centre) / length + splat(step.fill)
-        _finish(planar, s.STANDARDISE, lines, centre, splat(1) / _root_or_log(True, spread))
+        _finish(planar, s.STANDARDISE, lines, centre, splat(1) / square_root(spread))
     elif step.mode == s.SOFTMAX:
         spread = _reduce(planar, KEPT_EXPONENTIALS, lines, centre)
         _finish(planar, s.SOFTMAX, lines, centre, splat(1) / spread)
     elif step.mode == s.LOG_SOFTMAX:
         spread = _reduce(planar, EXPONENTIALS, lines, centre)
-        _finish(planar, s.LOG_SOFTMAX, lines, centre, _root_or_log(False, spread))
+        _finish(planar, s.LOG_SOFTMAX, lines, centre, _logarithm(spread))
     elif planar:
         store_first(lines.targets[0], centre, lines.count)
     else:

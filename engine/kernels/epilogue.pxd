@@ -4,13 +4,14 @@
 # is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
 # kernel calls `finish` on each block that it has just written, while the block is in cache.
 from libc.math cimport (
-    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, sqrtf, truncf,
+    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, truncf,
 )
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, outlined, splat, store, store_first, vec, where_less,
+    LANES, inlined, load, load_first, outlined, splat, square_root, store, store_first, vec,
+    where_less,
 )
 from rowband.engine.structs cimport (
     Activation, ActivationKind, Box, Job, Step, View, i64, input_view, pixel,
@@ -65,6 +66,8 @@ cdef inline vec _activate(
         return x * x
     if kind == s.RECIPROCAL:
         return splat(1) / x
+    if kind == s.SQRT:
+        return square_root(x)
     if kind == s.QUOTIENT:
         return x / slope
     if kind == s.NEAREST or kind == s.QUANTISE:
@@ -87,9 +90,7 @@ cdef inline outlined _activate_singly(const Activation* a, float* values, i64 co
     cdef float x
     for i in range(count):
         x = values[i]
-        if a.kind == s.SQRT:
-            values[i] = sqrtf(x)
-        elif a.kind == s.LOG:
+        if a.kind == s.LOG:
             values[i] = logf(x)
         elif a.kind == s.ERF:
             values[i] = erff(x)

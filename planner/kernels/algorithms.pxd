@@ -5,10 +5,10 @@ from rowband.planner.kernels.networks cimport NetworkSpec, Pattern
 from rowband.planner.kernels.prices cimport Prices, overflow
 from rowband.planner.kernels.steps cimport Effort, Link, Method, Step
 
-cdef Prices _PRICES
+cdef Prices _WIDE, _NARROW
 cdef i64 _SHIFT_TILES
 
-cdef double _seconds(Step step, Method method, double other_weight_bytes)
+cdef double _seconds(Step step, Method method, double other_weight_bytes, Prices prices)
 cdef i64 _shifted(i64 period, i64 extent, i64 boundary)
 
 
@@ -30,6 +30,7 @@ cdef class Network:
     cdef readonly i64 weight_bytes, longest_side
     cdef readonly double most_elements
     cdef list _notes
+    cdef Prices _prices
 
     @cython.locals(pattern=Pattern, step=Step, notes=_Notes, method=Method, index=i64)
     cdef void _price_methods(self)

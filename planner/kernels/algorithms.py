@@ -7,14 +7,20 @@ instruction set alone: prices and caches are built in, and arrays are taken to b
 import math
 
 from rowband.machine.limits import Machine
-from rowband.planner.costs import Costs
+from rowband.planner.costs import typical_costs
 from rowband.planner.integers import ceil_div, round_up, tile_end, tile_start
 from rowband.planner.kernels.networks import NetworkSpec
 from rowband.planner.kernels.prices import Prices, overflow
 from rowband.planner.kernels.steps import Method, Step
 from rowband.planner.sizes import Slots
 
-_PRICES = Prices(Costs(), Machine("baseline", 1, 48 << 10, 1 << 20, 32 << 20, 1))
+_WIDE, _NARROW = (
+    Prices(typical_costs(machine.vectors), machine)
+    for machine in (
+        Machine("avx512", 1, 48 << 10, 1 << 20, 32 << 20, 1),
+        Machine("avx2", 1, 32 << 10, 512 << 10, 32 << 20, 1),
+    )
+)
 
 # A grid is shifted at the cost of one more tile only in images of at least this many tiles.
 _SHIFT_TILES = 48
@@ -36,10 +42,10 @@ class _Notes:
         return self.after_planar if planar else self.after_interleaved
 
 
-def _seconds(step: Step, method: Method, other_weight_bytes: float) -> float:
+def _seconds(step: Step, method: Method, other_weight_bytes: float, prices: Prices) -> float:
     if not method.suits(step):
         return math.inf
-    effort, prices = method.effort(step, _PRICES), _PRICES
+    effort = method.effort(step, prices)
     if not effort.block_sites:
         return effort.seconds
     passes = ceil_div(effort.sites, effort.block_sites)
@@ -67,6 +73,7 @@ class Network:
         self.spec, self.slots, self.steps = spec, slots, spec.steps_at(slots)
         self.weight_bytes, self.longest_side, self.most_elements = 0, 0, 0.0
         self._notes: list[_Notes] = []
+        self._prices = _WIDE if spec.lanes > 8 else _NARROW
         self._price_methods()
         self._choose_methods()
         self._place_grids(True)
@@ -81,8 +88,9 @@ class Network:
         for index in range(len(patterns) - 1, -1, -1):
             step, pattern, notes = self.steps[index], patterns[index], self._notes[index]
             for method in pattern.methods:
-                notes.seconds.append(_seconds(step, method, all_weights - pattern.raw_weight_bytes))
-            notes.change = step.transpose_seconds(self.spec.lanes, _PRICES)
+                others = all_weights - pattern.raw_weight_bytes
+                notes.seconds.append(_seconds(step, method, others, self._prices))
+            notes.change = step.transpose_seconds(self.spec.lanes, self._prices)
             notes.after_interleaved = notes.change if pattern.is_output else 0.0
             if pattern.first_reader >= 0:
                 notes.after_planar += self._through(pattern.first_reader, True, notes.change)
@@ -106,7 +114,7 @@ class Network:
             if source.method.planar != (method.planar if position else method.planar_input):
                 arrival += earlier.change
             elif number < self.spec.input_count and (position or not method.reads_in_place(step)):
-                arrival += source.method.effort(source, _PRICES).seconds
+                arrival += source.method.effort(source, self._prices).seconds
         later = min(notes.after_planar, notes.after_interleaved)
         return seconds + notes.after(method.planar) - later + arrival
 

@@ -32,8 +32,8 @@ cdef class Method:
     cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
     cdef readonly i64 weight_bytes, row_group, fold, arithmetic, tile_rows, taps, row_taps
     cdef readonly i64 spare_floats, depth
-    cdef bint _calls_function, _exponential, _whole_pixels
-    cdef double _epilogue_moves, _terms
+    cdef bint _calls_function, _exponential, _whole_pixels, _finds_taps
+    cdef double _epilogue_moves, _single_moves, _terms
 
     cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)

@@ -9,6 +9,10 @@ from rowband.planner.kernels.specs import FLOATS, LOAD, RELAYOUT, STORE, Kernel,
 _RAMPS = ("leaky_relu", "prelu")
 _RAMPING_KERNELS = ("gemm", "unfolded", "winograd")
 _CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish", "nearest", "square", "abs")
+# Those that take one value at a time, with their time in moves of one.
+_SINGLE_ACTIVATIONS = {"log": 5.0, "erf": 8.0, "power": 10.0, "softplus": 20.0} | dict.fromkeys(
+    ("floor", "ceil", "round", "truncate"), 2.0
+)
 
 
 class Link:
@@ -65,6 +69,7 @@ class Method:
         self.transposes = kernel in (LOAD, STORE, RELAYOUT) and planar != planar_input
         self.reads, self.reads_window = kernel.reads, kernel.reads_window
         self.scatters, self._whole_pixels = planar in kernel.scatters, kernel.whole_pixels
+        self._finds_taps = kernel.finds_taps
         self._terms = spec.input_channels // spec.groups if kernel.multiplies else 0
         mode = spec.mode or ("scale" if spec.weights_node >= 0 or spec.fill else kernel.name)
         self.label = kernel.label.format(name=kernel.name, mode=mode).replace("_", " ")
@@ -80,6 +85,7 @@ class Method:
 
         kind = spec.activation.kind if spec.activation else "clip"
         self._calls_function = kind.endswith("_function")
+        self._single_moves = _SINGLE_ACTIVATIONS.get(kind, 0.0)
         self.calls_python = kind == "numpy_function"
         self._exponential = kind not in _CHEAP_ACTIVATIONS
         self._epilogue_moves = 0.0 if kind == "clip" and not spec.has_residual else 2.0
@@ -103,6 +109,8 @@ class Method:
     def _epilogue_seconds(self, step: "Step", prices: Prices) -> float:
         if self._calls_function:
             return step.elements * prices.function_element
+        if self._single_moves:
+            return step.elements * self._single_moves * prices.move_element
         count = step.vectors(self.planar, self.lanes)
         if self._exponential:
             return count * prices.activation_vector
@@ -116,6 +124,11 @@ class Method:
             return step.elements * prices.move_element / (4 if in_vectors else 1)
         taps = 1.0 * step.rows.size * step.columns.size
         vectors = step.vectors(self.planar, self.lanes)
+        if self._finds_taps:
+            places = 1.0 * step.height * step.width * step.spec.groups
+            return (
+                places * (60 + 2 * taps) + 15 * taps * max(vectors, places)
+            ) * prices.move_element
         runs = step.height * (step.channels if self.planar else step.width)
         moves = vectors * (self.reads + (taps if self.reads_window else 0)) + 2 * runs
         return moves * prices.move_vector + vectors * taps * self._terms * 1.5 * prices.fma

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
@@ -30,8 +30,8 @@ class Filter(BandOp):
     windows: tuple[Window, Window]
     activation: Activation | None = None
     algorithm: str = "auto"
-    integers: Integers | None = field(default=None, kw_only=True)
-    may_round: bool = field(default=True, kw_only=True)  # at the precision "fast"
+    integers: Integers | None = None
+    may_round: bool = True  # at the precision "fast"
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] != self.in_channels:

@@ -9,7 +9,7 @@ from rowband.planner.ops.base import BandOp, Lowering
 
 _REMAP = Kernel("remap", per_channel=True, tabled=True)
 _CONSTANT = _REMAP._replace(label="constant")
-_GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, 16, reads_window=True, whole_pixels=True)
+_GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, whole_pixels=True, finds_taps=True)
 
 
 @dataclass(frozen=True)

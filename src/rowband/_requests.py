@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 from rowband._arguments import one_of, whole
 from rowband.engine import _pool
+from rowband.engine.kernel_set import kernels
 from rowband.machine.errors import GeometryError
+from rowband.machine.isa import describe_isa
 from rowband.machine.limits import Machine, this_machine
 from rowband.machine.sizes import parse_bytes
 from rowband.machine.system import threads_from_environment
-from rowband.planner.costs import Costs
+from rowband.planner.costs import Costs, typical_costs
 from rowband.planner.requests import PRECISIONS, Conditions
 
 
@@ -64,9 +66,18 @@ def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
 
 
 @functools.lru_cache(4)
+def _default_costs(architecture: str, isa: str) -> Costs:
+    """If this process has those kernels, it times one for a fraction of a millisecond."""
+    here = this_machine()
+    is_here = (architecture, isa) == (here.architecture, here.isa)
+    vectors: Any = describe_isa(architecture, isa)
+    return typical_costs(vectors, kernels.fma_seconds() if is_here else None)
+
+
+@functools.lru_cache(4)
 def _costs_from_environment(path: str) -> Costs:
     try:
-        return Costs.load(path) if path else Costs()
+        return Costs.load(path)
     except OSError as error:
         raise type(error)(f"ROWBAND_COSTS={path!r} cannot be read: {error.strerror}") from None
 
@@ -121,8 +132,10 @@ def conditions(
         machine, threads = this_machine(), threads or threads_from_environment()
         _pool.use_cores(machine.cores)
     machine = _described(machine, Machine, "machine")
-    if costs is None:
-        costs = _costs_from_environment(os.environ.get("ROWBAND_COSTS", ""))
+    if costs is None and (path := os.environ.get("ROWBAND_COSTS")):
+        costs = _costs_from_environment(path)
+    elif costs is None:
+        costs = _default_costs(machine.architecture, machine.isa)
     return Conditions(
         threads or machine.cores,
         limit_bytes(memory_limit),

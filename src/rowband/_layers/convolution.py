@@ -109,8 +109,8 @@ class Conv2d(_Filter):
             windows,
             resolved.planned,
             one_of(algorithm, f"{label}: algorithm", _ALGORITHMS),
-            same,
-            one_of(padding_mode, f"{label}: padding_mode", _PADDING_MODES),
+            same=same,
+            padding_mode=one_of(padding_mode, f"{label}: padding_mode", _PADDING_MODES),
         )
         parameters = self._own(label, array, bias, op.out_channels, resolved)
         self._define(

@@ -15,7 +15,7 @@ from rowband.planner.plan import PartPlan, Plan, fit_parts
 from rowband.planner.requests import Conditions, Request
 from rowband.planner.schedule.schedules import explained_schedule
 from rowband.planner.sizes import Slots, resolved
-from rowband.planner.wholes import WholePlan
+from rowband.planner.wholes import WholePlan, numpy_seconds
 
 
 class Sized(NamedTuple):
@@ -31,15 +31,15 @@ class Sized(NamedTuple):
 
     def whole_plan(self, part: Whole, under: Conditions) -> WholePlan:
         partition, slots, costs = self.partition, self.slots, under.costs
+        elements = slots[part.largest_size] * part.op.in_numpy
+        seconds = numpy_seconds(part.op.label, elements, slots[part.moved_bytes], costs)
         plan = WholePlan(
             part.name,
             f"NumPy {part.op.label}",
             partition.shape(part.value, slots),
             partition.size_bytes(part.value, slots),
             slots[part.scratch_bytes],
-            costs.step
-            if part.op.is_view
-            else costs.call + slots[part.moved_bytes] * costs.memory_byte,
+            costs.step if part.op.is_view else seconds,
             under.memory_limit or 0,
         )
         if part.op.in_numpy:

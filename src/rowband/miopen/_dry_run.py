@@ -46,7 +46,7 @@ def _operator(problem: ConvProblem) -> ops.Filter:
     rows, columns = problem._windows
     shared = problem.x[1], problem.out_channels, problem.groups, (rows, columns), None, "auto"
     if not problem.transposed:
-        return ops.Conv(*shared, False, "zeros")
+        return ops.Conv(*shared)
     if any(w.before - w.after >= max(w.stride, w.dilation) for w in (rows, columns)):
         raise GeometryError(
             f"output padding {problem.output_pad} must be less than the stride or the dilation"

@@ -28,10 +28,10 @@ _EXACT_BITS = 24
 _MOST_EXACT = 2**_EXACT_BITS
 
 
-def _largest_sum(rows: Array) -> int:
+def _largest_sums(rows: Array) -> Array:
     """Of products with any inputs. Those differ by at most the span, and 0 is among them."""
     twice = abs(rows).sum(1, float) + abs(rows.sum(1, float))
-    return int(twice.max()) * SPAN // 2
+    return np.asarray(twice * SPAN / 2)
 
 
 def _facts(steps: Value, weight: Array, sum_bits: int = _EXACT_BITS) -> Integers:
@@ -49,7 +49,7 @@ def _chunks(weight: Array, room: int) -> list[tuple[range, Array]]:
         step = ceil_div(step, taps) * taps if count <= weight.shape[1] else step
         starts = range(0, depth, step)
         parts = (rows[:, start : start + step] for start in starts)
-        if (most := max(map(_largest_sum, parts))) <= room:
+        if (most := int(max(_largest_sums(part).max() for part in parts))) <= room:
             break
         count = max(count + 1, count * most // room)
     if count == 1:
@@ -87,12 +87,12 @@ class IntegerConv(NamedTuple):
     windows: tuple[Window, Window]
     groups: int
 
-    def conv(self, depth: int) -> Conv:
+    def _conv(self, depth: int) -> Conv:
         return Conv(depth * self.groups, len(self.weight), self.groups, self.windows)
 
     @property
-    def _largest_bias(self) -> int:
-        return 0 if self.bias is None else int(abs(self.bias.astype(float)).max())
+    def _bias_sizes(self) -> Array:
+        return np.zeros(1) if self.bias is None else abs(self.bias.astype(float))
 
     @property
     def _filters(self) -> Array:
@@ -101,7 +101,7 @@ class IntegerConv(NamedTuple):
 
     def sums(self) -> Value:
         """In int32. A small bias goes into the first chunk."""
-        (outputs, depth), largest = self.weight.shape[:2], self._largest_bias
+        (outputs, depth), largest = self.weight.shape[:2], int(self._bias_sizes.max())
         is_inner = self.bias is not None and largest <= _MOST_EXACT // 4
         shifts = [np.asarray(self.bias, FLOAT32)] * is_inner
 
@@ -109,7 +109,7 @@ class IntegerConv(NamedTuple):
             channels = np.add.outer(np.arange(self.groups) * depth, run).ravel()
             source = self.steps if len(run) == depth else take(self.steps, channels, 1)
             parameters = Parameters(part, shifts.pop() if shifts else None)
-            op = on_integers(self.conv(len(run)), _facts(self.steps, part))
+            op = on_integers(self._conv(len(run)), _facts(self.steps, part))
             return windowed(op, source, parameters)
 
         sums = _exact_sums(self._filters, _MOST_EXACT - largest * is_inner, chunk)
@@ -119,11 +119,11 @@ class IntegerConv(NamedTuple):
 
     def floats(self) -> Value:
         """The float32 that is nearest to each sum."""
-        op, weight = self.conv(self.weight.shape[1]), self.weight
-        largest = _largest_sum(weight.reshape(len(weight), -1))
-        if not has_integer_kernel(op) or largest + self._largest_bias >= 2**31:
+        op, weight = self._conv(self.weight.shape[1]), self.weight
+        largest = _largest_sums(weight.reshape(len(weight), -1))
+        if not has_integer_kernel(op) or (largest + self._bias_sizes).max() >= 2**31:
             return as_floats(self.sums())
-        op = on_integers(op, _facts(self.steps, weight, largest.bit_length()))
+        op = on_integers(op, _facts(self.steps, weight, int(largest.max()).bit_length()))
         return windowed(op, self.steps, Parameters(self._filters, self.bias))
 
 
@@ -188,7 +188,7 @@ def _factors(x: Value, weight: Value, axis: int) -> Array | None:
 def dequantised_convolution(
     x: Value, weight: Value, bias: Value | None, windows: tuple[Window, Window], groups: int
 ) -> Value | None:
-    """On an integer kernel, if both were dequantised from bytes. Their shapes have been checked."""
+    """With exact sums, if both were dequantised from bytes. Their shapes have been checked."""
     factors = _factors(x, weight, 0)
     if factors is None or weight.grid is None:
         return None
@@ -196,8 +196,6 @@ def dequantised_convolution(
     if shifts and not np.allclose(shifts[1].ravel(), factors, 2e-7, 0):
         shifts = None
     conv = IntegerConv(x.inputs[0], weight.grid[0], shifts and shifts[0], windows, groups)
-    if not has_integer_kernel(conv.conv(weight.grid[0].shape[1])):
-        return None
     along = -1, *(1,) * (x.rank - 2)
     y = multiply(conv.floats(), constant(factors.reshape(along)))
     return add(y, reshape(bias, (bias.size, *along[1:]))) if bias and not shifts else y

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rowband._graph import images
+from rowband._graph import images, values
 from rowband._graph.axes import Axes, C, H, N, Sizes, W, holds_channels, with_channels
 from rowband._graph.layouts import (
     Layout,
@@ -33,9 +33,6 @@ if TYPE_CHECKING:
 
 # So many doubles fit in the slack of the memory promise.
 _BLOCK_ELEMENTS = 1 << 16
-
-# From this size on, a second pass over an image costs more than the steps that save it.
-_MOMENTS_ELEMENTS = 1 << 17
 
 # A pixel's channels are never split over bands.
 _MOST_CHANNELS_ACROSS = 1 << 16
@@ -243,7 +240,13 @@ def standardise(
     x: Value, axes: Sequence[int], epsilon: float, pooled: Callable[[Value], Value] = lambda x: x
 ) -> tuple[Value, Value, Value]:
     """With the mean and the deviation. `pooled` may average each statistic further."""
-    if x.rank == 4 and tuple(axes) == (H, W) and x.dtype == FLOAT32 and x.size >= _MOMENTS_ELEMENTS:
+    # Well before it is large, a second pass over an image costs more than the steps that save it.
+    if (
+        x.rank == 4
+        and tuple(axes) == (H, W)
+        and x.dtype == FLOAT32
+        and 16 * x.size >= values.LARGE_ELEMENTS
+    ):
         mean, variance = moments(x, pooled)
         centred = subtract(x, mean)
     else:

@@ -13,7 +13,7 @@ from rowband._graph.passes.banding import Banding, Entry, ImageView
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import INPUT, Constant, Input, Op, Value, in_order
 from rowband._graph.weights import Store
-from rowband.planner.sizes import Slots, active_trace, resolved, slots_in
+from rowband.planner.sizes import Slots, active_trace, greatest, resolved, slots_in
 
 
 class Whole:
@@ -26,6 +26,7 @@ class Whole:
         self._varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(maker)
         self.scratch_bytes = slot(scratch)
         self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *self.reads)))
+        self.largest_size = slot(greatest(*(each.size for each in (value, *self.reads)), 0))
 
     def op_at(self, slots: Slots) -> Op:
         return resolved(self.op, slots) if self._varies else self.op

@@ -47,8 +47,7 @@ def _folded(op: Filter, conv: Any, affine: Any) -> Parameters | None:
     scale = np.broadcast_to(affine.weight, op.out_channels)
     if op.integers:
         is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
-        usual = is_first and (abs(scale) > 1e-30).all()
-        return Parameters(conv.weight, conv.bias, factors=scale) if usual else None
+        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
     with np.errstate(all="ignore"):
         if isinstance(op, ConvTranspose):
             grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
