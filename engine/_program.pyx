@@ -51,6 +51,7 @@ cdef void lower_activation(Program program, Step* step, planned, attached) excep
         return
     a.kind, a.low, a.high = ACTIVATIONS[planned.kind], planned.low, planned.high
     a.slope, a.offset = planned.slope, planned.offset
+    a.scale, a.shift = planned.scale, planned.shift
     a.slopes = attach(program, attached.slopes)
     a.function = <float (*)(float) noexcept nogil>attach(program, attached.c_function)
     if a.kind == s.NUMPY_FUNCTION:

@@ -31,7 +31,7 @@ cdef enum ActivationKind:
     SQRT
     QUOTIENT  # by the slope
     NEAREST  # the integer in [low, high] that is nearest, with ties to even; low for NaN
-    QUANTISE  # the last two in turn. It and NEAREST are then multiplied by the offset.
+    QUANTISE  # the last two in turn
     NUMPY_FUNCTION
     C_FUNCTION  # this and those after it take one value at a time
     LOG
@@ -116,6 +116,7 @@ cdef struct Activation:
     ActivationKind kind
     float low, high  # CLIP; TRUNCATE wraps round into [low, high) if that is finite
     float slope, offset  # LEAKY_RELU, HARD_SIGMOID; the slope is also ELU's factor and POWER's
+    float scale, shift  # of the result, for the kinds in `_is_scaled`
     const float* slopes
     float (*function)(float) noexcept nogil
 

@@ -16,8 +16,8 @@ _VERSION = 1
 class Costs:
     """Prices in seconds per unit. A vector is one register of the machine's instruction set.
 
-    The fields' defaults are rounded from `rowband.calibrate()` on an AMD EPYC (Zen 5) with AVX-512. A
-    predicted time is linear in the prices, which is what lets calibration fit them.
+    The fields' defaults are rounded from `rowband.calibrate()` on an AMD EPYC (Zen 5) with AVX-512.
+    A predicted time is linear in the prices, which is what lets calibration fit them.
     """
 
     fma: float = 1.3e-10  # vector multiply-add in a register tile

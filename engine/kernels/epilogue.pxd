@@ -10,7 +10,7 @@ from libc.math cimport (
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, outlined, splat, square_root, store, store_first, vec,
+    LANES, fmadd, inlined, load, load_first, outlined, splat, square_root, store, store_first, vec,
     where_less,
 )
 from rowband.engine.structs cimport (
@@ -33,7 +33,7 @@ cdef inline Bounds register_clip(const Step* step) noexcept nogil:
     return bounds
 
 
-cdef inline vec _activate(
+cdef inline vec _function(
     ActivationKind kind, const Activation* a, vec x, vec slope
 ) noexcept nogil:
     if kind == s.CLIP:
@@ -71,9 +71,19 @@ cdef inline vec _activate(
     if kind == s.QUOTIENT:
         return x / slope
     if kind == s.NEAREST or kind == s.QUANTISE:
-        x = f.nearest(x if kind == s.NEAREST else x / slope, splat(a.low), splat(a.high))
-        return x * splat(a.offset)
+        return f.nearest(x if kind == s.NEAREST else x / slope, splat(a.low), splat(a.high))
     return x
+
+
+cdef inline bint _is_scaled(ActivationKind kind) noexcept nogil:
+    return kind in (s.HARD_SWISH, s.SILU, s.SIGMOID, s.NEAREST, s.QUANTISE)
+
+
+cdef inline vec _activate(
+    ActivationKind kind, const Activation* a, vec x, vec slope
+) noexcept nogil:
+    x = _function(kind, a, x, slope)
+    return fmadd(x, splat(a.scale), splat(a.shift)) if _is_scaled(kind) else x
 
 
 cdef inline float _truncated(float x, float low, float period) noexcept nogil:

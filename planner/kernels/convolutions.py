@@ -37,7 +37,7 @@ _BLOCK_TERMS = 256
 _SQUARE_TILES = {2: (3, 5), 3: (2, 4, 6), 4: (5,), 5: (2, 4)}
 _ROW_POINTS = 8
 _SLOWER_IN_PARTS = 1.1
-_MOST_CHEAP_WEIGHT_BYTES, _WEIGHT_BYTES_PER_PIXEL = 1 << 20, 2048
+_MOST_CHEAP_WEIGHT_BYTES, _WEIGHT_BYTES_PER_TILE = 1 << 20, 64 << 10
 _MOST_SIDE_PARTS, _MOST_PARTS = 24, 64
 
 # The most terms of a product for which the error stays within its bound with room to spare, by the
@@ -314,7 +314,8 @@ class Winograd(Convolution):
         """Parts multiply the weights, which every band reads again, by up to sixteen."""
         if self._parts == 1 or self.weight_bytes <= _MOST_CHEAP_WEIGHT_BYTES:
             return True
-        return 1.0 * step.height * step.width * _WEIGHT_BYTES_PER_PIXEL >= self.weight_bytes
+        tiles = 1.0 * step.height * step.width / (self.tile * self.tile_rows)
+        return tiles * _WEIGHT_BYTES_PER_TILE >= self.weight_bytes
 
     def _plane_floats(self, channels: int, sites: int) -> int:
         return (ceil_div(sites * channels, 16) | 1) * 16

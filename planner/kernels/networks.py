@@ -19,7 +19,7 @@ from rowband.planner.kernels.specs import (
     StepSpec,
 )
 from rowband.planner.kernels.steps import Footprint, Link, Method, Step
-from rowband.planner.sizes import Slots, active_trace, resolved, slots_in
+from rowband.planner.sizes import Slots, active_trace, always_equal, resolved, slots_in
 
 
 def _footprint(numbers: list[int]) -> Footprint:
@@ -112,7 +112,7 @@ class NetworkSpec:
         self.input_count, self.outputs, self.lanes = input_count, outputs, isa.lanes
         self.patterns, self.transfers = [Pattern(spec, isa) for spec in specs], Transfers(isa)
         # A cut at i puts step i in a new stage. The first and last bound the network.
-        self.forced_cuts = [input_count]
+        self.forced_cuts, after_pixels = [input_count], 0
         for index, spec in enumerate(specs):
             for source in spec.needs:
                 pattern = self.patterns[source]
@@ -122,7 +122,11 @@ class NetworkSpec:
                     pattern.first_reader = index
                 whole = spec.starts_stage or source == spec.lookup or pattern.is_total
                 if whole and source >= self.forced_cuts[-1]:
-                    self.forced_cuts.append(index)
+                    # Images that follow the last single pixel wait for the stage that reads it.
+                    early = source == spec.lookup and source < after_pixels
+                    self.forced_cuts.append(after_pixels if early else index)
+            if all([always_equal(size, 1) for size in spec.shape.extents]):
+                after_pixels = index + 1
         self.forced_cuts.append(len(specs))
         for index in outputs:
             pattern = self.patterns[index]

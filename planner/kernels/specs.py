@@ -56,6 +56,8 @@ class Activation(NamedTuple):
     slope: float = 0.0
     offset: float = 0.0
     channels: int | None = None
+    scale: float = 1.0  # of its result, for some kinds
+    shift: float = -0.0
 
 
 class Integers(NamedTuple):

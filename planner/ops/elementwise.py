@@ -18,6 +18,9 @@ from rowband.planner.ops.convolution import INTERLEAVE
 
 _WHERE = Kernel("where", reads=3, per_channel=True)
 
+# The activations that the engine follows with a scale and a shift.
+_SCALED_KINDS = ("hard_swish", "silu", "sigmoid", "nearest", "quantise")
+
 
 def _check_per_channel(count: int | None, channels: int, what: str) -> None:
     if count is not None and count != channels:
@@ -38,12 +41,19 @@ class Affine(BandOp):
     """x * scale + shift, with `length` values of each or, if that is None, one."""
 
     length: int | None
+    scalars: tuple[float, float] | None = None  # the one scale and shift, if they are constants
 
     def channels(self, inputs: Sequence[int]) -> int:
         _check_per_channel(self.length, inputs[0], "per-channel values")
         return inputs[0]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        host = into.steps[sources[0]]
+        before = host.activation
+        is_free = before and before.kind in _SCALED_KINDS and (before.scale, before.shift) == (1, 0)
+        if self.scalars and before and is_free and into.uses[sources[0]] == 1:
+            scale, shift = self.scalars
+            return into.add(host, activation=before._replace(scale=scale, shift=shift))
         return into.add_elementwise(step, sources, weights_node=into.node)
 
 

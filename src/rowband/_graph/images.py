@@ -60,25 +60,18 @@ def affine_op(scale: Array, shift: Array) -> Affine:
     return Affine(length if length > 1 else None)
 
 
-def _is_rounded(x: Value) -> bool:
-    """By an activation whose factor is still free."""
-    if not isinstance(op := band_op(x), Activate):
-        return False
-    return op.activation.kind in ("nearest", "quantise") and op.activation.offset == 1
-
-
 def scaled(name: str, x: Value, scale: Array | float, shift: Array | float, merge: bool) -> Value:
-    """With `merge`, it takes the place of a scale and shift just before it, or joins a rounding."""
+    """With `merge`, it takes the place of a scale and shift just before it."""
     pair = [np.atleast_1d(each).astype(np.float64) for each in (scale, shift)]
     if merge and isinstance(x.op, Band) and isinstance(x.op.op, Affine):
         earlier: Any = x.op.parameters
         both = [pair[0] * earlier.weight, pair[0] * earlier.bias + pair[1]]
         if all((abs(each) < 1e30).all() for each in both) and (abs(both[0]) > 1e-30).all():
             x, pair = x.inputs[0], both
-    if merge and _is_rounded(x) and pair[0].size == 1 and not pair[1].any():
-        activation = band_op(x).activation._replace(offset=float(pair[0].astype(FLOAT32)[0]))
-        return applied(Activate(activation), *x.inputs, name=x.name)
     weight, bias = (each.astype(FLOAT32) for each in pair)
     if (weight == 1).all() and not bias.any():
         return x
-    return applied(affine_op(weight, bias), x, parameters=Parameters(weight, bias), name=name)
+    op = affine_op(weight, bias)
+    if op.length is None:
+        op = Affine(None, (float(weight.flat[0]), float(bias.flat[0])))
+    return applied(op, x, parameters=Parameters(weight, bias), name=name)

@@ -69,7 +69,7 @@ def _clip(x: Array, a: Activation) -> Any:
 
 
 def _nearest(x: Array, a: Activation) -> Any:
-    return np.rint(np.minimum(np.fmax(x, a.low), a.high)) * a.offset + 0
+    return np.rint(np.minimum(np.fmax(x, a.low), a.high)) + 0
 
 
 def _gate(x: Array, a: Activation) -> Any:

@@ -152,12 +152,12 @@ def _rounded(steps: Value, low: float, high: float) -> Value:
     """A division just before it, and a ReLU before that, join it in one activation."""
     op = steps.op
     if not isinstance(op, Activate) or op.label != "quotient":
-        return activate(steps, "nearest", low=float(low), high=float(high), offset=1.0)
+        return activate(steps, "nearest", low=float(low), high=float(high))
     (x,), scale = steps.inputs, op.activation.slope
     before = x.op.activation if isinstance(x.op, Activate) else None
     if before and (before.kind, before.low, before.high) == ("clip", 0, math.inf) and scale > 0:
         (x,), low = x.inputs, max(low, 0)
-    return activate(x, "quantise", low=float(low), high=float(high), slope=scale, offset=1.0)
+    return activate(x, "quantise", low=float(low), high=float(high), slope=scale)
 
 
 def quantised(steps: Value, zero: Value) -> Value:

@@ -1,5 +1,6 @@
 """Recognising what exporters spell out: activations, normalisations and shuffles."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from rowband._graph import images
 from rowband._graph.axes import padded
-from rowband._graph.ops.elementwise import Activate, Binary, add, binary, multiply
-from rowband._graph.ops.movement import Reshape, Span, Transpose, concatenate, sliced, take
+from rowband._graph.ops.elementwise import Activate, Binary, add, binary, divide, multiply
+from rowband._graph.ops.movement import Concat, Reshape, Span, Transpose, concatenate, sliced, take
 from rowband._graph.ops.normalisation import standardise_groups
 from rowband._graph.ops.reductions import Across, Reduce, across
 from rowband._graph.values import FLOAT32, Array, Op, Value, constant, known, scalar
@@ -26,6 +27,7 @@ _SAMPLES = np.concatenate(
 with np.errstate(all="ignore"):
     _CURVES = np.array([op.compute(_SAMPLES) for op in _GATED])
 _LONGEST_SPELLING = 10
+_MOST_STACKED = 8
 
 # Exporters round the constants. The curves differ from each other by fifty times this.
 _CURVE_TOLERANCE = 3e-6 * np.maximum(abs(_SAMPLES), 1)
@@ -129,6 +131,20 @@ def _gated_residual(value: Value) -> Value | None:
     return None
 
 
+def _stacked_sum(value: Value) -> Value | None:
+    """A few tensors that are stacked only to be added."""
+    op: Any = value.op
+    stack: Any = value.inputs[0]
+    if type(op) is not Reduce or type(stack.op) is not Concat or op.axes != (stack.op.axis,):
+        return None
+    if not 1 < len(stack.inputs) <= _MOST_STACKED or any(
+        x.shape != value.shape for x in stack.inputs
+    ):
+        return None
+    total = functools.reduce(add, stack.inputs)
+    return total if op.mode == "sum" else divide(total, len(stack.inputs))
+
+
 def _group_norm(value: Value) -> Value | None:
     """Groups that are standardised as the rows of a reshaped image."""
     rows: Any = value.inputs[0]
@@ -188,6 +204,8 @@ def _shuffle(value: Value) -> Value | None:
 # By the label of the operator that ends the pattern.
 _PATTERNS: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
     "reshape": (_shuffle, _group_norm),
+    "sum": (_stacked_sum,),
+    "mean": (_stacked_sum,),
     "add": (_gated_residual,),
     "divide": (_layer_norm, _gated_activation),
     "multiply": (_gated_activation,),

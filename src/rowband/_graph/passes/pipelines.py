@@ -18,7 +18,7 @@ from rowband.planner.ops.base import Source
 from rowband.planner.ops.convolution import ConvTranspose, Filter
 from rowband.planner.ops.elementwise import Affine
 from rowband.planner.ops.resizing import Upsample
-from rowband.planner.sizes import Slots, Symbol, resolved
+from rowband.planner.sizes import Slots, Symbol, always_equal, resolved
 
 # The arrays that the engine takes as they are, by whether their channels are last.
 _FORMS = {False: (NCHW, (C, H, W)), True: ((N, H, W, C), (H, W, C))}
@@ -37,9 +37,11 @@ def distinct(names: Iterable[str]) -> list[str]:
 
 
 def _needs(image: Value) -> list[Value]:
-    """An image is enlarged just before it is read, so that a cut stores the small one."""
+    """An image is enlarged just before it is read, so that a cut stores the small one. A single
+    pixel comes first, so that no image is made early and stored across the cut for it."""
+    pixels = [x for x in image.inputs if all(always_equal(size, 1) for size in x.shape[H:])]
     small = (x.inputs[0] if isinstance(band_op(x), Upsample) else x for x in image.inputs)
-    return [*small, *image.inputs]
+    return [*pixels, *small, *image.inputs]
 
 
 def _folded(op: Filter, conv: Any, affine: Any) -> Parameters | None:
