@@ -1,7 +1,9 @@
 """The kernels of one instruction set. This source is compiled once for each."""
 from libc.stdint cimport uint64_t
 
-from rowband.engine.kernels cimport lookup, probe, products, rearrange, sampling, transfer
+from rowband.engine.kernels cimport (
+    lookup, probe, products, quantising, rearrange, sampling, transfer,
+)
 from rowband.engine.kernels.across cimport across_channels
 from rowband.engine.kernels.attention cimport attend, attention_scratch_bytes
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
@@ -51,6 +53,9 @@ addresses = {
     "grid_sample": <size_t>&lookup.sample_grid,
     "mix": <size_t>&products.mix,
     "gram": <size_t>&products.gram,
+    "ranges": <size_t>&quantising.ranges,
+    "find_grid": <size_t>&quantising.find_grid,
+    "to_grid": <size_t>&quantising.to_grid,
     "attention": <size_t>&attend,
 }
 

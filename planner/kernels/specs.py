@@ -29,6 +29,7 @@ class Kernel(NamedTuple):
     per_channel: bool = False  # it never mixes channels
     whole_pixels: bool = False  # threads cannot share it by channels
     multiplies: bool = False  # it is priced as a product, with a term for each input of a group
+    pools_channels: bool = False  # it reads all the input channels for the one vector that it makes
     finds_taps: bool = False  # it works out each tap's place and factor, one at a time
     tabled: bool = False  # its weights are tables, which follow from the image's size
     label: str = "{name}"  # in reports, with the step's mode

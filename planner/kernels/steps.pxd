@@ -33,6 +33,7 @@ cdef class Method:
     cdef readonly i64 weight_bytes, row_group, fold, arithmetic, tile_rows, taps, row_taps
     cdef readonly i64 spare_floats, depth
     cdef bint _calls_function, _exponential, _whole_pixels, _finds_taps
+    cdef i64 _pools_channels
     cdef double _epilogue_moves, _single_moves, _terms
 
     cdef bint suits(self, Step step)

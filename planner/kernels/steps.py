@@ -69,6 +69,7 @@ class Method:
         self.transposes = kernel in (LOAD, STORE, RELAYOUT) and planar != planar_input
         self.reads, self.reads_window = kernel.reads, kernel.reads_window
         self.scatters, self._whole_pixels = planar in kernel.scatters, kernel.whole_pixels
+        self._pools_channels = spec.input_channels if kernel.pools_channels else 0
         self._finds_taps = kernel.finds_taps
         self._terms = spec.input_channels // spec.groups if kernel.multiplies else 0
         mode = spec.mode or ("scale" if spec.weights_node >= 0 or spec.fill else kernel.name)
@@ -130,6 +131,8 @@ class Method:
                 places * (60 + 2 * taps) + 15 * taps * max(vectors, places)
             ) * prices.move_element
         runs = step.height * (step.channels if self.planar else step.width)
+        if self._pools_channels:
+            vectors *= ceil_div(self._pools_channels, self.lanes)
         moves = vectors * (self.reads + (taps if self.reads_window else 0)) + 2 * runs
         return moves * prices.move_vector + vectors * taps * self._terms * 1.5 * prices.fma
 

@@ -49,8 +49,8 @@ class Pool(BandOp):
 
 
 def _add_cells(step: StepSpec, source: int, cell: Pair, into: Lowering) -> int:
-    channels, height, width = into.steps[source].shape
-    shape = Shape(channels, ceil_div(height, cell[0]), ceil_div(width, cell[1]))
+    _, height, width = into.steps[source].shape
+    shape = Shape(step.shape.channels, ceil_div(height, cell[0]), ceil_div(width, cell[1]))
     windows = [Window(size, size) for size in cell]
     return into.add_windowed(step, source, windows, name=f"{step.name} cells", shape=shape)
 
@@ -58,6 +58,17 @@ def _add_cells(step: StepSpec, source: int, cell: Pair, into: Lowering) -> int:
 def _add_whole(step: StepSpec, source: int, into: Lowering) -> int:
     windows = [Window(size, size) for size in into.steps[source].shape.extents]
     return into.add_windowed(step, source, windows)
+
+
+def add_extreme(step: StepSpec, last: Kernel, source: int, into: Lowering) -> int:
+    """Over a whole image by the `last` kernel: if it is large, over the step's result on cells."""
+    _, height, width = into.steps[source].shape
+    if height * width > _SINGLE_CELL_PIXELS:
+        source = _add_cells(step, source, _MAX_CELL, into)
+        step = step._replace(
+            starts_stage=True, input_channels=step.input_channels and step.shape.channels
+        )
+    return _add_whole(step._replace(kernel=last), source, into)
 
 
 @dataclass(frozen=True)
@@ -72,9 +83,7 @@ class GlobalPool(BandOp):
         _, height, width = into.steps[source].shape
         large = height * width > _SINGLE_CELL_PIXELS
         if self.mode == "max":
-            pool = step._replace(kernel=_MAX)
-            source = _add_cells(pool, source, _MAX_CELL, into) if large else source
-            return _add_whole(pool._replace(starts_stage=large), source, into)
+            return add_extreme(step._replace(kernel=_MAX), _MAX, source, into)
         is_sum = self.mode == "sum"
         if not large:
             mode = "sum" if is_sum else "mean_of_pixels"

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from rowband._graph import images
 from rowband._graph.ops.elementwise import (
     Activate,
     Binary,
@@ -33,11 +34,14 @@ from rowband._graph.ops.movement import (
     Concat,
     Reshape,
     Slice,
+    Span,
     Transpose,
     reshape,
+    sliced,
 )
 from rowband._graph.ops.reductions import reduce
 from rowband._graph.values import FLOAT32, Op, Value, constant, scalar
+from rowband.planner.ops.quantising import FindGrid, ToGrid
 
 _INT32, _UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
 
@@ -170,17 +174,25 @@ def quantised(steps: Value, zero: Value) -> Value:
     return exactly(add(y, shift) if shift else y, zero.dtype)
 
 
-def quantised_to_fit(x: Value) -> tuple[Value, Value, Value]:
-    """To uint8, with the scale and zero point of the 256 steps that span its values and 0. As in
-    ONNX Runtime, a tensor of zeros has the scale 1."""
-    x = cast(x, FLOAT32)
+def _fitted_steps(x: Value) -> tuple[Value, Value, Value]:
+    """Its distances from the zero point, the scale and the zero point."""
+    if x.rank == 4 and x.shape[0] == 1 and not x.is_empty:
+        grid = images.applied(FindGrid(), x)
+        scale, shift = (reshape(sliced(grid, {1: Span(i, 1)}), ()) for i in range(2))
+        return images.applied(ToGrid(), x, grid), scale, shift
     high, low = (reshape(reduce(x, mode, range(x.rank)), ()) for mode in ("max", "min"))
     high, low = activate(high, "clip", low=0.0), activate(low, "clip", high=0.0)
     is_flat = cast(mapped("equal", np.equal, high, low, dtype=bool), FLOAT32)
     scale = add(activate(subtract(high, low), "quotient", slope=float(SPAN)), is_flat)
     shift = _rounded(divide(activate(low, "abs"), scale), 0, SPAN)
     room = subtract(constant(SPAN, FLOAT32), shift)
-    steps = binary("minimum", _rounded(divide(x, scale), -SPAN, SPAN), room)
+    return binary("minimum", _rounded(divide(x, scale), -SPAN, SPAN), room), scale, shift
+
+
+def quantised_to_fit(x: Value) -> tuple[Value, Value, Value]:
+    """To uint8, with the scale and zero point of the 256 steps that span its values and 0. As in
+    ONNX Runtime, a tensor of zeros has the scale 1."""
+    steps, scale, shift = _fitted_steps(cast(x, FLOAT32))
     return exactly(add(steps, shift), _UINT8), scale, exactly(shift, _UINT8)
 
 
