@@ -5,6 +5,7 @@ import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from markers import assert_accurate_in_each_window, mark
 from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, noise, only_kernel, other_plans
 from scipy import signal
@@ -134,40 +135,14 @@ def test_a_non_finite_pixel_reaches_only_the_outputs_that_see_it(
     np.testing.assert_allclose(y, reference.ACTIVATIONS[activation](expected), rtol=5e-5)
 
 
-MARKERS = [-3.4028235e38, 9.96921e36, 1e30, -1e20, -(2.0**31), -9999999, np.inf, np.nan]
-
-
-def assert_accurate_in_each_window(y, x, weight, bias=None, **options):
-    """Against float64. Only an output that sees a marker may err by a share of its magnitude."""
-    groups = options.get("groups", 1)
-
-    def seeing(inputs):
-        inputs = inputs.reshape(len(x), groups, -1, *x.shape[2:]).any(2)
-        counts = reference.conv2d(inputs, np.ones((groups, 1, *weight.shape[2:])), **options)
-        return np.repeat(counts > 0.5, len(weight) // groups, 1)
-
-    marked = ~(np.abs(x) < 1e6)
-    seen, lost, infinite = seeing(marked), seeing(np.isnan(x)), seeing(np.isinf(x))
-    clean = reference.conv2d(np.where(marked, 0, x), weight, bias, **options)
-    assert_close(y[~seen], clean[~seen], 5e-5, np.abs(clean).max())
-    assert np.isnan(y[lost]).all()
-    assert not np.isfinite(y[infinite]).any()
-    finite, x = seen & ~lost & ~infinite, np.where(np.isfinite(x), x, 0)
-    expected = reference.conv2d(x, weight, bias, **options)
-    assert_close(y[finite], expected[finite], 5e-5, max(np.abs(expected).max(), 1))
-
-
 @pytest.mark.parametrize(("kernel", "tile", "size"), WINOGRAD)
 @settings(max_examples=settings.default.max_examples // 4)
 @given(data=st.data())
 def test_markers_stay_in_their_windows_with_the_same_bits_in_any_schedule(kernel, tile, size, data):
     shape, filters, options = data.draw(problems(kernel, size))
-    x, bias, rng = noise(*shape), noise(filters[0]), np.random.default_rng(shape)
+    x, bias = noise(*shape), noise(filters[0])
     weight = noise(*filters, seed=1) / np.prod(filters[1:]) / 4  # no sum overflows
-    first, second = (data.draw(st.sampled_from(MARKERS)) for _ in range(2))
-    x[..., rng.random(shape[2:]) < 0.01] = first
-    x[rng.random(shape) < 0.01 / shape[1]] = -second
-    x[..., :14, 30:50] = data.draw(st.sampled_from([first, second, 0]))
+    mark(x, data)
     with only_kernel(kernel, tile):
         layer = rb.Conv2d(weight, bias, **options)
         y = layer(x)

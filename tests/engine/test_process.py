@@ -31,6 +31,31 @@ def test_callers_on_many_threads_share_a_new_model():
             assert_same_bits(y, expected[i % 5])
 
 
+@linux
+@pytest.mark.parametrize(("cores", "workers"), [(4, 2), (3, 1)])
+def test_a_second_caller_gets_a_worker_if_there_is_a_core_for_it(cores, workers):
+    code = """
+        import os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from rowband.engine import _pool
+
+        net, x, counts = chain(32), noise(2, 3, 700, 900), []
+        plan, expected = net.plan(x.shape, machine=machine(cores=2)), net(x, threads=1)
+        assert not plan.to_dict()["stages"][0]["shared_bands"]
+        _pool.use_cores(int(sys.argv[1]))
+
+        def call_meanwhile(done, total):
+            if not counts and 0 < done < total:
+                assert np.array_equal(other.submit(net, x, plan=plan).result(), expected)
+                counts.append(len(os.listdir("/proc/self/task")))
+
+        with ThreadPoolExecutor(1) as other:
+            assert np.array_equal(net(x, plan=plan, progress=call_meanwhile), expected)
+        print(counts[0] - 2)
+    """
+    assert int(run_python(code, cores, OPENBLAS_NUM_THREADS="1")) == workers
+
+
 def test_a_progress_function_may_call_the_model():
     net, x, inner = chain(), noise(3, 300, 300), []
     y = net(x, progress=lambda *_: inner.append(net(x)))

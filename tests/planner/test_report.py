@@ -32,7 +32,7 @@ def test_the_dict_is_json_and_adds_up():
     assert json.loads(json.dumps(summary, allow_nan=False)) == summary
     assert max(stage["workspace_bytes"] for stage in summary["stages"]) == plan.workspace_bytes
     seconds = sum(stage["predicted_seconds"] for stage in summary["stages"])
-    assert seconds + rb.Costs().call == pytest.approx(plan.predicted_seconds)
+    assert seconds + plan._under.costs.call == pytest.approx(plan.predicted_seconds)
     assert "layer by layer" in str(plan)
 
 

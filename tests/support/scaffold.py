@@ -99,14 +99,25 @@ def in_scratch(net, shape, folder):
     return plans
 
 
-@contextlib.contextmanager
 def only_kernel(kernel, tile=0):
     """Within this, new layers use one kernel. It must be able to compute them."""
+
+    def choose(offered):
+        named = {each: "folded" if each.fold == 2 else each.name for each in offered}
+        return [each for each, name in named.items() if (name, each.tile) == (kernel, tile)]
+
+    return only_methods(choose)
+
+
+@contextlib.contextmanager
+def only_methods(choose, of_bytes=False):
+    """Within this, new layers use what `choose` takes from their methods. Those include the integer
+    ones, though this CPU may gain nothing by them."""
     offered = networks.convolution_methods
 
     def methods(spec, isa):
-        named = {each: "folded" if each.fold == 2 else each.name for each in offered(spec, isa)}
-        return [each for each, name in named.items() if (name, each.tile) == (kernel, tile)]
+        runs_bytes = of_bytes and (isa.multiplies_bytes or isa.lanes < 16)
+        return choose(offered(spec, isa._replace(integer_share=0.5, multiplies_bytes=runs_bytes)))
 
     shared_compiler.cache_clear()
     try:
