@@ -8,7 +8,7 @@ cimport cython
 from cpython.buffer cimport PyBuffer_Release
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc, free, getenv
 from libc.string cimport memset
 
 from rowband.engine cimport bands
@@ -381,3 +381,9 @@ def run_whole(Program program, inputs, outputs, on_pause=None, int file=-1):
                 0, stage.extent[Y], 0, stage.extent[X],
             )
         first += program.pass_images
+
+
+def precision_variable():
+    """ROWBAND_PRECISION. Every call reads it, and `os.environ` would take a microsecond."""
+    cdef const char* value = getenv("ROWBAND_PRECISION")
+    return b"" if value == NULL else <bytes>value

@@ -181,7 +181,7 @@ cdef void call(Worker* worker) noexcept nogil:
 
 
 cdef void recruit(Slot* slot) noexcept nogil:
-    """Workers that are free, while there are cores for them. A lone caller gets all that it asks."""
+    """Free workers, while there are cores for them. A lone caller gets all that it asks."""
     cdef i64 number, owner = 1 + slot - pool.slots, room = max(atomic_get(&cores), slot.wanted + 1)
     for number in range(MOST_THREADS):
         if slot.recruited == slot.wanted or atomic_get(&pool.running) >= room:

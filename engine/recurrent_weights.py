@@ -44,7 +44,7 @@ def _forward(net: Recurrence, raw: Mapping[str, Floats], fast: bool) -> _Prepare
     units, isa = net.hidden_size, this_machine().vectors
 
     def packed(rows: Floats) -> Any:
-        if fast and rounds(*rows.T.shape, isa):
+        if fast and rounds(rows.shape[1], len(rows), isa):
             return recurrence.Matrix(np.ascontiguousarray(rows).T, ROUNDED)
         return recurrence.Matrix(rows.T)
 

@@ -15,7 +15,9 @@ from rowband.engine.kernels.scratch cimport move_bytes
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.shorts cimport sum_each
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
-from rowband.engine.recurrent.product cimport Packed, Product, multiply, pack, panel_columns, product
+from rowband.engine.recurrent.product cimport (
+    Packed, Product, multiply, pack, panel_columns, product,
+)
 from rowband.engine.simd cimport (
     LANES, at_least, fmadd, inlined, load, load_first, outlined, splat, store, store_first,
     transpose, vec,

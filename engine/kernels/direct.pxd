@@ -86,7 +86,7 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
             b.target_offset = channel * b.channel_stride
             _sum_panel(step, &s, &b)
             waiting += b.channels * finishes_later(step)
-            if waiting and (step.planar or waiting >= FINISHED_CHANNELS or panel + 1 == panels.last):
+            if waiting >= (1 if step.planar or panel + 1 == panels.last else FINISHED_CHANNELS):
                 channel += b.channels - waiting
                 finish_sites(job, &s, first, first + b.sites, channel, waiting)
                 waiting = 0

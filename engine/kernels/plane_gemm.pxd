@@ -7,8 +7,8 @@ from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels.lookahead cimport Lookahead, fetch, fetch_lines
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, dot_pairs, fmadd, from_integers, has_vnni, inlined,
-    load, outlined, prefetch_far, settled, splat, splat_bits, store, vec,
+    LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, dot_pairs, fmadd, from_integers, has_vnni,
+    inlined, load, outlined, prefetch_far, settled, splat, splat_bits, store, vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, ceil_div, i64, round_up
 
@@ -85,7 +85,8 @@ cdef inline inlined _plane_tile(
     for part in range(p.parts if split else 1):
         depth = terms
         if split and one.idle_parts >> part & 1:
-            left, weights = left + ceil_div(terms, run) * left_pitch, weights + terms * vectors * LANES
+            left += ceil_div(terms, run) * left_pitch
+            weights += terms * vectors * LANES
             continue
         # A tile of 16 registers has no time to prefetch and count at every term.
         while REGISTERS < 32 and depth >= run:

@@ -6,7 +6,8 @@
 # the step's `fill` is added, so that a word holds four terms.
 #
 # A network may well hold a channel that is a thousand times the others, with weights as much
-# smaller. So each input channel is first multiplied by its `balance`, its largest weight.
+# smaller. So each input channel is first multiplied by its `balance`: its share of a filter's
+# total magnitude, summed over the filters.
 #
 # A step's weights are a header, each group's balance, and then matrices: for each panel, one, or
 # one for each Winograd plane. A matrix is its columns' scales and then [word][column]. Each run
@@ -25,7 +26,7 @@ cdef enum:
     ROW_NORM = 32700
     COLUMN_NORM = 65000
     MOST_SHORT = 32766
-    HEADER = 16  # floats. The first is the largest weight, or NaN if the weights cannot be scaled.
+    HEADER = 16  # floats. The first is the largest total magnitude, or NaN if it is out of range.
 
 
 cdef inline i64 word_terms(Arithmetic arithmetic) noexcept nogil:
@@ -59,36 +60,56 @@ cdef inline vec row_factors(vec scales) noexcept nogil:
     return where_less(splat(0), scales, splat(1) / scales, splat(0))
 
 
+cdef inline float _total_magnitude(const float* values, i64 count) noexcept nogil:
+    """NaN if one is not finite."""
+    cdef float lanes[16]
+    cdef vec total = splat(0), x
+    cdef i64 term = 0
+    while term < count:
+        x = load_first(values + term, min(LANES, count - term))
+        total, term = total + at_least(x, -x) + (x - x), term + LANES
+    store(lanes, total)
+    for term in range(1, LANES):
+        lanes[0] += lanes[term]
+    return lanes[0]
+
+
 cdef inline void find_balance(
     const float* weights, i64 groups, i64 outputs, i64 inputs, i64 taps, float* packed
 ) noexcept nogil:
     """From OIHW weights, with the header."""
-    cdef i64 terms = taps * inputs, group, first, term, c
+    cdef i64 terms = taps * inputs, width = round_up(inputs, 16), group, first, rows, row, term, c
+    cdef float inverses[32]
     cdef float lanes[16]
-    cdef float top = 0, check = 0
-    cdef float* balance
-    cdef vec peak, x
+    cdef float top = 0, check = 0, most = 0, total
+    cdef float* balance = balance_of(packed, 0, inputs)
+    cdef const float* filters
+    cdef vec shares, x
     cdef int i
+    for c in range(groups * width):
+        balance[c] = 0
     for group in range(groups):
-        balance = balance_of(packed, group, inputs)
-        for c in range(round_up(inputs, 16)):
-            balance[c] = 0
-        for first in range(0, outputs, 32):  # so many rows stay in the first-level cache
+        for first in range(0, outputs, 32):  # so many rows stay in cache
+            rows, filters = min(32, outputs - first), weights + (group * outputs + first) * terms
+            for row in range(rows):
+                total = _total_magnitude(filters + row * terms, terms)
+                top, check = max(top, total), check + total * 0
+                inverses[row] = 1 / total if total > 1e-30 else 0
             term = 0
             while term < terms:
-                peak = splat(0)
-                for c in range(group * outputs + first, group * outputs + min(first + 32, outputs)):
-                    x = load_first(weights + c * terms + term, min(LANES, terms - term))
-                    peak = at_least(peak, at_least(x, -x)) + (x - x)
-                store(lanes, peak)
+                shares = splat(0)
+                for row in range(rows):
+                    x = load_first(filters + row * terms + term, min(LANES, terms - term))
+                    shares = fmadd(at_least(x, -x), splat(inverses[row]), shares)
+                store(lanes, shares)
                 for i in range(min(LANES, terms - term)):
-                    c, check = (term + i) // taps, check + lanes[i] * 0
-                    balance[c], top = max(balance[c], lanes[i]), max(top, lanes[i])
+                    c = group * width + (term + i) // taps
+                    balance[c] += lanes[i]
+                    most = max(most, balance[c])
                 term += LANES
     packed[0] = top + check if 1e-15 < top < 1e15 else NAN
-    balance = balance_of(packed, 0, inputs)
-    for c in range(groups * round_up(inputs, 16)):
-        balance[c] = max(balance[c] / top, 1e-12) if balance[c] and packed[0] > 0 else 0
+    for c in range(groups * width):
+        balance[c] = max(balance[c] / most, 1e-12) if balance[c] and packed[0] > 0 else 0
 
 
 cdef struct Rounding:

@@ -174,7 +174,7 @@ cdef inline outlined _unfold(Rows* r) noexcept nogil:
 
 
 cdef inline outlined _sum_extreme(
-    const Rows* r, i64 first_site, i64 channel, i64 channels
+    const Rows* r, i64 first, i64 channel, i64 channels
 ) noexcept nogil:
     """Write those sites again, as the tiles would have left them."""
     cdef const Step* step = r.job.step
@@ -193,7 +193,7 @@ cdef inline outlined _sum_extreme(
             )
             c += LANES
         if not finishes_later(step):
-            finish_sites(r.job, r.sites, first_site + site, first_site + site + 1, channel, channels)
+            finish_sites(r.job, r.sites, first + site, first + site + 1, channel, channels)
 
 
 cdef inline void _sum_panel(const Rows* r, SiteBlock* b, const float* matrix) noexcept nogil:
@@ -253,7 +253,7 @@ cdef inline void convolve_unfolded(const Job* job) noexcept nogil:
             if r.has_extreme:
                 _sum_extreme(&r, first, b.target_offset, b.channels)
             waiting += b.channels * finishes_later(step)
-            if waiting and (waiting >= FINISHED_CHANNELS or panel + 1 == panels.last):
+            if waiting >= (1 if panel + 1 == panels.last else FINISHED_CHANNELS):
                 within = b.target_offset + b.channels - waiting
                 finish_sites(job, &s, first, first + b.sites, within, waiting)
                 waiting = 0

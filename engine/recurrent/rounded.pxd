@@ -14,8 +14,8 @@ from rowband.engine.recurrent.product cimport (
     panel_vectors, place_tile, tiles_down,
 )
 from rowband.engine.simd cimport (
-    LANES, SHORTS, VNNI, Form, at_least, fmadd, has_vnni, inlined, load, load_first, outlined, splat,
-    store, store_shorts, vec,
+    LANES, SHORTS, VNNI, Form, at_least, fmadd, has_vnni, inlined, load, load_first, outlined,
+    splat, store, store_shorts, vec,
 )
 from rowband.engine.structs cimport INTEGERS, ROUNDED, Arithmetic, ceil_div, i64, round_up
 

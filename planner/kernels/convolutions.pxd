@@ -6,7 +6,6 @@ cdef i64 _MOST_DIRECT_SITES
 cdef double _PLANE_WALK
 
 cdef bint _is_pointwise(Footprint along)
-cdef bint _has_no_margins(Step step)
 cdef i64 _tiles(i64 extent, i64 period, i64 phase, i64 dilation)
 
 

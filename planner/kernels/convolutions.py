@@ -70,10 +70,6 @@ def _is_pointwise(along: Footprint) -> bool:
     return along.size == along.stride == along.dilation == 1 and along.before == along.after == 0
 
 
-def _has_no_margins(step: Step) -> bool:
-    return max(step.rows.before, step.rows.after, step.columns.before, step.columns.after) <= 0
-
-
 class Convolution(Method):
     def __init__(
         self, name: str, spec: StepSpec, isa: Isa, planar_input: bool, planar: bool
@@ -158,7 +154,7 @@ class Gemm(Convolution):
         return not self._walks_planes() or (pointwise and step.height * step.width % 256 != 0)
 
     def reads_in_place(self, step: Step) -> bool:
-        return _has_no_margins(step)
+        return step.has_no_margins()
 
     def effort(self, step: Step, prices: Prices) -> Effort:
         sites, terms, fold = step.height * step.width, self.planes * self.inputs, self.fold
@@ -184,7 +180,7 @@ class Unfolded(Convolution):
         self._pack_shorts(isa, arithmetic, 1, self.planes, _MOST_DIRECT_SITES)
 
     def reads_in_place(self, step: Step) -> bool:
-        return _has_no_margins(step)
+        return step.has_no_margins()
 
     def _block_sites(self, prices: Prices) -> int:
         """Their rows take up to a third of the second-level cache."""

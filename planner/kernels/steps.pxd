@@ -58,5 +58,6 @@ cdef class Step:
     cpdef void follow(self, Step other)
     cdef void resize(self, i64 channels, i64 height, i64 width)
     cpdef bint is_vector(self)
+    cdef bint has_no_margins(self)
     cdef double vectors(self, bint planar, i64 lanes)
     cdef double transpose_seconds(self, i64 lanes, Prices prices)

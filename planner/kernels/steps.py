@@ -102,10 +102,9 @@ class Method:
 
     def reads_stored(self, step: "Step", position: int) -> bool:
         """Whether a stored image can be its input's rows. That has tails, but no margins."""
-        if not self.is_convolution:
-            return True
-        margins = max(step.columns.before, step.columns.after) > 0 and not position
-        return not self.tile and not margins
+        return not self.is_convolution or (
+            not self.tile and (position > 0 or step.has_no_margins())
+        )
 
     def _epilogue_seconds(self, step: "Step", prices: Prices) -> float:
         if self._calls_function:
@@ -190,6 +189,10 @@ class Step:
 
     def is_vector(self) -> bool:
         return self.height == 1 and self.width == 1
+
+    def has_no_margins(self) -> bool:
+        rows, columns = self.rows, self.columns
+        return max(rows.before, rows.after, columns.before, columns.after) <= 0
 
     def vectors(self, planar: bool, lanes: int) -> float:
         if planar:

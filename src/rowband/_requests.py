@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from rowband._arguments import one_of, whole
 from rowband.engine import _pool
+from rowband.engine._executor import precision_variable
 from rowband.engine.kernel_set import kernels
 from rowband.machine.errors import GeometryError
 from rowband.machine.isa import describe_isa
@@ -43,6 +44,7 @@ class Options(NamedTuple):
             self.memory_limit,
             type(self.memory_limit),
             self.precision,
+            precision_variable(),
         )
         return limits if self.scratch is None else (*limits, scratch_folder(self.scratch))
 
@@ -115,7 +117,7 @@ def scratch_folder(scratch: Any) -> str | None:
 def chosen_precision(precision: Any) -> str:
     if precision is not None:
         return one_of(precision, "precision", PRECISIONS)
-    wanted = os.environ.get("ROWBAND_PRECISION", "").strip().lower()
+    wanted = os.fsdecode(precision_variable()).strip().lower()
     return one_of(wanted or "float32", "ROWBAND_PRECISION", PRECISIONS)
 
 

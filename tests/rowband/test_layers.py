@@ -80,6 +80,12 @@ def test_a_layer_runs_on_bands_alone_and_in_a_model(name):
         assert_same_bits(net(X, plan=plan), y)
 
 
+def test_an_image_is_normalised_alike_in_any_batch():
+    layer, x = rb.InstanceNorm2d(), noise(130, 16, 32, 32) + 1
+    for batch in (8, 130):
+        assert_same_bits(layer(x[:batch])[:1], layer(x[:1]))
+
+
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [

@@ -72,6 +72,13 @@ def test_the_environment_sets_the_default():
     assert "ROWBAND_PRECISION='half'" in run_python(code, succeed=False, ROWBAND_PRECISION="half")
 
 
+def test_calls_made_before_follow_a_change_of_the_default(monkeypatch):
+    for call, x in ((chain(), noise(3, 9, 96)), (recurrent(rb.GRU, 3), noise(3, 9, 96))):
+        for precision in ("float32", "float32", "fast", "fast", "float32"):
+            monkeypatch.setenv("ROWBAND_PRECISION", precision)
+            assert_same_bits(call(x)[0], call(x, precision=precision)[0])
+
+
 def test_transposed_convolutions_matrix_products_and_the_switch():
     draft = Draft()
     y = draft("ConvTranspose", draft.input(X), noise(128, 128, 2, 2) / 11, strides=[2, 2])

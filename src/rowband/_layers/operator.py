@@ -12,7 +12,7 @@ from rowband._arguments import one_of
 from rowband._layers.tensors import Tensor, as_tensors
 from rowband._requests import Options, by_name, conditions
 from rowband._session.session import Session
-from rowband.engine._executor import run_whole
+from rowband.engine._executor import precision_variable, run_whole
 from rowband.machine.caching import CachedProperty
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import GeometryError
@@ -98,6 +98,7 @@ class Operator(ABC):
                 type(memory_limit),
                 channels_last,
                 precision,
+                precision_variable(),
             )
             try:
                 shortcut = self._session.shortcuts.find(key)

@@ -14,6 +14,7 @@ from rowband._recurrent.batches import Form, Ragged, sequence_form, step_form
 from rowband._recurrent.passes import Pass, Reserve
 from rowband._recurrent.state_dicts import Raw, infer_network, read_keys, read_weights
 from rowband._requests import conditions
+from rowband.engine._executor import precision_variable
 from rowband.engine.recurrent_weights import RecurrentWeights
 from rowband.engine.weights import Floats
 from rowband.machine.caching import LRU
@@ -22,6 +23,7 @@ from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.recurrent import Recurrence, RecurrentPlan, RecurrentRequest, plan_recurrence
+from rowband.planner.requests import Conditions
 from rowband.planner.sharding.batches import recurrent_on_mesh
 
 _EVEN = Ragged()
@@ -139,10 +141,7 @@ class Recurrent:
         named = flat.unflatten(self._label, self._net, weights, layout)
         self.load_state_dict({self._keys.prefix + key: value for key, value in named.items()})
 
-    def _plan(self, form: Form, training: bool, precision: Any, *settings: Any) -> RecurrentPlan:
-        under = conditions(*settings, precision=precision)
-        if training and precision == "fast":
-            raise UnsupportedError(f"{self._label}: training is in float32 only")
+    def _plan(self, form: Form, training: bool, under: Conditions) -> RecurrentPlan:
         precision = "float32" if training else under.precision
         request = RecurrentRequest(form.shape, form.batch, training, *under[:4], precision)
         return plan_recurrence(self._net, request)
@@ -155,7 +154,8 @@ class Recurrent:
     ) -> Pass:
         """`given` is a Form, or the shape of an input whose sequences are all as long."""
         # The types are part of the key because True and 1.0 equal 1, yet are refused.
-        key: Any = kind, given, threads, type(threads), memory_limit, type(memory_limit), precision
+        limits = threads, type(threads), memory_limit, type(memory_limit)
+        key: Any = kind, given, limits, precision, precision_variable()
         try:
             if known := self._passes.find(key):
                 return known
@@ -167,7 +167,8 @@ class Recurrent:
             form = step_form(self._label, self._net, given)
         else:
             form, _ = self._form(given, None, None)
-        plan = self._plan(form, kind == "train", precision, threads, memory_limit)
+        under = conditions(threads, memory_limit, precision=precision)
+        plan = self._plan(form, kind == "train", under)
         return self._passes.keep(key, Pass(self._label, form, plan))
 
     def plan(
@@ -186,7 +187,10 @@ class Recurrent:
     ) -> RecurrentPlan:
         """A dry run from the shape of x. With `training` it covers forward and backward."""
         form, _ = self._form(shape, lengths, batch_sizes)
-        plan = self._plan(form, bool(training), precision, threads, memory_limit, machine, costs)
+        under = conditions(threads, memory_limit, machine, costs, precision=precision)
+        if training and precision == "fast":
+            raise UnsupportedError(f"{self._label}: training is in float32 only")
+        plan = self._plan(form, bool(training), under)
         if mesh is None:
             return plan
         counts = None if lengths is None else as_array(lengths, "lengths").reshape(-1).tolist()

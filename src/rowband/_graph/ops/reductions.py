@@ -241,11 +241,12 @@ def standardise(
 ) -> tuple[Value, Value, Value]:
     """With the mean and the deviation. `pooled` may average each statistic further."""
     # Well before it is large, a second pass over an image costs more than the steps that save it.
+    # The batch has no say, since the two ways round differently.
     if (
         x.rank == 4
         and tuple(axes) == (H, W)
         and x.dtype == FLOAT32
-        and 16 * x.size >= values.LARGE_ELEMENTS
+        and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS
     ):
         mean, variance = moments(x, pooled)
         centred = subtract(x, mean)
