@@ -76,6 +76,9 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
+	$(BIN)/python benches/precision.py
+	$(BIN)/python benches/quantised.py
+	$(BIN)/python benches/threads.py
 	$(BIN)/python benches/sizes.py
 	$(BIN)/python benches/programs.py
 	$(BIN)/python benches/large_images.py

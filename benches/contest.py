@@ -23,6 +23,8 @@ from measuring import median_seconds, milliseconds, print_heading, print_row, ve
 
 PAUSE_SECONDS = 0.03
 TOLERANCE = 1e-3
+# Cases whose name holds one of these flatter a mean, which is also given without them.
+FLATTERING = ("gray", "one step")
 
 Runner = Callable[[Any], Any]
 # From a case, which has input() and flops(), and a thread count. Both must pickle.
@@ -32,6 +34,14 @@ Engine = Callable[[Any, int], Runner]
 class Target(NamedTuple):
     mean: float
     worst: float
+
+
+class Part(NamedTuple):
+    """Some cases of a group, with a mean of their own."""
+
+    title: str
+    names: Sequence[str]
+    target: Target | None = None
 
 
 def _serve(engine: Engine, threads: int, pipe: Connection) -> None:
@@ -79,9 +89,9 @@ def contestants(engines: Mapping[str, Engine], threads: int) -> Iterator[dict[st
 
 
 def race(
-    field: dict[str, Contestant], name: str, case: Any, rounds: int, tolerance: float
-) -> list[float]:
-    """An engine that cannot run the case takes for ever."""
+    field: dict[str, Contestant], name: str, case: Any, rounds: int, tolerance: float = TOLERANCE
+) -> tuple[list[float], dict[str, Any]]:
+    """Seconds and outputs. An engine that cannot run the case takes for ever."""
     outputs = {engine: contestant.ask(case) for engine, contestant in field.items()}
     if outputs["rowband"] is None:
         raise AssertionError(f"{name}: rowband cannot run it")
@@ -97,7 +107,16 @@ def race(
         [each.ask(None) if engine in outputs else math.inf for engine, each in field.items()]
         for _ in range(rounds)
     ]
-    return list(map(min, zip(*turns, strict=True)))
+    return list(map(min, zip(*turns, strict=True))), outputs
+
+
+def print_mean(title: str, ratios: Mapping[str, float], target: Target | None = None) -> None:
+    mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+    notes = ["", ""]
+    if target:
+        pairs = zip(target, (mean, ratios[worst]), strict=True)
+        notes = [f" (target {least}: {verdict(found >= least)})" for least, found in pairs]
+    print(f"\n{title} **{mean:.2f}**{notes[0]}; worst {ratios[worst]:.2f}, {worst}{notes[1]}.")
 
 
 def parse_options(description: str | None, groups: Sequence[str]) -> argparse.Namespace:
@@ -117,6 +136,7 @@ def race_group(
     options: argparse.Namespace,
     peak: float | None = None,
     tolerance: float = TOLERANCE,
+    parts: Sequence[Part] = (),
 ) -> None:
     """The first engine is rowband. With the `peak` of one core, the table also has GFLOP/s."""
     chosen = {name: case for name, case in cases.items() if options.match in name}
@@ -125,19 +145,17 @@ def race_group(
         print_heading(title, ["case", *engines, "ratio", *["GFLOP/s", "of peak"] * bool(peak)])
         with contestants(engines, threads) as field:
             for name, case in chosen.items():
-                ours, *theirs = seconds = race(field, name, case, options.rounds, tolerance)
+                seconds, _ = race(field, name, case, options.rounds, tolerance)
+                ours, *theirs = seconds
                 ratios[name] = min(theirs) / ours
                 cells = [name, *map(milliseconds, seconds), f"**{ratios[name]:.2f}**"]
                 if peak:
                     rate = case.flops() / ours / 1e9
                     cells += [f"{rate:.0f}", f"{rate / peak / threads:.0%}"]
                 print_row(cells)
-        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-        notes = ["", ""]
-        if target:
-            pairs = zip(target, (mean, ratios[worst]), strict=True)
-            notes = [f" (target {least}: {verdict(found >= least)})" for least, found in pairs]
-        print(
-            f"\nGeometric mean **{mean:.2f}**{notes[0]}; "
-            f"worst {ratios[worst]:.2f}, {worst}{notes[1]}."
-        )
+        print_mean("Geometric mean", ratios, target)
+        plain = [name for name in ratios if not any(word in name for word in FLATTERING)]
+        for part in (Part("Without gray and one-step cases", plain), *parts):
+            some = {name: ratio for name, ratio in ratios.items() if name in part.names}
+            if 0 < len(some) < len(ratios):
+                print_mean(part.title, some, part.target)

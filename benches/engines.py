@@ -26,9 +26,9 @@ def rowband_model(case: Case) -> Any:
     )  # fmt: skip
 
 
-def rowband(case: Case, threads: int) -> Runner:
+def rowband(case: Case, threads: int, precision: str = "float32") -> Runner:
     model = rowband_model(case)
-    return lambda x: model(x, threads)
+    return lambda x: model(x, threads, precision=precision)
 
 
 def rowband_one_shot(case: Case, threads: int) -> Runner:
@@ -124,16 +124,16 @@ def onnxruntime(case: Case, threads: int) -> Runner:
     return lambda x: session.run(None, {"t0": x})[0]
 
 
-def openvino_request(model: bytes | str, threads: int, shapes: Any = None) -> Any:
-    """`shapes` fixes the sizes that the model leaves open."""
+def openvino_request(
+    model: bytes | str, threads: int, shapes: Any = None, float32: bool = True
+) -> Any:
+    """`shapes` fixes the sizes that the model leaves open. Its default may be bfloat16."""
     import openvino as ov
 
     core = ov.Core()
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": threads,
-    }
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     graph = core.read_model(model)
     if shapes:
         graph.reshape(shapes)

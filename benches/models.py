@@ -37,9 +37,9 @@ class Case(NamedTuple):
         }
 
 
-def rowband(case: Case, threads: int) -> Runner:
+def rowband(case: Case, threads: int, precision: str = "float32") -> Runner:
     model = rb.load(case.path)
-    return lambda feed: model.run(None, feed, threads=threads)[0]
+    return lambda feed: model.run(None, feed, threads=threads, precision=precision)[0]
 
 
 def onnxruntime(case: Case, threads: int) -> Runner:
@@ -47,10 +47,10 @@ def onnxruntime(case: Case, threads: int) -> Runner:
     return lambda feed: session.run(None, feed)[0]
 
 
-def openvino(case: Case, threads: int) -> Runner:
+def openvino(case: Case, threads: int, float32: bool = True) -> Runner:
     """It is told the sizes, which makes it faster."""
     shapes = {name: list(shape) for name, shape in case.shapes.items() if shape}
-    request = engines.openvino_request(case.path, threads, shapes)
+    request = engines.openvino_request(case.path, threads, shapes, float32)
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 

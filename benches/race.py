@@ -4,11 +4,21 @@ import argparse
 import os
 
 import engines
-from contest import Target, parse_options, race_group
+from contest import Part, Target, parse_options, race_group
 from measuring import fma_peak_gflops
 from workloads import CASES, GROUPS
 
 TARGETS = {"layers": Target(1.3, 0.9), "pipelines": Target(2.0, 1.2)}
+# Winograd's transforms save these little or nothing.
+PLAIN = Part(
+    "1x1, strided, stem and depthwise layers",
+    [
+        name
+        for name, (_, (first, *rest)) in CASES.items()
+        if not rest and (first.size == 1 or first.stride > 1 or first.groups == first.inputs > 1)
+    ],
+    Target(1.3, 1.0),
+)
 
 # Each engine's own switch. ONNX Runtime and ncnn have none.
 HELD_TO_AVX2 = {"ROWBAND_ISA": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
@@ -40,7 +50,7 @@ def main() -> None:
     field = {"rowband": engines.rowband, **engines.PEERS}
     for group in filter(GROUPS.__contains__, options.groups):
         target = TARGETS[group.removeprefix("other ")]
-        race_group(group, GROUPS[group], field, target, options, peak)
+        race_group(group, GROUPS[group], field, target, options, peak, parts=[PLAIN])
     if "extras" in options.groups:
         race_extras(options)
     if "avx2" in options.groups and os.uname().machine == "x86_64":

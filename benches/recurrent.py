@@ -7,7 +7,7 @@ cases start from zeros.
 from typing import Any, NamedTuple
 
 import numpy as np
-from contest import Runner, Target, parse_options, race_group
+from contest import Part, Runner, Target, parse_options, race_group
 from engines import onnx_bytes, onnxruntime_session, openvino_request
 from measuring import fma_peak_gflops
 
@@ -89,9 +89,9 @@ def _rowband_layer(case: Case) -> Any:
     return getattr(rb, case.cell).from_state_dict(case.weights())
 
 
-def rowband(case: Case, threads: int) -> Runner:
+def rowband(case: Case, threads: int, precision: str = "float32") -> Runner:
     layer, state = _rowband_layer(case), _as_given(list(case.state().values()))
-    return lambda x: layer(x, state, None, threads)[0]
+    return lambda x: layer(x, state, None, threads, precision=precision)[0]
 
 
 def rowband_training(case: Case, threads: int) -> Runner:
@@ -194,7 +194,9 @@ def main() -> None:
         if group.endswith("training"):
             race_group(group, cases, training, Target(1.0, 1.0), options)
         else:
-            race_group(group, cases, inference, Target(1.3, 0.95), options, fma_peak_gflops())
+            longer = [name for name, case in cases.items() if case.steps > 1]
+            parts, peak = [Part("Sequences", longer, Target(1.4, 1.05))], fma_peak_gflops()
+            race_group(group, cases, inference, Target(1.3, 0.95), options, peak, parts=parts)
 
 
 if __name__ == "__main__":
