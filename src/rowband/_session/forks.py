@@ -27,7 +27,7 @@ from rowband._graph.values import (
 from rowband._graph.weights import Store
 from rowband.planner.sizes import Slots, Trace, active_trace, example, size_in
 
-# What depends only on integer inputs of at most this size is told apart by those inputs.
+# What depends only on the caller's integer inputs, of at most this size, is told apart by them.
 _MOST_KEY_ELEMENTS = 64
 _MOST_STEERING_SIZES = 256
 
@@ -93,12 +93,11 @@ class Fork:
             and needed.rank < 2
             and example(needed.size) <= _MOST_STEERING_SIZES
         )
+        # The sizes come last, since a decision on one narrows the sizes that the trace serves.
         self.is_by_inputs = needed.op is INPUT or (
             not any(isinstance(value.op, Unrepeatable) for value in computed)
-            and all(
-                inputs[i].dtype.kind != "f" and inputs[i].size <= _MOST_KEY_ELEMENTS
-                for i in self.reads
-            )
+            and all(i < len(names) and inputs[i].dtype.kind != "f" for i in self.reads)
+            and all(inputs[i].size <= _MOST_KEY_ELEMENTS for i in self.reads)
         )
         self._carriable = set() if self.is_by_inputs else computed
         # Several results of one operator are carried one by one.
