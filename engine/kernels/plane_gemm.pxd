@@ -215,7 +215,11 @@ cdef inline outlined _multiply_vnni(const Planes* p) noexcept nogil:
 
 
 cdef inline void multiply_planes(const Planes* p) noexcept nogil:
-    if p.arithmetic == FLOATS:
-        (_multiply_whole if p.parts == 1 else _multiply_parts)(p)
+    if p.arithmetic == FLOATS and p.parts == 1:
+        _multiply_whole(p)
+    elif p.arithmetic == FLOATS:
+        _multiply_parts(p)
+    elif has_vnni and LANES > 4:
+        _multiply_vnni(p)
     else:
-        (_multiply_vnni if has_vnni and LANES > 4 else _multiply_shorts)(p)
+        _multiply_shorts(p)

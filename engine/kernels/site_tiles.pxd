@@ -294,12 +294,19 @@ cdef inline outlined _narrow_quads(const SiteBlock* b) noexcept nogil:
 
 cdef inline void integer_tiles(const SiteBlock* b, bint of_bytes) noexcept nogil:
     cdef bint wide = b.channels > (REGISTERS // 8 - 1) * LANES
-    if of_bytes:
-        (_wide_quads if wide else _narrow_quads)(b)
-    elif has_vnni and LANES > 4:
-        (_wide_vnni if wide else _narrow_vnni)(b)
+    cdef bint vnni = has_vnni and LANES > 4
+    if of_bytes and wide:
+        _wide_quads(b)
+    elif of_bytes:
+        _narrow_quads(b)
+    elif vnni and wide:
+        _wide_vnni(b)
+    elif vnni:
+        _narrow_vnni(b)
+    elif wide:
+        _wide_shorts(b)
     else:
-        (_wide_shorts if wide else _narrow_shorts)(b)
+        _narrow_shorts(b)
 
 
 cdef inline inlined _planar_tile(

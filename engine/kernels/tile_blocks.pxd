@@ -23,7 +23,8 @@ cdef struct Block:
 
 cdef inline Tile tile_of(const Block* b, i64 tile) noexcept nogil:
     cdef Tile t
-    t.job, t.sides, t.corner, t.first_input = b.job, b.sides, b.corners[tile], b.first_input
+    t.sides = b.sides
+    t.job, t.corner, t.first_input = b.job, b.corners[tile], b.first_input
     t.first_output, t.outputs = b.first_output, b.outputs
     return t
 

@@ -120,13 +120,17 @@ cdef inline void multiply_rounded(const Product* whole) noexcept nogil:
     while first < vectors:
         width = panel_vectors() if vectors - first >= panel_vectors() else min(vectors - first, 2)
         place_tile(&p, &t, first, width)
-        (_vnni_down if has_vnni and LANES > 4 else _shorts_down)(width, &p, &t)
+        if has_vnni and LANES > 4:
+            _vnni_down(width, &p, &t)
+        else:
+            _shorts_down(width, &p, &t)
         first += width
     for row in range(whole.rows):
         if whole.rounded_rows[row * whole.rounded_pitch + 1]:
             p = whole[0]
             p.left, p.out, p.rows = p.left + row * p.row_stride, p.out + row * p.out_stride, 1
-            p.start = NULL if p.start == NULL else p.start + row * p.start_stride
+            if p.start != NULL:
+                p.start += row * p.start_stride
             multiply(&p)
 
 

@@ -149,7 +149,7 @@ def test_deep_bidirectional_gradients(cell):
 @pytest.mark.parametrize(
     ("net", "steps", "samples"),
     [
-        (Net("lstm", 1100, 270), 3, 9),
+        pytest.param(Net("lstm", 1100, 270), 3, 9, marks=pytest.mark.heavy),
         (Net("gru", 7, 20, way="both"), 3, 101),
         (Net("tanh", 260, 9), 70, 4),
     ],
