@@ -33,6 +33,6 @@ version=$(readlink "$root/usr/bin/python3")
 "${PYTHON:-python3}" -m pip install --quiet --no-warn-conflicts --target "$root/usr/lib/python3/dist-packages" \
     --python-version "${version#python}" --only-binary :all: \
     --platform "manylinux2014_$architecture" --platform "manylinux_2_28_$architecture" \
-    numpy scipy pytest hypothesis
+    numpy scipy onnx pytest hypothesis
 "${PYTHON:-python3}" -m compileall -qq "$root/usr/lib/$version" || true # only saves time
 mv "$root" "$2"
