@@ -96,10 +96,15 @@ _NARROW = Costs(
 _TILE_OVER_PEAK = 1.06
 
 
+def pace(region_price: float) -> float:
+    """A machine's overall slowness, by which alone that price moves."""
+    return region_price / Costs.region
+
+
 def typical_costs(isa: Isa, peak_seconds: float | None = None) -> Costs:
     """For a machine with these vectors, and with that time for a multiply-add if it is known.
 
-    All prices move together, so the time changes a plan's prediction but not its choices. It is
+    All prices move together, so the time changes a plan's prediction but seldom its choices. It is
     rounded to a tenth of an octave, so that most processes agree on it.
     """
     costs = Costs() if isa.lanes > 8 else _NARROW

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from rowband.planner.costs import pace
 from rowband.planner.geometry import Pair, ceil_div, round_up
 from rowband.planner.requests import Request
 from rowband.planner.schedule.bands import Axis
@@ -170,11 +171,11 @@ def choose_sweep(
         }
         for number, axis in enumerate(axes)
     )
-    passes = []
+    passes, slowness = [], pace(model.prices.region)
     for store in stores:
         pixels, chunk = math.prod(model.steps[store.steps[0]].shape.extents), math.prod(store.chunk)
         each = _CHUNK_SECONDS / chunk if chunk > 1 else 0
-        passes.append(pixels * (store.pixel_bytes * _CHUNK_BYTE_SECONDS + each))
+        passes.append(slowness * pixels * (store.pixel_bytes * _CHUNK_BYTE_SECONDS + each))
     groups = sorted({1, *(min(store.chunk_images, images) for store in stores)})
     best, least = None, math.inf
     for size in itertools.product(down, across):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rowband.machine.errors import CapacityError
-from rowband.planner.costs import PRICE_NAMES, Costs
+from rowband.planner.costs import PRICE_NAMES, Costs, pace
 from rowband.planner.geometry import Shape, ceil_div
 from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.prices import Prices
@@ -171,7 +171,7 @@ class Scheduler:
         outcome = search.follow(outline, request.under.limit_bytes)
         if outcome is None:
             return None
-        repaying = _REPAYING_STEP_SECONDS * len(network.steps)
+        repaying = _REPAYING_STEP_SECONDS * pace(request.under.costs.region) * len(network.steps)
         self._unsearched_seconds += 0.0 if precedent else outcome.seconds
         if outcome.seconds > 5 * repaying or self._unsearched_seconds > repaying:
             return None

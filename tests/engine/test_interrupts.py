@@ -15,6 +15,7 @@ import numpy as np, rowband as rb
 from drafting import Draft
 from recurrent_reference import Net
 from rowband._products import matmul, numpy_matmul
+from rowband.engine.kernel_set import kernels
 from scaffold import *
 
 def ones(*shape, dtype=np.float32):
@@ -34,7 +35,9 @@ def stop(call):
         call()
     except KeyboardInterrupt:
         late = time.process_time() - started - 0.5
-        assert late < 2, f"{late:.1f} s of CPU time after the signal"
+        # Signals are looked for after so much arithmetic, which the sanitizers slow 25 times.
+        slowness = max(1, kernels.fma_seconds() / 8e-10)
+        assert late < 2 * slowness, f"{late:.1f} s of CPU time after the signal"
     else:
         raise SystemExit("not interrupted")
     assert np.float32(1e-40) * np.float32(1) != 0
