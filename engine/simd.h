@@ -100,6 +100,8 @@ HELPER vec at_least(vec v, vec low) { return vmaxq_f32(v, low); }
 HELPER vec at_most(vec v, vec high) { return vminq_f32(v, high); }
 #endif
 
+HELPER vec magnitude(vec v) { return (vec)((bits)v & 0x7fffffff); }
+
 /* The larger, or NaN if either is. */
 HELPER vec maximum(vec a, vec b) { return (vec)((mask)at_least(a, b) | (b != b)); }
 
@@ -177,6 +179,60 @@ HELPER void store_first(float *p, vec v, int64_t n) {
 HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
 HELPER vec odd_lanes(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
 #endif
+
+/* Four terms in turn, for the two tiles of 12 sums. On AVX2, compilers spill those once they are
+ * unrolled, so they are spelled out. The address sanitizer cannot see into that, and goes without.
+ */
+#if LANES == 8 && !defined(__SANITIZE_ADDRESS__)
+#define TILE_SPELLED
+#define TILE_WEIGHT(width, j, k) "vmovups 32*(" #width "*" #k "+" #j ")(%[w]), %%ymm1" #j "\n"
+#define TILE_SUM(i, j) "vfmadd231ps %%ymm1" #j ", %%ymm15, %[s" #i #j "]\n"
+#define TILE_ROW(i, k, row) "vbroadcastss 4*" #k row ", %%ymm15\n" TILE_SUM(i, 0) TILE_SUM(i, 1)
+#define TILE_SUMS(i) [s##i##0] "+x"(sums[i][0]), [s##i##1] "+x"(sums[i][1])
+#endif
+
+/* Four rows, from `first` on in each, by three vectors. */
+HELPER void add_fours_4x3(const float **rows, int64_t first, const float *w, vec (*sums)[4]) {
+#ifdef TILE_SPELLED
+#define WIDE_ROW(i, k) TILE_ROW(i, k, "(%[r" #i "],%[first],4)") TILE_SUM(i, 2)
+#define WIDE_TERM(k) TILE_WEIGHT(3, 0, k) TILE_WEIGHT(3, 1, k) TILE_WEIGHT(3, 2, k) \
+    WIDE_ROW(0, k) WIDE_ROW(1, k) WIDE_ROW(2, k) WIDE_ROW(3, k)
+#define WIDE_SUMS(i) TILE_SUMS(i), [s##i##2] "+x"(sums[i][2])
+    __asm__ volatile(WIDE_TERM(0) WIDE_TERM(1) WIDE_TERM(2) WIDE_TERM(3)
+        : WIDE_SUMS(0), WIDE_SUMS(1), WIDE_SUMS(2), WIDE_SUMS(3)
+        : [r0] "r"(rows[0]), [r1] "r"(rows[1]), [r2] "r"(rows[2]), [r3] "r"(rows[3]),
+          [first] "r"(first), [w] "r"(w)
+        : "xmm10", "xmm11", "xmm12", "xmm15", "memory");
+#else
+    for (int k = 0; k < 4; k++, w += 3 * LANES)
+        for (int i = 0; i < 4; i++)
+            for (int j = 0; j < 3; j++)
+                sums[i][j] = fmadd(splat(rows[i][first + k]), load(w + j * LANES), sums[i][j]);
+#endif
+}
+
+/* Up to six rows, `pitch` floats apart, by two vectors. */
+HELPER void add_fours_6x2(int rows, const float *x, int64_t pitch, const float *w, vec (*sums)[8]) {
+#ifdef TILE_SPELLED
+#define TALL_TERM(k) TILE_WEIGHT(2, 0, k) TILE_WEIGHT(2, 1, k) \
+    TILE_ROW(0, k, "(%[x])") TILE_ROW(1, k, "(%[x],%[n],4)") TILE_ROW(2, k, "(%[x],%[n],8)") \
+    TILE_ROW(3, k, "(%[y])") TILE_ROW(4, k, "(%[y],%[n],4)") TILE_ROW(5, k, "(%[y],%[n],8)")
+    if (rows == 6) {
+        __asm__ volatile(TALL_TERM(0) TALL_TERM(1) TALL_TERM(2) TALL_TERM(3)
+            : TILE_SUMS(0), TILE_SUMS(1), TILE_SUMS(2), TILE_SUMS(3), TILE_SUMS(4), TILE_SUMS(5)
+            : [x] "r"(x), [y] "r"(x + 3 * pitch), [n] "r"(pitch), [w] "r"(w)
+            : "xmm10", "xmm11", "xmm15", "memory");
+        return;
+    }
+#endif
+    for (int k = 0; k < 4; k++, w += 2 * LANES) {
+        vec low = settled(load(w)), high = settled(load(w + LANES));
+        for (int i = 0; i < rows; i++) {
+            sums[i][0] = settled(fmadd(splat(x[i * pitch + k]), low, sums[i][0]));
+            sums[i][1] = settled(fmadd(splat(x[i * pitch + k]), high, sums[i][1]));
+        }
+    }
+}
 
 /* even_lanes and odd_lanes leave their lanes in the order that is cheapest. This puts them right,
  * and may wait until the lane-wise arithmetic on them is done. */

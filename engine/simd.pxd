@@ -26,8 +26,11 @@ cdef extern from "simd.h" nogil:
     void prefetch_far(const void* p)
 
     vec fmadd(vec a, vec b, vec c)
+    void add_fours_4x3(const float** rows, int64_t first, const float* w, vec[4]* sums)
+    void add_fours_6x2(int rows, const float* x, int64_t pitch, const float* w, vec[8]* sums)
     vec at_least(vec v, vec low)
     vec at_most(vec v, vec high)
+    vec magnitude(vec v)
     vec maximum(vec a, vec b)
     vec where_less(vec a, vec b, vec yes, vec no)
     vec where_equal(vec a, vec b, vec yes, vec no)

@@ -1,7 +1,7 @@
 # Activation functions on one vector. Each keeps a NaN, and is within a few float32 roundings of
 # torch's definition.
 from rowband.engine.simd cimport (
-    at_least, at_most, fmadd, power_of_two, splat, vec, where_less,
+    at_least, at_most, fmadd, magnitude, power_of_two, splat, vec, where_less,
 )
 
 
@@ -49,35 +49,29 @@ cdef inline vec _two_to(vec fraction) noexcept nogil:
 
 
 cdef inline vec _split_power(vec x, double rate, vec* scale) noexcept nogil:
-    """Returns p with 2^(rate x) = scale * p, for an exponent in [-127, 128.4].
+    """Returns f in [-1/2, 1/2] with 2^(rate x) = scale * 2^f, for an exponent in [-127, 128.4].
 
     It is quicker than `split_exp`, and errs by up to 2e-8 |x| more, from the rate's rounding.
     """
     cdef vec rounder = splat(12582912.0), biased = fmadd(x, splat(rate), rounder)
     scale[0] = power_of_two(biased)
-    return _two_to(fmadd(x, splat(rate), rounder - biased))
+    return fmadd(x, splat(rate), rounder - biased)
 
 
 cdef inline vec quick_exp(vec x) noexcept nogil:
     """For x in [-88, 88]."""
     cdef vec scale
-    cdef vec p = _split_power(x, 1.4426950408889634, &scale)
-    return scale * p
-
-
-cdef inline vec _one_plus_exp_of_minus(vec x, vec limit) noexcept nogil:
-    cdef vec scale, most = at_most(limit, splat(89))
-    cdef vec p = _split_power(clip(x, -most, at_most(most, splat(88))), -1.4426950408889634, &scale)
-    return fmadd(scale, p, splat(1))
+    cdef vec fraction = _split_power(x, 1.4426950408889634, &scale)
+    return scale * _two_to(fraction)
 
 
 cdef inline vec sigmoid_within(vec x, vec limit) noexcept nogil:
-    """Of x held within a limit."""
-    return splat(1) / _one_plus_exp_of_minus(x, limit)
-
-
-cdef inline vec times_sigmoid(vec x, vec gate) noexcept nogil:
-    return x / _one_plus_exp_of_minus(gate, splat(89))
+    """Of x held within a limit. 2^f is p(f) / p(-f) to 5e-7, so one division serves both."""
+    cdef vec scale, most = at_most(limit, splat(89))
+    cdef vec f = _split_power(clip(x, -most, at_most(most, splat(88))), -1.4426950408889634, &scale)
+    cdef vec above = fmadd(f, f + splat(8.67783884), splat(25.0391067))
+    cdef vec below = fmadd(f, f - splat(8.67783884), splat(25.0391067))
+    return below / fmadd(scale, above, below)
 
 
 cdef inline vec tanh_within(vec x, vec limit) noexcept nogil:
@@ -98,7 +92,7 @@ cdef inline vec tanh(vec x) noexcept nogil:
 
 cdef inline vec gelu(vec x) noexcept nogil:
     # max(x, 0) less |x| times the normal tail. A minimax fit gives the tail's base-2 logarithm.
-    cdef vec rounder = splat(12582912.0), size = at_most(at_least(x, -x), splat(12))
+    cdef vec rounder = splat(12582912.0), size = at_most(magnitude(x), splat(12))
     cdef vec power = fmadd(splat(2.3861434853e-05), size, splat(-6.8933975984e-04))
     power = fmadd(power, size, splat(7.8234988075e-03))
     power = fmadd(power, size, splat(-5.3027657347e-02))
@@ -112,7 +106,7 @@ cdef inline vec gelu(vec x) noexcept nogil:
 
 cdef inline vec gelu_tanh(vec x) noexcept nogil:
     # (1 + tanh(u)) / 2 is sigmoid(2u).
-    return times_sigmoid(x, x * fmadd(x * x, splat(0.07135481627260025), splat(1.5957691216057308)))
+    return x * sigmoid(x * fmadd(x * x, splat(0.07135481627260025), splat(1.5957691216057308)))
 
 
 cdef inline vec leaky_relu(vec x, vec slope) noexcept nogil:

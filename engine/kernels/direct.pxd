@@ -7,11 +7,17 @@
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.site_tiles cimport SiteBlock, gemm_tiles, planar_tiles
 from rowband.engine.kernels.sites cimport (
-    FINISHED_CHANNELS, Sites, finish_sites, finishes_later, lay_out_sites, next_block, point_at,
-    sites_bytes,
+    Sites, finish_sites, finishes_later, is_due, lay_out_sites, next_block, point_at, sites_bytes,
 )
-from rowband.engine.simd cimport LANES
+from rowband.engine.simd cimport LANES, REGISTERS, fmadd, load, outlined, splat, store, vec
 from rowband.engine.structs cimport Job, Step, View, X, Y, ceil_div, i64, input_view, round_up
+
+cdef enum:
+    MOST_STREAMS = 4
+
+
+cdef inline int _widest_panel() noexcept nogil:
+    return 3 if LANES == 8 else REGISTERS // 8
 
 
 cdef inline i64 _row_terms(const Step* step) noexcept nogil:
@@ -34,12 +40,48 @@ cdef inline void _find_offsets(const Job* job, i64* offsets) noexcept nogil:
             offsets[column * channels + c] = column * column_step + c * channel_step
 
 
+cdef inline outlined _sum_abreast(
+    const Step* step, const float* source, SiteBlock* b, i64 blocks
+) noexcept nogil:
+    """Some whole blocks of terms for a lone site, which does little but wait for its weights.
+    Memory delivers several streams faster than one."""
+    cdef int vectors = _widest_panel(), i, j
+    cdef vec sums[MOST_STREAMS][4]
+    cdef i64 starts[MOST_STREAMS]
+    cdef i64 term
+    for i in range(MOST_STREAMS):
+        starts[i] = min(i, blocks - 1) * step.block_terms
+        for j in range(vectors):
+            sums[i][j] = load(b.start + j * LANES) if b.first and i == 0 else splat(0)
+    for term in range(step.block_terms):
+        for i in range(MOST_STREAMS):
+            for j in range(vectors):
+                sums[i][j] = fmadd(
+                    splat(source[starts[i] + term]),
+                    load(b.weights + ((starts[i] + term) * vectors + j) * LANES), sums[i][j],
+                )
+    for i in range(MOST_STREAMS):
+        for j in range(vectors if i < blocks else 0):
+            if i or not b.first:
+                sums[i][j] = sums[i][j] + load(b.partial + j * LANES)
+            store(b.partial + j * LANES, sums[i][j])
+    b.first, b.weights = False, b.weights + blocks * step.block_terms * vectors * LANES
+
+
 cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noexcept nogil:
     """A block of terms is some whole kernel rows, or a piece of one. No terms leave the bias."""
     cdef i64 rows = step.window[Y].size, terms = _row_terms(step), row = 0, term = 0
     cdef i64 width = b.channels if step.planar else round_up(b.channels * step.fold, LANES)
     cdef i64 most_rows = max(1, step.block_terms // max(terms, 1))
+    cdef i64 blocks
+    cdef bint is_lone = b.sites == rows == step.window[X].size == step.fold == 1 and b.in_fours
     b.first = True
+    while is_lone and not step.planar and width == _widest_panel() * LANES:
+        blocks = min((terms - term - 1) // step.block_terms, <i64>MOST_STREAMS)
+        if blocks < 2:
+            break
+        _sum_abreast(step, s.sources[0] + b.group_offset + term, b, blocks)
+        term += blocks * step.block_terms
     while True:
         b.kernel_rows = min(most_rows, rows - row)
         b.terms = min(step.block_terms, terms - term)
@@ -72,6 +114,8 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
     cdef Range sites = share(job, (job.bottom - job.top) * s.per_row, not step.by_channels)
     cdef i64 first = sites.first, panel, group, within, channel, waiting = 0
     _find_offsets(job, <i64*>s.rest)
+    if input_view(job, 0).channel_stride == 1:
+        b.in_fours = inputs % 4 == 0 or step.window[X].size == 1
     while first < sites.last:
         b.sites = next_block(step, sites.last - first)
         point_at(job, &s, first, b.sites)
@@ -86,7 +130,7 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
             b.target_offset = channel * b.channel_stride
             _sum_panel(step, &s, &b)
             waiting += b.channels * finishes_later(step)
-            if waiting >= (1 if step.planar or panel + 1 == panels.last else FINISHED_CHANNELS):
+            if waiting and (step.planar or panel + 1 == panels.last or is_due(waiting, b.sites)):
                 channel += b.channels - waiting
                 finish_sites(job, &s, first, first + b.sites, channel, waiting)
                 waiting = 0

@@ -4,14 +4,14 @@
 # is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
 # kernel calls `finish` on each block that it has just written, while the block is in cache.
 from libc.math cimport (
-    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, truncf,
+    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, signbit, truncf,
 )
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, load_first, outlined, splat, square_root, store, store_first, vec,
-    where_less,
+    LANES, fmadd, inlined, load, load_first, magnitude, outlined, splat, square_root, store,
+    store_first, vec,
 )
 from rowband.engine.structs cimport (
     Activation, ActivationKind, Box, Job, Step, View, i64, input_view, pixel,
@@ -45,7 +45,7 @@ cdef inline vec _function(
     if kind == s.TANH:
         return f.tanh(x)
     if kind == s.SILU:
-        return f.times_sigmoid(x, x)
+        return x * f.sigmoid(x)
     if kind == s.GELU:
         return f.gelu(x)
     if kind == s.GELU_TANH:
@@ -61,7 +61,7 @@ cdef inline vec _function(
     if kind == s.EXP:
         return f.exponential(x)
     if kind == s.ABS:
-        return where_less(x, splat(0), -x, x + splat(0))
+        return magnitude(x)
     if kind == s.SQUARE:
         return x * x
     if kind == s.RECIPROCAL:
@@ -77,6 +77,11 @@ cdef inline vec _function(
 
 cdef inline bint _is_scaled(ActivationKind kind) noexcept nogil:
     return kind in (s.HARD_SWISH, s.SILU, s.SIGMOID, s.NEAREST, s.QUANTISE)
+
+
+cdef inline bint _is_unscaled(const Activation* a) noexcept nogil:
+    """Only a shift of -0 leaves every bit as it is."""
+    return a.scale == 1 and a.shift == 0 and signbit(a.shift)
 
 
 cdef inline vec _activate(
@@ -125,7 +130,13 @@ cdef inline inlined _finish_run(
     vec slope, const float* slopes,
 ) noexcept nogil:
     cdef i64 i = 0
-    cdef vec x
+    cdef vec x, y
+    if residual == NULL and kind in (s.SILU, s.GELU, s.HARD_SWISH) and _is_unscaled(a):
+        while i + 2 * LANES <= count:
+            x, y = load(values + i), load(values + i + LANES)
+            store(values + i, _function(kind, a, x, slope))
+            store(values + i + LANES, _function(kind, a, y, slope))
+            i += 2 * LANES
     while i + LANES <= count:
         x = load(values + i)
         if residual != NULL:

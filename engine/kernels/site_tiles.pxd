@@ -11,9 +11,10 @@ from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.kernels.lookahead cimport fetch_lines
 from rowband.engine.kernels.ramp cimport ramp_slopes
 from rowband.engine.simd cimport (
-    FOLDED, LANES, QUADS, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_integers, bump, dot_pairs,
-    dot_quads, even_lanes, fmadd, from_integers, has_vnni, in_order, inlined, load, odd_lanes,
-    outlined, prefetch_far, rolled, settled, splat, splat_bits, splat_pair, store, store_first, vec,
+    FOLDED, LANES, QUADS, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_fours_4x3, add_integers,
+    at_least, at_most, bump, dot_pairs, dot_quads, even_lanes, fmadd, from_integers, has_vnni,
+    in_order, inlined, load, odd_lanes, outlined, prefetch_far, rolled, settled, splat, splat_bits,
+    splat_pair, store, store_first, vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
 
@@ -29,6 +30,7 @@ cdef struct SiteBlock:
     i64 pitch, sites, kernel_rows
     const i64* offsets  # from a source to each term of a kernel row
     i64 terms, group_offset
+    bint in_fours  # each four terms from the first are neighbours
     const float* weights  # [kernel row][term][channel]
     float* partial  # the sums so far, when they take several blocks of terms
     bint first, last
@@ -37,6 +39,7 @@ cdef struct SiteBlock:
     i64 target_offset, channel_stride, channels
     const float* bias
     Bounds bounds
+    bint has_low, has_high
     const Step* leaky  # a step with slopes to apply, or NULL
     const float** residuals  # [site], or NULL
     const float* start  # what the sums begin with
@@ -48,11 +51,16 @@ cdef struct SiteBlock:
     float zeros[64]
 
 
+cdef struct Ahead:
+    # The weights that a tile fetches for the next block: how far on they start, and how many
+    # bytes go with each four terms. That is 0 if it is to take its terms singly.
+    i64 floats, step
+
+
 cdef inline inlined _write_sites(
     int sites, int vectors, const SiteBlock* b, i64 site, vec[4]* sums
 ) noexcept nogil:
     cdef vec w[4]
-    cdef vec low = splat(b.bounds.low), high = splat(b.bounds.high)
     cdef i64 last_lanes = b.channels - (vectors - 1) * LANES, offset = b.target_offset
     cdef float** targets = b.targets + site
     cdef int i, j
@@ -65,9 +73,14 @@ cdef inline inlined _write_sites(
             w[j] = ramp_slopes(b.leaky, b.target_offset + j * LANES)
             for i in range(sites):
                 sums[i][j] = leaky_relu(sums[i][j], w[j])
-    for i in range(sites):
-        for j in range(vectors):
-            sums[i][j] = clip(sums[i][j], low, high)
+    if b.has_low:
+        for i in range(sites):
+            for j in range(vectors):
+                sums[i][j] = at_least(sums[i][j], splat(b.bounds.low))
+    if b.has_high:
+        for i in range(sites):
+            for j in range(vectors):
+                sums[i][j] = at_most(sums[i][j], splat(b.bounds.high))
     if last_lanes == LANES:
         for i in range(sites):
             for j in range(vectors):
@@ -79,31 +92,43 @@ cdef inline inlined _write_sites(
         store_first(targets[i] + offset + (vectors - 1) * LANES, sums[i][vectors - 1], last_lanes)
 
 
+cdef inline bint _takes_fours(Form form, int sites, int vectors) noexcept nogil:
+    return LANES == 8 and form == SINGLE and sites == 4 and vectors == 3
+
+
 cdef inline inlined _add_terms(
-    int sites, int vectors, int fold, const SiteBlock* b, i64 site, i64 ahead, vec[4]* sums
+    Form form, int sites, int vectors, const SiteBlock* b, i64 site, Ahead ahead, vec[4]* sums
 ) noexcept nogil:
-    cdef vec w[4]
     cdef const float* sources[MOST_SITES]
     cdef const float* weights = b.weights
+    cdef const char* line = <const char*>(weights + ahead.floats)
     cdef const i64* term
     cdef const i64* end = b.offsets + b.terms
-    cdef vec x
+    cdef const i64* fours_end = b.offsets + (b.terms & -4 if ahead.step else 0)
     cdef i64 row, offset
+    cdef vec w[4]
+    cdef vec x
     cdef int i, j
     for row in range(b.kernel_rows):
         for i in range(sites):
             sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
         term = b.offsets
+        while _takes_fours(form, sites, vectors) and term != fours_end:
+            prefetch_far(line)
+            line += ahead.step
+            add_fours_4x3(sources, term[0], weights, sums)
+            term += 4
+            weights += 4 * vectors * LANES
         while term != end:
             offset = term[0]
             term += 1
             if vectors > 1 and REGISTERS == 32:
-                prefetch_far(weights + ahead)
+                prefetch_far(weights + ahead.floats)
             for j in range(vectors):
                 w[j] = load(weights + j * LANES)
             weights += vectors * LANES
             for i in range(sites):
-                x = splat(sources[i][offset]) if fold == 1 else splat_pair(sources[i] + offset)
+                x = splat(sources[i][offset]) if form == SINGLE else splat_pair(sources[i] + offset)
                 for j in range(vectors):
                     sums[i][j] = fmadd(x, w[j], sums[i][j])
 
@@ -136,7 +161,7 @@ cdef inline inlined _add_words(
 
 
 cdef inline inlined _gemm_tile(
-    Form form, int sites, int vectors, const SiteBlock* b, i64 site, i64 ahead
+    Form form, int sites, int vectors, const SiteBlock* b, i64 site, Ahead ahead
 ) noexcept nogil:
     cdef vec sums[MOST_SITES][4]
     cdef vec a, other
@@ -150,9 +175,9 @@ cdef inline inlined _gemm_tile(
             for j in range(vectors):
                 prefetch_far(b.residuals[site + i] + b.target_offset + j * LANES)
     if form <= FOLDED:
-        _add_terms(sites, vectors, fold, b, site, ahead, sums)
+        _add_terms(form, sites, vectors, b, site, ahead, sums)
     else:
-        _add_words(form, sites, vectors, b, site, ahead, sums)
+        _add_words(form, sites, vectors, b, site, ahead.floats, sums)
 
     cdef float* partial = b.partial + site * vectors * LANES
     if not b.first:
@@ -185,14 +210,20 @@ cdef inline inlined _gemm_panel(Form form, int vectors, const SiteBlock* b) noex
     cdef i64 tiles = ceil_div(b.sites, most), site = 0, tile, sites
     cdef i64 fewest = b.sites // tiles, longer = b.sites % tiles
     # Between them the tiles fetch the weights that follow, which the next block will read. A tile
-    # of 16 registers has no time for that at every term, so it asks for its share beforehand.
-    cdef i64 floats = b.kernel_rows * b.terms * vectors * LANES, ahead
+    # of 16 registers has no time for that at every term. It asks for its share beforehand, unless
+    # it takes its terms in fours and a line for each four is enough.
+    cdef i64 floats = b.kernel_rows * b.terms * vectors * LANES
     cdef i64 lines = min(ceil_div(4 * floats, CACHE_LINE * tiles), <i64>MOST_BURST_LINES)
+    cdef i64 step = ceil_div(16 * vectors * LANES, tiles)
+    cdef bint in_fours = _takes_fours(form, most, vectors) and b.in_fours and step <= CACHE_LINE
+    cdef Ahead ahead
     for tile in range(tiles):
-        ahead = floats + tile % vectors * LANES
-        if REGISTERS < 32 and lines >= FEWEST_BURST_LINES:
-            fetch_lines(<const char*>(b.weights + floats) + tile * lines * CACHE_LINE, lines)
         sites = fewest + (tile < longer)
+        ahead.floats, ahead.step = floats + tile % vectors * LANES, 0
+        if in_fours and sites == most:
+            ahead.floats, ahead.step = floats + tile * lines * CACHE_LINE // 4, step
+        elif REGISTERS < 32 and lines >= FEWEST_BURST_LINES:
+            fetch_lines(<const char*>(b.weights + floats) + tile * lines * CACHE_LINE, lines)
         if sites == most:
             _gemm_tile(form, most, vectors, b, site, ahead)
         elif sites == most - 1:

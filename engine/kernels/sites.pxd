@@ -1,5 +1,6 @@
 # The tables through which the direct kernels reach a block of sites: where each reads, writes and
 # finds its residual. A job's sites are numbered in reading order.
+from libc.math cimport INFINITY
 from libc.string cimport memset
 
 from rowband.engine.kernels.epilogue cimport finish_lattice, needs_finish, register_clip
@@ -11,7 +12,9 @@ from rowband.engine.structs cimport (
 )
 
 cdef enum:
-    FINISHED_CHANNELS = 96  # at once, at least: an activation is slow on short runs
+    # An activation is slow on short runs. It waits for this many channels, and this many values.
+    FINISHED_CHANNELS = 96
+    FINISHED_VALUES = 32768
 
 
 cdef struct Sites:
@@ -30,6 +33,11 @@ cdef inline bint _tiles_finish(const Step* step) noexcept nogil:
 
 cdef inline bint finishes_later(const Step* step) noexcept nogil:
     return needs_finish(step) and not _tiles_finish(step)
+
+
+cdef inline bint is_due(i64 channels, i64 sites) noexcept nogil:
+    """Whether so much of a block has waited long enough for `finish_sites`."""
+    return channels >= FINISHED_CHANNELS and channels * sites >= FINISHED_VALUES
 
 
 cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
@@ -58,12 +66,13 @@ cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
         s.residuals = s.sources - s.pitch
     b.pitch, b.partial, b.targets, b.widths = s.pitch, s.partial, s.targets, s.widths
     memset(b.zeros, 0, sizeof(b.zeros))
-    b.channel_stride = job.out.channel_stride
+    b.channel_stride, b.in_fours = job.out.channel_stride, False
     b.bounds, b.residuals, b.leaky = register_clip(step), s.residuals, NULL
     if _tiles_finish(step):
         b.bounds.low, b.bounds.high = step.activation.low, step.activation.high
         if step.activation.kind != CLIP:
             b.leaky = step
+    b.has_low, b.has_high = b.bounds.low != -INFINITY, b.bounds.high != INFINITY
     return s
 
 

@@ -165,9 +165,19 @@ cdef inline inlined _gather_tiles(
         if spoilt:
             t = tile_of(b, tile)
             repair_tile(&t, &b.damage[tile], overflowed, b.field)
-        if spoilt or needs_finish(job.step):
+        if (spoilt or ramped) and is_ramp(job.step):
             box = _tile_box(b, tile)
             finish_lattice(job, &box, row_step, column_step)
+
+
+cdef inline void finish_block(const Block* b, i64 first_channel) noexcept nogil:
+    """Any activation but a ramp waits for all the panels, since it is slow on short runs."""
+    cdef Box box
+    cdef i64 tile
+    for tile in range(0 if is_ramp(b.job.step) else b.planes.tiles):
+        box = _tile_box(b, tile)
+        box.first_channel = first_channel
+        finish_lattice(b.job, &box, b.sides[Y].spacing, b.sides[X].spacing)
 
 
 cdef inline outlined _gather_odd(const Block* b) noexcept nogil:

@@ -12,7 +12,7 @@ from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.shorts cimport balance_of, row_factors, row_scales, sum_each, word_terms
 from rowband.engine.kernels.site_tiles cimport SiteBlock, integer_tiles
 from rowband.engine.kernels.sites cimport (
-    FINISHED_CHANNELS, Sites, finish_sites, finishes_later, lay_out_sites, next_block, point_at,
+    Sites, finish_sites, finishes_later, is_due, lay_out_sites, next_block, point_at,
     sites_bytes,
 )
 from rowband.engine.simd cimport (
@@ -253,7 +253,7 @@ cdef inline void convolve_unfolded(const Job* job) noexcept nogil:
             if r.has_extreme:
                 _sum_extreme(&r, first, b.target_offset, b.channels)
             waiting += b.channels * finishes_later(step)
-            if waiting >= (1 if panel + 1 == panels.last else FINISHED_CHANNELS):
+            if waiting and (panel + 1 == panels.last or is_due(waiting, b.sites)):
                 within = b.target_offset + b.channels - waiting
                 finish_sites(job, &s, first, first + b.sites, within, waiting)
                 waiting = 0

@@ -18,7 +18,7 @@ from rowband.engine.kernels.tile_blocks cimport (
     MOST_BLOCK_TILES, Block, is_one_panel, lay_out_block,
 )
 from rowband.engine.kernels.tile_inputs cimport spread_block
-from rowband.engine.kernels.tile_outputs cimport gather_block
+from rowband.engine.kernels.tile_outputs cimport finish_block, gather_block
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
     FLOATS, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, tile_start,
@@ -90,7 +90,7 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
     cdef i64 block_tiles = min(step.block_sites, MOST_BLOCK_TILES)
     cdef i64 blocks = ceil_div(tiles.last - tiles.first, block_tiles), remaining
     cdef i64 row = tiles.first // per_row, column = tiles.first % per_row
-    cdef i64 block, tile, panel, group, within, done
+    cdef i64 block, tile, panel, group, within, done, first_channel = 0
     cdef Lookahead ahead
     cdef Damage damage[MOST_BLOCK_TILES]
     b.planes.rows_ahead, b.damage = &ahead, damage
@@ -124,3 +124,7 @@ cdef inline void convolve_winograd(const Job* job) noexcept nogil:
                 _expect_rows(&ahead, &b, True, done, min(done + block_tiles, tiles.last))
             multiply_planes(&b.planes)
             gather_block(&b)
+            if panel == panels.first:
+                first_channel = b.first_output
+            if panel == panels.last - 1:
+                finish_block(&b, first_channel)

@@ -4,11 +4,11 @@
 # A tile may start at any vector, though. Every sum adds its terms one by one in order, whatever the
 # tile, so no bit depends on how rows or columns are shared out.
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, SINGLE, VNNI, Form, bump, dot_pairs, fmadd, from_integers, inlined, load,
-    load_first, outlined, prefetch_far, settled, splat, splat_bits, store, store_first, transpose,
-    vec,
+    LANES, REGISTERS, SINGLE, VNNI, Form, add_fours_6x2, bump, dot_pairs, fmadd, from_integers,
+    inlined, load, load_first, outlined, prefetch_far, settled, splat, splat_bits, store,
+    store_first, transpose, vec,
 )
-from rowband.engine.structs cimport ceil_div, i64
+from rowband.engine.structs cimport CACHE_LINE, ceil_div, i64
 
 cdef enum:
     TILE_ROWS = 6
@@ -71,6 +71,7 @@ cdef inline inlined _tile(
     cdef const float* left = p.left + t.row * p.row_stride
     cdef const float* right = t.right
     cdef const float* end = right + p.right.depth * panel_columns()
+    cdef const float* fours_end = right
     cdef const char* ahead = t.ahead
     cdef const float* start
     cdef float* out
@@ -86,6 +87,19 @@ cdef inline inlined _tile(
             for j in range(vectors - 1):
                 sums[i][j] = load(start + j * LANES)
             sums[i][vectors - 1] = load_first(start + (vectors - 1) * LANES, t.last_lanes)
+    if LANES == 8 and form == SINGLE and vectors == 2 and rows > 2:
+        # In fours, the loop's own instructions hardly count, even beside another hardware thread.
+        if term_stride == 1 and t.offsets[1] == LANES:
+            fours_end = right + (p.right.depth & -4) * panel_columns()
+        while right != fours_end:
+            prefetch_far(ahead)
+            if ahead_step > CACHE_LINE // 4:
+                prefetch_far(ahead + 2 * ahead_step)
+                if ahead_step > CACHE_LINE // 2:
+                    prefetch_far(ahead + CACHE_LINE)
+                    prefetch_far(ahead + 3 * CACHE_LINE)
+            add_fours_6x2(rows, left, row_stride, right, sums)
+            left, right, ahead = left + 4, right + 8 * LANES, ahead + 4 * ahead_step
     while right != end:
         if rows > 2:
             prefetch_far(ahead)

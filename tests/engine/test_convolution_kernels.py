@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markers import assert_accurate_in_each_window, mark
 from reference import assert_close, assert_same_bits
-from scaffold import chain, conv, noise, only_kernel, other_plans
+from scaffold import chain, conv, noise, only_kernel, only_methods, other_plans
 from scipy import signal
 
 import rowband as rb
@@ -92,6 +92,16 @@ def test_a_fused_residual_and_activation_give_the_bits_of_separate_steps(
         inputs = [rb.Input(), rb.Input()]
         fused = rb.Model(inputs, last(layer(inputs[0]) + inputs[1]))
         np.testing.assert_array_equal(fused([x, other]), last(layer(x) + other))
+
+
+@pytest.mark.parametrize("inputs", [7, 512, 513, 1025, 1030, 2400])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_lone_pixel_has_the_bits_of_one_among_many(inputs, groups):
+    x = noise(1, 1, 29, inputs * groups)
+    with only_methods(lambda offered: offered[:1]):
+        layer = conv(inputs * groups, 200 * groups, 1, groups=groups, activation="relu6")
+        many = layer(x, threads=1, channels_last=True)
+        assert_same_bits(layer(x[:, :, 5:6], channels_last=True), many[:, :, 5:6])
 
 
 @pytest.mark.parametrize(("channels", "size"), [(1, 101), (2048, 3), (20000, 1)])
