@@ -17,10 +17,12 @@ from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
 from rowband.engine._program cimport Program, Stored
 from rowband.engine.arrays cimport acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
+from rowband.engine.balance cimport MOST_PARTS, Balance, Report, begin_balance, leads, learn
 from rowband.engine.bands cimport Stage
 from rowband.engine.simd cimport KERNEL_MODE, get_mode, set_mode
 from rowband.engine.structs cimport (
-    EXACT_SUM, NUMPY_FUNCTION, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at, i64,
+    EXACT_SUM, NUMPY_FUNCTION, WHOLE, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at,
+    i64,
 )
 
 import os
@@ -60,6 +62,8 @@ cdef struct Team:
     bint on_caller
     i64 turns  # in which each thread takes its part of the job
     Job job
+    Balance balance
+    Report* reports  # of each part
 
 
 cdef void pause(void* context) noexcept nogil:
@@ -78,7 +82,12 @@ cdef void compute_part(void* context, i64 part, bint on_caller) noexcept nogil:
     cdef const Team* team = <const Team*>context
     cdef const Stage* stage = team.work.stage
     cdef Job job = team.job
-    cdef i64 rows = job.bottom - job.top, turn
+    cdef i64 rows = job.bottom - job.top, first = 0, length = WHOLE, turn
+    cdef Report* report = &team.reports[part]
+    job.done, report.done = &report.done, 0
+    if job.parts > 1:
+        first, report.nanoseconds = team.balance.cuts[part], nanoseconds()
+        length = team.balance.cuts[part + 1] - first
     job.scratch = team.memory + stage.scratch_offset + part * stage.scratch_bytes
     if not job.step.is_store and not job.out.in_place:
         bands.zero_margins(
@@ -94,8 +103,13 @@ cdef void compute_part(void* context, i64 part, bint on_caller) noexcept nogil:
                 pause(team.work)
             if atomic_get(&team.work.stopped):
                 return
-        job.part = part * team.turns + turn
+        job.cuts[0] = first + length * turn // team.turns
+        job.cuts[1] = first + length * (turn + 1) // team.turns
         job.step.kernel(&job)
+    if stage.team_size > 1:
+        report.nanoseconds = nanoseconds() - report.nanoseconds
+        if part and on_caller:
+            report.done = 0
 
 
 cdef void pause_team(void* context) noexcept nogil:
@@ -132,7 +146,7 @@ cdef void advance(Team* team, i64 index) noexcept nogil:
     job.top, job.bottom = view.done, view.goal
     job.left, job.right = view.span[X].start, view.span[X].end
     if not step.is_store and not bands.place_rows(
-        step, view, team.memory, backing_of(work, step), job.image
+        step, view, team.memory, backing_of(work, step), job.image, job.parts
     ):
         atomic_swap(&work.stopped, BY_BOUNDS)
         return
@@ -143,6 +157,8 @@ cdef void advance(Team* team, i64 index) noexcept nogil:
     run_parts(compute_part, pause_team, team, job.parts)
     if atomic_get(&work.stopped):
         return
+    if job.parts > 1 and job.left < job.right:
+        learn(&team.balance, team.reports)
     if step.activation.kind == NUMPY_FUNCTION and job.left < job.right:
         set_mode(work.caller_mode)
         with gil:
@@ -161,8 +177,11 @@ cdef void compute_piece(Team* team, const i64* start, const i64* end) noexcept n
         views[index].in_place = (
             array != NULL and bands.fits_in_place(&stage.steps[index], array, work.lanes)
         )
-    bands.find_spans(stage, views, Y, start[Y], end[Y])
-    bands.find_spans(stage, views, X, start[X], end[X])
+    while True:
+        bands.find_spans(stage, views, Y, start[Y], end[Y])
+        bands.find_spans(stage, views, X, start[X], end[X])
+        if not bands.withdraw_overlaps(stage, views):
+            break
     for index in range(stage.step_count):
         array = backing_of(work, &stage.steps[index])
         if not bands.open_view(stage, &stage.steps[index], &views[index], team.memory, array):
@@ -201,6 +220,10 @@ cdef void drive_team(void* context, i64 number, bint on_caller) noexcept nogil:
     cdef int axis
     cdef bint zeroed = False
     cdef Team team
+    cdef Report reports[MOST_PARTS]
+    team.reports = reports
+    if stage.team_size > 1:
+        begin_balance(&team.balance, stage.team_size)
     team.work, team.on_caller = work, on_caller
     team.memory = work.workspace + stage.offset + number * stage.team_bytes
     team.views = <View*>team.memory
@@ -335,7 +358,7 @@ cdef class Run:
         cdef i64 columns = min(whole.right - whole.left, max(1, NUMPY_ELEMENTS // step.channels))
         cdef i64 rows = max(1, NUMPY_ELEMENTS // (step.channels * columns)), top, left
         step.by_channels = False
-        job.step, job.part, job.parts = &step, 0, 1
+        job.step, job.parts = &step, 1
         try:
             function = self.program.functions[<size_t>whole.step]
             for top in range(whole.top, whole.bottom, rows):
@@ -381,6 +404,13 @@ def run_whole(Program program, inputs, outputs, on_pause=None, int file=-1):
                 0, stage.extent[Y], 0, stage.extent[X],
             )
         first += program.pass_images
+
+
+def assume_leads(values):
+    """Let this thread's teams start from these leads, as if they had learnt them."""
+    cdef i64 part
+    for part in range(MOST_PARTS):
+        leads[part] = values[part] if part < len(values) else 0
 
 
 def precision_variable():

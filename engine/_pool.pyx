@@ -11,7 +11,8 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
 from rowband.engine.atomics cimport atomic_add, atomic_claim, atomic_get, atomic_set, atomic_swap
 from rowband.engine.placement cimport current_core, leave_core
-from rowband.engine.simd cimport KERNEL_MODE, set_mode, spin_pause
+from rowband.engine.simd cimport KERNEL_MODE, prefetch_far, set_mode, spin_pause
+from rowband.engine.structs cimport CACHE_LINE
 
 
 cdef extern from "<pthread.h>" nogil:
@@ -52,6 +53,7 @@ cdef extern from *:
 cdef enum:
     MOST_THREADS = 256
     MOST_SLOTS = 64
+    CONTEXT_LINES = 4
     # Waking a thread takes tens of microseconds, so threads spin through short gaps.
     PAUSE_NANOSECONDS = 20_000  # then each turn offers the core to other threads
     IDLE_NANOSECONDS = 150_000  # then a thread sleeps, if no parts are running
@@ -63,6 +65,7 @@ cdef struct Worker:
     i64 calls, sleeping
     bint started  # only its owner looks
     i64 post  # its slot's number times MOST_THREADS, plus its first part
+    i64 context  # the address of that slot's, only to be prefetched
     pthread_mutex_t mutex
     pthread_cond_t wake
     char apart[128]
@@ -110,7 +113,7 @@ cdef void take_parts(Slot* slot, i64 first, bint on_caller) noexcept nogil:
         return
     for turn in range(parts):
         unclaimed = &slot.flags[(first + turn) % parts].unclaimed
-        if atomic_get(unclaimed) and atomic_swap(unclaimed, 0):
+        if (turn == 0 and not on_caller or atomic_get(unclaimed)) and atomic_swap(unclaimed, 0):
             slot.task(slot.context, (first + turn) % parts, on_caller)
             atomic_add(&slot.unfinished, -1)
 
@@ -141,7 +144,7 @@ cdef void await_call(Worker* worker, Slot* slot, i64 seen) noexcept nogil:
 
 cdef void* work(void* number) noexcept nogil:
     cdef Worker* worker = &pool.workers[<size_t>number]
-    cdef i64 seen, post
+    cdef i64 seen, post, line
     cdef int core
     cdef Slot* slot
     global sharing
@@ -150,6 +153,10 @@ cdef void* work(void* number) noexcept nogil:
     while True:
         seen, post = atomic_get(&worker.calls), atomic_get(&worker.post)
         slot, core = &pool.slots[post // MOST_THREADS], current_core()
+        # Each of these lines may have to come from a far core, so they are asked for together.
+        prefetch_far(&slot.flags[post % MOST_THREADS])
+        for line in range(CONTEXT_LINES):
+            prefetch_far(<char*>atomic_get(&worker.context) + line * CACHE_LINE)
         if core == atomic_get(&slot.callers_core):
             leave_core(core)
         take_parts(slot, post % MOST_THREADS, False)
@@ -191,6 +198,7 @@ cdef void recruit(Slot* slot) noexcept nogil:
         slot.recruited += 1
         atomic_add(&pool.running, 1)
         atomic_set(&pool.workers[number].post, (owner - 1) * MOST_THREADS + slot.recruited)
+        atomic_set(&pool.workers[number].context, <i64>slot.context)
         if not pool.workers[number].started and not start_thread(number):
             slot.wanted = slot.recruited
             return
@@ -246,12 +254,11 @@ cdef void share_parts(
     atomic_set(&slot.callers_core, current_core())
     atomic_set(&slot.parts, parts)
     atomic_set(&slot.wanted, workers)
-    atomic_set(&slot.unfinished, parts)
+    atomic_set(&slot.unfinished, parts - 1)
     for part in range(1, parts):
         atomic_set(&slot.flags[part].unclaimed, 1)
     recruit(slot)
     task(context, 0, True)
-    atomic_add(&slot.unfinished, -1)
     take_parts(slot, 0, True)
     own_slot = NULL
     await_parts(slot, waiting, context)

@@ -78,7 +78,7 @@ cdef void lower_buffer(s.Buffer* buffer, planned) except *:
     buffer.row_stride, buffer.columns = planned.row_stride, planned.columns
     buffer.band_offset, buffer.band_rows = planned.band_offset, planned.band_rows
     buffer.ring_offset, buffer.ring_rows = planned.ring_offset, planned.ring_rows
-    buffer.table_offset = planned.table_offset
+    buffer.table_offset, buffer.slot_rows = planned.table_offset, planned.slot_rows
 
 
 cdef void lower_step(Program program, Step* step, planned, attached, dict addresses) except *:

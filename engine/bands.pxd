@@ -121,6 +121,23 @@ cdef inline bint fits_in_place(const Step* step, const Array* array, i64 lanes) 
     return array.plain and array.channel_stride == 4 and (whole_vectors or step.is_load)
 
 
+cdef inline bint withdraw_overlaps(const Stage* stage, View* views) noexcept nogil:
+    """A step whose other readers need more than the piece's store cannot work in the array, where
+    the rest is another piece's. Returns whether any could not, which changes the spans."""
+    cdef View* made
+    cdef const Span* stored
+    cdef i64 index
+    cdef int axis
+    cdef bint found = False
+    for index in range(stage.step_count):
+        for axis in range(2 * stage.steps[index].is_store):
+            made, stored = &views[stage.steps[index].inputs[0].step], &views[index].span[axis]
+            if made.in_place and not stage.steps[stage.steps[index].inputs[0].step].is_load:
+                if made.span[axis].start != stored.start or made.span[axis].end != stored.end:
+                    made.in_place, found = False, True
+    return found
+
+
 cdef inline bint open_view(
     const Stage* stage, const Step* step, View* view, char* memory, const Array* array
 ) noexcept nogil:
@@ -137,14 +154,16 @@ cdef inline bint open_view(
 
 
 cdef inline bint place_rows(
-    const Step* step, View* view, char* memory, const Array* array, i64 image
+    const Step* step, View* view, char* memory, const Array* array, i64 image, i64 parts
 ) noexcept nogil:
     """Give rows [done, goal) their memory. Returns False if they exceed the plan's bounds.
 
     A row that a later band reads is written straight into the step's ring, so none is ever copied.
+    Each thread's rows go to its own part of the slot, whose lines are then already in its cache.
     """
     cdef const Buffer* buffer = &step.buffer
-    cdef i64 first_carried = min(max(view.keep, view.done), view.goal), y
+    cdef i64 first_carried = min(max(view.keep, view.done), view.goal), y, place
+    cdef i64 count = view.goal - view.done, spare = buffer.slot_rows - (first_carried - view.done)
     cdef float* row
     if first_carried - view.done > buffer.band_rows:
         return False
@@ -154,7 +173,10 @@ cdef inline bint place_rows(
         if view.in_place:
             row = <float*>element_at(array, image, 0, y, view.left)
         elif y < first_carried:
-            row = <float*>(memory + buffer.band_offset) + (y - view.done) * buffer.row_stride
+            place = y - view.done
+            if parts > 1 and not step.by_channels:
+                place += spare * ((2 * place + 1) * parts // (2 * count)) // parts
+            row = <float*>(memory + buffer.band_offset) + place * buffer.row_stride
         else:
             row = <float*>(memory + buffer.ring_offset) + view.ring_slot * buffer.row_stride
             view.ring_slot = view.ring_slot + 1 if view.ring_slot + 1 < buffer.ring_rows else 0

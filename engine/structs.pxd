@@ -10,6 +10,7 @@ cdef enum:
     Y = 0
     X = 1
     CACHE_LINE = 64
+    WHOLE = 1 << 28  # of a job, where its shares are measured
 
 cdef enum ActivationKind:
     CLIP
@@ -124,7 +125,8 @@ cdef struct Activation:
 cdef struct Buffer:
     # Offsets are bytes into a team's memory; strides are floats.
     i64 pixel_stride, channel_stride, row_stride, columns
-    i64 band_offset, band_rows  # rows that die with the band, in memory that steps share
+    i64 band_offset, band_rows  # rows that die with the band, in a slot that steps share
+    i64 slot_rows
     i64 ring_offset, ring_rows  # rows carried to later bands
     i64 table_offset
 
@@ -198,7 +200,9 @@ cdef struct Job:
     const View* out
     const Array* array
     i64 image, top, bottom, left, right
-    i64 part, parts
+    i64 parts
+    i64 cuts[2]  # between which this part lies
+    double* done  # receives the fraction that they came to
     char* scratch
 
 

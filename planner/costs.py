@@ -46,7 +46,9 @@ class Costs:
     step: float = 1.3e-7  # one step of one band
     barrier: float = 5.7e-7  # threads meeting after a shared step
     wake: float = 4.0e-6  # bringing threads into a stage
-    repartition_byte: float = 2.3e-11  # byte that moves between threads as the split changes
+    # Byte that moves between threads as the split changes. This is for cores that share no cache.
+    # Those that do take a tenth of it, but lose nothing by the plans that it leads to.
+    repartition_byte: float = 2.0e-10
     network_byte: float = 8.0e-10  # byte that a worker receives: 10 Gbit/s, never calibrated
     region: float = 1.0e-3  # region read from or written to an array-like
     call: float = 2.0e-6  # one call
@@ -88,7 +90,7 @@ _NARROW = Costs(
     transform=1.2e-9, move_vector=7e-10, transpose_vector=1.9e-9, move_element=9e-10,
     activation_vector=3.5e-9, plane_byte=1.3e-12, l3_byte=6e-12, hidden_byte=8e-12,
     memory_byte=3e-11, weight_memory_byte=6e-11, stream_l2_byte=8e-12, stream_l3_byte=1.5e-11,
-    stream_memory_byte=4e-11, array_byte=2.6e-12, array_run=2.4e-9, step=9e-8, barrier=8e-7,
+    stream_memory_byte=4e-11, array_byte=2.6e-12, array_run=2.4e-9, step=9e-8, barrier=1e-6,
     wake=8e-6,
 )  # fmt: skip
 

@@ -1,6 +1,6 @@
 # Which part of a job one thread of a team computes. The shares of all parts tile the job exactly.
 from rowband.engine.simd cimport LANES
-from rowband.engine.structs cimport Box, Job, ceil_div, i64
+from rowband.engine.structs cimport WHOLE, Box, Job, ceil_div, i64
 
 
 cdef struct Range:
@@ -12,9 +12,10 @@ cdef inline Range share(const Job* job, i64 count, bint divided) noexcept nogil:
     cdef Range units
     units.first = 0
     units.last = count
-    if divided and job.parts > 1:
-        units.first = count * job.part // job.parts
-        units.last = count * (job.part + 1) // job.parts
+    if divided and job.parts > 1 and count:
+        units.first = (count * job.cuts[0] + WHOLE // 2) // WHOLE
+        units.last = (count * job.cuts[1] + WHOLE // 2) // WHOLE
+        job.done[0] += <double>(units.last - units.first) / count
     return units
 
 

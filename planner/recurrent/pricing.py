@@ -12,6 +12,9 @@ from rowband.planner.recurrent.memory import Split, weight_floats
 # Exponential activations for each unit.
 _ACTIVATIONS = {"lstm": 5, "gru": 3, "tanh": 1}
 
+# The share of an exchange between threads that their products do not hide.
+_UNHIDDEN = 0.15
+
 
 class LayerSeconds(NamedTuple):
     inputs: float
@@ -57,7 +60,8 @@ class Pricing:
     def _meeting(self, team: int, moved_floats: float) -> float:
         if team == 1:
             return 0.0
-        return self.costs.barrier + 4 * moved_floats * self.costs.repartition_byte / team
+        moved_bytes = 4 * moved_floats * _UNHIDDEN / team
+        return self.costs.barrier + moved_bytes * self.costs.repartition_byte
 
     def layer(self, index: int, split: Split) -> LayerSeconds:
         net, batch, costs = self.net, self.batch, self.costs

@@ -12,7 +12,7 @@ cdef i64 _staggered(i64 floats)
 @cython.final
 cdef class Buffer:
     cdef readonly i64 pixel_stride, channel_stride, row_stride, columns
-    cdef readonly i64 band_offset, band_rows, ring_offset, ring_rows, table_offset, slot
+    cdef readonly i64 band_offset, band_rows, ring_offset, ring_rows, table_offset, slot, slot_rows
 
     cdef void hold(self, Step step, i64 columns)
 
@@ -23,7 +23,7 @@ cdef class TeamMemory:
     cdef readonly i64 zeros_offset, zeros_bytes, ring_bytes, band_bytes
     cdef readonly i64 scratch_offset, scratch_bytes, total_bytes
 
-    @cython.locals(buffer=Buffer, table=i64, size=i64)
+    @cython.locals(buffer=Buffer, table=i64, size=i64, row=i64)
     cdef void lay_out(self, i64 slot_count, i64 scratch_bytes, i64 team_size)
 
 

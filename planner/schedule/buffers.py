@@ -38,6 +38,7 @@ class Buffer:
         self.band_offset = self.band_rows = self.ring_offset = self.ring_rows = 0
         self.table_offset = 0
         self.slot = 0  # steps with the same slot take turns in one band buffer
+        self.slot_rows = 0  # how many of its rows that has room for
 
     def hold(self, step: Step, columns: int) -> None:
         self.columns, lanes = columns, step.method.lanes
@@ -70,6 +71,9 @@ class TeamMemory:
             self.ring_bytes += row * buffer.ring_rows
         self.zeros_offset = round_up(table, _CACHE_LINE)
         ring = self.zeros_offset + self.zeros_bytes
+        for buffer in self.buffers:
+            size, row = slots[buffer.slot], 4 * buffer.row_stride
+            buffer.slot_rows = size // row if row else 0
         for slot in range(slot_count):
             size, slots[slot] = slots[slot], ring + self.ring_bytes + self.band_bytes
             self.band_bytes += size

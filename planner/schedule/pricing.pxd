@@ -25,7 +25,7 @@ cdef class StepModel:
     cdef readonly Step step
     cdef readonly Effort effort
     cdef readonly double area, pixel_bytes, pixel_seconds
-    cdef readonly i64 readers, last_reader, backing, slot
+    cdef readonly i64 readers, last_reader, store, readers_in_store, backing, slot
     cdef bint read_in_place, buffered
 
 
@@ -46,6 +46,8 @@ cdef class StageModel:
 
     @cython.locals(step=Step, source=StepModel)
     cdef void _model_steps(self)
+
+    cdef bint _may_share_store(self, StepModel model)
 
     @cython.locals(model=StepModel, array=StepModel)
     cdef void _find_backings(self)

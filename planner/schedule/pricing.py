@@ -17,6 +17,9 @@ _SHARED_BYTES = 512
 # A team waits for its slowest thread at every step, where teams even out over a whole piece.
 _SLOWEST_OF_TEAM = 1.04
 
+# Steps reuse one another's buffers. In a split by pixels, so many lines were last another thread's.
+_FOREIGN_LINES = 0.25
+
 
 def _ceil(number: float) -> int:
     whole = int(number)
@@ -43,6 +46,8 @@ class StepModel:
     pixel_seconds: float
     readers: int
     last_reader: int
+    store: int  # the last of them that stores it, or -1
+    readers_in_store: int  # those that could read it in a stored image
     read_in_place: bool  # by all its readers
     # The load or store whose array may serve as its rows, or -1. The engine then skips that copy,
     # if the array turns out to be float32 in the step's layout.
@@ -86,10 +91,15 @@ class StageModel:
             model.pixel_seconds = model.effort.seconds / model.area
             model.readers, model.last_reader, model.read_in_place = 0, index, True
             model.backing, model.buffered = -1, not method.is_store
+            model.store, model.readers_in_store = -1, 0
             self.models.append(model)
             for position in range(len(step.sources)):
                 source = self.models[step.sources[position]]
                 source.readers, source.last_reader = source.readers + 1, index
+                if method.is_store:
+                    source.store = index
+                elif method.reads_stored(step, position):
+                    source.readers_in_store += 1
                 if source.step.is_stored and method.reads_stored(step, position):
                     continue
                 if position or not method.reads_in_place(step):
@@ -104,16 +114,22 @@ class StageModel:
             self.weight_bytes += method.weight_bytes
             self._scratch_bytes = max(self._scratch_bytes, model.effort.scratch_bytes)
 
+    def _may_share_store(self, model: StepModel) -> bool:
+        """Whether its other readers can read it where it is stored."""
+        is_kept = model.store >= 0 and self.steps[model.store].image >= 0
+        others_can = model.readers == 1 + model.readers_in_store
+        return is_kept and others_can and not model.step.method.planar
+
     def _find_backings(self) -> None:
         for index in range(len(self.models)):
             model = self.models[index]
-            array = model if model.step.method.is_load else self.models[model.last_reader]
+            array = model if model.step.method.is_load else self.models[max(model.store, index)]
             if array.step.in_file:
                 continue
             if model.step.method.is_load:
                 model.backing = index if model.read_in_place else -1
-            elif model.readers == 1 and array.step.method.is_store:
-                model.backing = model.last_reader
+            elif model.readers == 1 or self._may_share_store(model):
+                model.backing = model.store
             if model.backing >= 0 and not array.step.method.transposes:
                 array.effort.seconds = array.pixel_seconds = 0.0
                 model.buffered = False
@@ -303,8 +319,7 @@ class StageModel:
                 elif channels != arriving:
                     time += read * exchange / team
                 if not channels:
-                    # Steps reuse one another's buffers, so many lines were last another thread's.
-                    time += made * exchange * part
+                    time += made * exchange * part * _FOREIGN_LINES
                 if not channels and shares_planes and method.is_store and method.planar:
                     # Threads that write parts of a plane contend for the lines where they meet.
                     contended = step.channels * _SHARED_BYTES * prices.repartition_byte

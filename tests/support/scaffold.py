@@ -15,6 +15,7 @@ import numpy as np
 
 import rowband as rb
 from rowband._layers.layer import shared_compiler
+from rowband.engine._executor import assume_leads
 from rowband.planner.kernels import networks
 from rowband.planner.schedule.schedules import Schedule, rival_schedules
 from rowband.planner.schedule.search import Search
@@ -72,9 +73,11 @@ def machine(**changes):
 
 
 def other_plans(net, shape, most, seed=0, threads=3, **options):
-    """Some schedules that the planner considered, on more cores than this machine may have."""
+    """Some schedules that the planner considered, on more cores than this machine may have. Their
+    teams start with uneven shares."""
     plan = net.plan(shape, threads, machine=machine(cores=threads), **options)
     rng = np.random.default_rng(seed)
+    assume_leads(np.random.default_rng([seed, 1]).uniform(-0.4, 0.4, threads))
     rivals = [
         [part, *rival_schedules(part)] if isinstance(part, Schedule) else [part]
         for part in plan._parts
