@@ -1,6 +1,6 @@
 """A node's numbers, and their forms for the kernels, each made once on first use."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -55,24 +55,27 @@ def _per_channel(values: Any, channels: int, dtype: Any = np.float32) -> Held:
     return _hold(padded)
 
 
-def _runs(places: NDArray[np.int32]) -> NDArray[np.int32]:
-    """For the select kernel: how many places from each on are consecutive or, negated, are not."""
+def _selection(places: NDArray[np.int32], starts: Sequence[int]) -> NDArray[np.int32]:
+    """The tables of the select kernel."""
+    inputs = np.searchsorted(starts, places, "right") - 1
 
     def ends(breaks: NDArray[np.bool_]) -> Any:
         """Of the stretch that each place is in, given where one differs from the next."""
         starts = np.flatnonzero(np.concatenate([[True], breaks, [True]]))
         return starts[1:].repeat(np.diff(starts)), np.diff(starts).repeat(np.diff(starts))
 
-    run_ends, lengths = ends(np.diff(places) != 1)
+    run_ends, lengths = ends((np.diff(places) != 1) | (np.diff(inputs) != 0))
     long, here = lengths >= _SHORTEST_RUN, np.arange(len(places))
     scattered_ends, _ = ends(long[1:] != long[:-1])
-    return np.asarray(np.where(long, run_ends - here, here - scattered_ends), np.int32)
+    runs = np.where(long, run_ends - here, here - scattered_ends)
+    return np.array([inputs, places - np.take(starts, inputs), runs], np.int32)
 
 
 class Parameters:
     """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel.
 
     `places` are the channels or positions that a step reads, with `weight` as their factors.
+    Channels are numbered through all the inputs, each of which has one of `starts`.
     An integer convolution's sums, with their bias, are multiplied by its `factors`.
     """
 
@@ -83,9 +86,10 @@ class Parameters:
         activation: UserActivation | None = None,
         places: NDArray[np.int32] | None = None,
         factors: Floats | float = 1.0,
+        starts: Sequence[int] = (0,),
     ) -> None:
         self.weight, self.bias, self.places, self.factors = weight, bias, places, factors
-        self.activation = activation or UserActivation()
+        self.activation, self.starts = activation or UserActivation(), starts
         self._prepared: dict[Hashable, Attachment] = {}
 
     def _filters(self, step: Step) -> Floats:
@@ -103,13 +107,13 @@ class Parameters:
     def _prepare(self, step: Step) -> Attachment:
         channels = step.channels
         if self.places is not None and not step.spec.kernel.tabled:
-            return Attachment(_hold(np.concatenate([self.places, _runs(self.places)])))
+            return Attachment(_hold(_selection(self.places, self.starts)))
         if self.places is not None:
             return Attachment(
                 _hold(self.places), bias=None if self.weight is None else _hold(self.weight)
             )
         bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
-        if step.spec.kernel is ELEMENTWISE:
+        if not step.method.is_convolution:
             assert self.weight is not None
             return Attachment(_per_channel(self.weight, channels), bias=bias)
         filters, method = self._filters(step), step.method

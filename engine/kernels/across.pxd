@@ -10,8 +10,8 @@ from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport exponential
 from rowband.engine.kernels.shares cimport share_pixels
 from rowband.engine.simd cimport (
-    LANES, inlined, load, load_first, maximum, outlined, splat, square_root, store, store_first,
-    transpose, vec, where_less,
+    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, square_root, store,
+    store_first, transpose, vec, where_less,
 )
 from rowband.engine.structs cimport Box, Job, Mode, Step, View, i64, input_step, input_view, pixel
 
@@ -60,15 +60,21 @@ cdef inline vec _reduce(bint planar, Term term, const Lines* lines, vec centre) 
         return _reduce_planar(term, lines, centre)
     cdef float centres[16]
     cdef vec totals[16]
-    cdef i64 whole = lines.length - lines.length % LANES, rest = lines.length - whole, c
+    cdef i64 whole = lines.length - lines.length % LANES, rest = lines.length - whole, start = 0, c
     cdef vec x, total, numbers
     cdef int i
     for i in range(LANES):
         centres[i], totals[i] = i, _nothing(term)
     numbers = load(centres)
     store(centres, centre)
-    for i in range(lines.count):
-        total, c = _nothing(term), 0
+    # Side by side, short lines spend less on their loops and wait less for their sums.
+    while start < whole and lines.count == LANES and (term == VALUES or term == SQUARES):
+        for i in range(LANES):
+            x = load(lines.sources[i] + start)
+            totals[i] = totals[i] + (x if term == VALUES else _term(term, x - splat(centres[i])))
+        start += LANES
+    for i in range(lines.count if start < lines.length else 0):
+        total, c = totals[i], start
         while c < whole:
             x = _term(term, load(lines.sources[i] + c) - splat(centres[i]))
             if term == KEPT_EXPONENTIALS:
@@ -128,6 +134,31 @@ cdef inline inlined _finish(
             c += 1 if planar else LANES
 
 
+cdef inline inlined _standardise(
+    bint planar, const Step* step, const Lines* lines, vec centre, vec factor
+) noexcept nogil:
+    """With the step's scale and shift for each channel."""
+    cdef float centres[16]
+    cdef float factors[16]
+    cdef vec x, scale, shift
+    cdef i64 c = 0, n
+    cdef int i
+    store(centres, centre)
+    store(factors, factor)
+    while c < lines.length and planar:
+        x = (load(lines.sources[0] + c * lines.source_stride) - centre) * factor
+        x = fmadd(x, splat(step.weights[c]), splat(step.bias[c]))
+        store_first(lines.targets[0] + c * lines.target_stride, x, lines.count)
+        c += 1
+    while c < lines.length:
+        scale, shift = load(step.weights + c), load(step.bias + c)
+        n = min(LANES, lines.length - c)
+        for i in range(lines.count):
+            x = (load_first(lines.sources[i] + c, n) - splat(centres[i])) * splat(factors[i])
+            store_first(lines.targets[i] + c, fmadd(x, scale, shift), n)
+        c += LANES
+
+
 cdef inline float _place_of_largest(const float* line, i64 length, i64 stride) noexcept nogil:
     """The first such, and NaN counts as the largest."""
     cdef float best = line[0]
@@ -157,7 +188,10 @@ cdef inline inlined _compute(bint planar, const Step* step, const Lines* lines) 
     if step.mode == s.STANDARDISE:
         centre = centre / length
         spread = _reduce(planar, SQUARES, lines, centre) / length + splat(step.fill)
-        _finish(planar, s.STANDARDISE, lines, centre, splat(1) / square_root(spread))
+        if step.weights != NULL:
+            _standardise(planar, step, lines, centre, splat(1) / square_root(spread))
+        else:
+            _finish(planar, s.STANDARDISE, lines, centre, splat(1) / square_root(spread))
     elif step.mode == s.SOFTMAX:
         spread = _reduce(planar, KEPT_EXPONENTIALS, lines, centre)
         _finish(planar, s.SOFTMAX, lines, centre, splat(1) / spread)

@@ -55,10 +55,9 @@ cdef inline inlined _combine_vector(
 
 
 cdef inline inlined _combine_row(
-    Mode mode, bint single, const Job* job, const Box* box
+    Mode mode, bint single, const Job* job, const Box* box, const View* first, i64 first_channel
 ) noexcept nogil:
     cdef const Step* step = job.step
-    cdef const View* first = input_view(job, 0)
     cdef const View* second = input_view(job, step.input_count - 1)
     cdef i64 c = box.first_channel, channels = box.last_channel - c, columns = box.right - box.left
     cdef bint planar = step.planar
@@ -69,7 +68,7 @@ cdef inline inlined _combine_row(
     cdef Bounds bounds = register_clip(step)
     cdef vec low = splat(bounds.low), high = splat(bounds.high)
     cdef Run run
-    run.a = pixel(first, box.top, box.left) + (c + step.first_channels[0]) * first.channel_stride
+    run.a = pixel(first, box.top, box.left) + (c + first_channel) * first.channel_stride
     run.b = pixel(second, box.top, box.left) + (c + step.first_channels[1]) * second.channel_stride
     run.shift = run.b
     run.target = pixel(job.out, box.top, box.left) + c * job.out.channel_stride
@@ -92,10 +91,21 @@ cdef inline inlined _combine_row(
 
 
 cdef inline inlined _combine_as(Mode mode, const Job* job, const Box* row) noexcept nogil:
-    if job.step.planar and (mode == s.AFFINE or job.array != NULL):
-        _combine_row(mode, True, job, row)
+    cdef const View* first = input_view(job, 0)
+    if job.step.planar and job.array != NULL and mode != s.PLAIN:
+        _combine_row(mode, True, job, row, first, job.step.first_channels[0])
     else:
-        _combine_row(mode, False, job, row)
+        _combine_row(mode, False, job, row, first, job.step.first_channels[0])
+
+
+cdef inline outlined scale_row(
+    const Job* job, const Box* row, const View* source, i64 first_channel
+) noexcept nogil:
+    """Channel c is made from the source's channel `first_channel` + c."""
+    if job.step.planar:
+        _combine_row(s.AFFINE, True, job, row, source, first_channel)
+    else:
+        _combine_row(s.AFFINE, False, job, row, source, first_channel)
 
 
 cdef inline outlined combine(const Job* job) noexcept nogil:
@@ -105,9 +115,9 @@ cdef inline outlined combine(const Job* job) noexcept nogil:
     for y in range(box.top, box.bottom):
         row.top, row.bottom = y, y + 1
         if mode == s.PLAIN and job.step.weights != NULL:
-            _combine_as(s.AFFINE, job, &row)
+            scale_row(job, &row, input_view(job, 0), job.step.first_channels[0])
         elif mode == s.PLAIN:
-            _combine_row(s.PLAIN, False, job, &row)
+            _combine_as(s.PLAIN, job, &row)
         elif mode == s.ADD:
             _combine_as(s.ADD, job, &row)
         elif mode == s.MULTIPLY:

@@ -4,12 +4,17 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from rowband.engine cimport structs as s
+from rowband.engine.kernels.elementwise cimport scale_row
+from rowband.engine.kernels.epilogue cimport finish
 from rowband.engine.kernels.shares cimport share_box, share_pixels
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
 from rowband.engine.simd cimport inlined, outlined
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, X, Y, ceil_div, i64, input_step, input_view, pixel,
 )
+
+cdef enum:
+    MOST_SELECTED_INPUTS = 8  # as in planner/ops/channels.py
 
 
 cdef inline inlined _copy_spaced(
@@ -178,46 +183,59 @@ cdef inline outlined space_to_depth(const Job* job) noexcept nogil:
 
 
 cdef inline outlined concatenate(const Job* job) noexcept nogil:
-    cdef Box box = share_box(job)
-    cdef i64 start = 0, index, first, last, y
-    for index in range(job.step.input_count):
-        first = max(start, box.first_channel)
-        last = min(start + input_step(job, index).channels, box.last_channel)
-        if first < last:
-            for y in range(box.top, box.bottom):
+    """If it has weights, with a scale and shift for each channel, and then the epilogue."""
+    cdef Box box = share_box(job), row = box
+    cdef i64 start, index, y, first, last
+    for y in range(box.top, box.bottom):
+        row.top, row.bottom, start = y, y + 1, 0
+        for index in range(job.step.input_count):
+            row.first_channel = first = max(start, box.first_channel)
+            row.last_channel = last = min(start + input_step(job, index).channels, box.last_channel)
+            if first < last and job.step.weights != NULL:
+                scale_row(job, &row, input_view(job, index), -start)
+                finish(job, &row)
+            elif first < last:
                 copy_patch(
                     patch_of(job.out, y, box.left, first),
                     patch_of(input_view(job, index), y, box.left, first - start),
                     box.right - box.left, last - first,
                 )
-        start += input_step(job, index).channels
+            start += input_step(job, index).channels
 
 
 cdef inline outlined select_channels(const Job* job) noexcept nogil:
-    """Channel c is the input's channel `weights[c]`, a table of int32. A second table follows:
-    how many channels from c on are consecutive or, if it is negative, are not."""
-    cdef const int32_t* table = <const int32_t*>job.step.weights
+    """The weights are three tables of int32. For each channel they give the input that it copies,
+    the channel there, and how many from it on are consecutive or, if that is negative, are not."""
+    cdef const int32_t* inputs = <const int32_t*>job.step.weights
+    cdef const int32_t* table = inputs + job.step.channels
     cdef const int32_t* runs = table + job.step.channels
-    cdef const View* source = input_view(job, 0)
     cdef Box box = share_box(job)
     cdef i64 first = box.first_channel, last = box.last_channel, y, x, c, end, i
-    cdef const float* start
+    cdef const float* starts[MOST_SELECTED_INPUTS]
     cdef float* target
     for y in range(box.top, box.bottom):
         if job.step.planar:
             for c in range(first, last):
                 copy_floats(
                     patch_of(job.out, y, box.left, c).data,
-                    patch_of(source, y, box.left, table[c]).data, box.right - box.left,
+                    patch_of(input_view(job, inputs[c]), y, box.left, table[c]).data,
+                    box.right - box.left,
                 )
             continue
+        for i in range(job.step.input_count):
+            starts[i] = pixel(input_view(job, i), y, box.left)
         for x in range(box.left, box.right):
-            start, target, c = pixel(source, y, x), pixel(job.out, y, x), first
+            target, c = pixel(job.out, y, x), first
             while c < last:
                 end = min(c + max(runs[c], -runs[c]), last)
                 if runs[c] > 0:
-                    copy_floats(target + c, start + table[c], end - c)
+                    copy_floats(target + c, starts[inputs[c]] + table[c], end - c)
+                elif job.step.input_count == 1:
+                    for i in range(c, end):
+                        target[i] = starts[0][table[i]]
                 else:
                     for i in range(c, end):
-                        target[i] = start[table[i]]
+                        target[i] = starts[inputs[i]][table[i]]
                 c = end
+            for i in range(job.step.input_count):
+                starts[i] += input_view(job, i).pixel_stride

@@ -37,7 +37,7 @@ class Kernel(NamedTuple):
 
 LOAD, STORE, RELAYOUT = Kernel("load"), Kernel("store"), Kernel("relayout")
 ELEMENTWISE = Kernel("elementwise", reads=2, per_channel=True, label="{mode}")
-SELECT = Kernel("select")
+SELECT, CONCAT = Kernel("select"), Kernel("concat")
 ATTENTION = Kernel("attention", ONLY_INTERLEAVED, whole_pixels=True, tabled=True)
 
 # These three never reach the engine. An input is loaded; a convolution becomes one of the kernels

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
-from rowband.planner.kernels.specs import SELECT, Kernel, StepSpec
+from rowband.planner.kernels.specs import CONCAT, SELECT, Kernel, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, agreed
 
-CONCAT = Kernel("concat")
+MOST_SELECTED_INPUTS = 8
 _ACROSS = Kernel("across", reads=6, whole_pixels=True, label="{mode} of channels")
 
 
@@ -25,15 +25,15 @@ class Concat(BandOp):
 
 @dataclass(frozen=True)
 class Select(BandOp):
-    """`made` channels, each a copy of one among the first `needed` of the input."""
+    """`made` channels, each a copy of one among the first `needed` of the inputs together."""
 
     needed: int
     made: int
-    first: int | None = None  # if they are consecutive
+    first: int | None = None  # if they are consecutive, in a single input
 
     def channels(self, inputs: Sequence[int]) -> int:
-        if inputs[0] < self.needed:
-            raise GeometryError(f"it takes at least {self.needed} channels, not {inputs[0]}")
+        if sum(inputs) < self.needed:
+            raise GeometryError(f"it takes at least {self.needed} channels, not {sum(inputs)}")
         return self.made
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:

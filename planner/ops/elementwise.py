@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import (
+    CONCAT,
     CONVOLUTION,
     ELEMENTWISE,
     Activation,
@@ -32,7 +33,8 @@ def _check_per_channel(count: int | None, channels: int, what: str) -> None:
 def _is_open(source: int, into: Lowering) -> bool:
     """Whether the step's one reader may take over its epilogue."""
     step = into.steps[source]
-    fusable = step.kernel in (CONVOLUTION, ELEMENTWISE) and step.activation is None
+    scales = step.kernel is CONCAT and step.weights_node >= 0
+    fusable = (scales or step.kernel in (CONVOLUTION, ELEMENTWISE)) and step.activation is None
     return fusable and into.uses[source] == 1
 
 
@@ -54,6 +56,9 @@ class Affine(BandOp):
         if self.scalars and before and is_free and into.uses[sources[0]] == 1:
             scale, shift = self.scalars
             return into.add(host, activation=before._replace(scale=scale, shift=shift))
+        can_scale = host.kernel is CONCAT or (host.mode == "standardise" and host.groups == 1)
+        if can_scale and host.weights_node < 0 and into.uses[sources[0]] == 1:
+            return into.add(host, weights_node=into.node)
         return into.add_elementwise(step, sources, weights_node=into.node)
 
 

@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rowband.planner.geometry import AXES, Pair, Reach, Shape, Window, ceil_div
-from rowband.planner.kernels.specs import ATTENTION, ONLY_INTERLEAVED, Kernel, Operand, StepSpec
+from rowband.planner.kernels.specs import (
+    ATTENTION,
+    CONCAT,
+    ONLY_INTERLEAVED,
+    Kernel,
+    Operand,
+    StepSpec,
+)
 from rowband.planner.ops.base import BandOp, Lowering
-from rowband.planner.ops.channels import CONCAT
 from rowband.planner.ops.lookup import Constant
 from rowband.planner.ops.pooling import Total
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from reference import assert_close, assert_same_bits
+from reference import ACTIVATIONS, assert_close, assert_same_bits
 from scaffold import conv, noise, other_plans
 from scipy import special
 
@@ -10,7 +10,7 @@ import rowband as rb
 from rowband.engine.weights import Parameters
 from rowband.planner.geometry import Reach
 from rowband.planner.kernels.specs import Activation
-from rowband.planner.ops.elementwise import Activate, Arithmetic
+from rowband.planner.ops.elementwise import Activate, Affine, Arithmetic
 from rowband.planner.ops.resizing import Resample
 
 
@@ -47,6 +47,20 @@ def standardised(x):
     return (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 0.1)
 
 
+def factors(channels):
+    return noise(channels), noise(channels, seed=1)
+
+
+def scaled(x):
+    scale, shift = factors(x.shape[1])
+    return x * scale[:, None, None] + shift[:, None, None]
+
+
+def scaled_concat(x):
+    joined = rb.concat([x, activation("square")(x)])
+    return applied(Affine(joined.channels), Parameters(*factors(joined.channels)))(joined)
+
+
 GLOBAL_MAX = rb.GlobalMaxPool2d()
 CASES = {
     "mish": (activation("mish"), lambda x: x * np.tanh(np.logaddexp(0, x))),
@@ -66,6 +80,17 @@ CASES = {
     "softmax": (rb.Softmax(), lambda x: special.softmax(x, 1)),
     "log softmax": (rb.LogSoftmax(), lambda x: special.log_softmax(x, 1)),
     "standardise": (rb.LayerNorm(eps=0.1), standardised),
+    "layer norm": (
+        lambda x: rb.LayerNorm(*factors(x.channels), eps=0.1)(x),
+        lambda x: scaled(standardised(x)),
+    ),
+    **{
+        f"scaled concat, {name}": (
+            lambda x, name=name: rb.Activation(name)(scaled_concat(x)),
+            lambda x, name=name: ACTIVATIONS[name](scaled(np.concatenate([x, x * x], 1))),
+        )
+        for name in ("relu", "silu")
+    },
     "select": (select, lambda x: np.concatenate([x[:, ::-2], x[:, :1]], 1)),
     "resample": (resample, resampled),
 }
@@ -89,3 +114,18 @@ def test_against_float64(name, channels):
         assert_close(y, expected(x.astype(float)), 2e-6)
         for plan in other_plans(net, x.shape, 2):
             assert_same_bits(net(x, plan=plan)[0], y)
+
+
+@pytest.mark.parametrize("window", [1, 2, 5])
+def test_a_stored_image_with_other_readers(window):
+    """It is computed where it is stored, unless its readers reach into another piece."""
+    source, x = rb.Input(8), noise(2, 8, 45, 70)
+    made = conv(8, 16, activation="silu")(source)
+    pooled = rb.MaxPool2d(window, 1, window // 2)(made)
+    net = rb.Model(source, [pooled, made * rb.GlobalAvgPool2d()(made)])
+    image = rb.Model(source, made)(x).astype(float)
+    results = net(x, threads=1)
+    assert_close(results[1], image * image.mean((2, 3), keepdims=True))
+    for plan in other_plans(net, x.shape, 30):
+        for result, wanted in zip(net(x, plan=plan), results, strict=True):
+            assert_same_bits(result, wanted)

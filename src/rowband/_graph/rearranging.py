@@ -17,7 +17,7 @@ from rowband._graph.values import FLOAT32, Array, Value
 from rowband.engine.weights import Parameters
 from rowband.planner.geometry import Reach, Shape
 from rowband.planner.ops import lookup, resizing
-from rowband.planner.ops.channels import Select
+from rowband.planner.ops.channels import MOST_SELECTED_INPUTS, Concat, Select
 from rowband.planner.sizes import Symbol, derived, items, pinned
 
 # Rows that lie within so many of their place are taken from the bands, and not from a stored image.
@@ -90,18 +90,65 @@ def remapped(
     return Value(band, (x,), (*x.shape[:H], *made), FLOAT32, name=name)
 
 
+def _is_selection(x: Value) -> bool:
+    band: Any = x.op
+    return isinstance(band_op(x), Select) and not isinstance(band.parameters, Symbol)
+
+
+def _may_join(parts: Sequence[Value]) -> bool:
+    return len(parts) <= MOST_SELECTED_INPUTS and all(type(x.shape[C]) is int for x in parts)
+
+
+def _starts(parts: Sequence[Value]) -> Array:
+    return np.cumsum([0, *(int(x.shape[C]) for x in parts)])
+
+
+def _selection(name: str, parts: Sequence[Value], table: Array) -> Value:
+    """Of channels that are numbered through all the parts. It reads past the selections that made
+    those, unless one is so small that its input had better not be kept."""
+    starts = _starts(parts)
+    owners = np.searchsorted(starts, table, "right") - 1
+    if parts[1:] and (owners == owners[0]).all():
+        return selected(name, parts[owners[0]], table - starts[owners[0]])
+    for number, x in enumerate(parts):
+        band: Any = x.op
+        rest, own = [*parts[:number], *parts[number + 1 :]], owners == number
+        later = table - int(x.shape[C]) * (owners > number)
+        if not own.any():
+            return _selection(name, rest, later)
+        may_pass = _is_selection(x) and _may_join([*rest, *x.inputs])
+        if may_pass and 2 * x.shape[C] >= _starts(x.inputs)[-1]:
+            later[own] = _starts(rest)[-1] + band.parameters.places[table[own] - starts[number]]
+            return _selection(name, [*rest, *x.inputs], later)
+    first = int(table[0]) if len(parts) == 1 and (np.diff(table) == 1).all() else None
+    parameters = Parameters(places=table.astype(np.int32), starts=tuple(starts[:-1]))
+    return applied(
+        Select(int(starts[-1]), len(table), first), *parts, parameters=parameters, name=name
+    )
+
+
 def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
-    """Some channels. The choice joins one before it, and comes before a remapping if it can."""
+    """Some channels. The choice joins a choice or a concatenation before it, and comes before a
+    remapping if it can."""
     table, channels = np.array(places, np.int32), int(x.shape[C])
     if np.array_equal(table, np.arange(channels)):
         return x
     if isinstance(x.op, _Remapped) and len(table) < channels:
         return remapped(name, selected(name, x.inputs[0], table), *x.op.places, x.op.stored)
     earlier: Any = x.op
-    if isinstance(band_op(x), Select) and not isinstance(earlier.parameters, Symbol):
+    if _is_selection(x) and not x.inputs[1:]:
         return selected(name, x.inputs[0], earlier.parameters.places[table])
-    op = Select(channels, len(table), int(table[0]) if (np.diff(table) == 1).all() else None)
-    return applied(op, x, parameters=Parameters(places=table), name=name)
+    if _is_selection(x):
+        return _selection(name, x.inputs, earlier.parameters.places[table])
+    is_join = isinstance(band_op(x), Concat) and _may_join(x.inputs)
+    return _selection(name, x.inputs if is_join and x.inputs[1:] else [x], table)
+
+
+def joined(name: str, parts: Sequence[Value]) -> Value:
+    """Along the channels. Parts that are selections are not copied twice."""
+    if any(map(_is_selection, parts)) and _may_join(parts):
+        return _selection(name, parts, np.arange(_starts(parts)[-1]))
+    return applied(Concat(), *parts, name=name)
 
 
 def _taken(sizes: Sizes, place: int, places: Array) -> Array:

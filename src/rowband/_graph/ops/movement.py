@@ -13,11 +13,11 @@ from rowband._graph.axes import Axes, C, H, N, Sizes, W, reshaped
 from rowband._graph.layouts import Factor, Layout, fitted, layout_of, lies_in, size_of, whole_axis
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.rearranging import Places, remapped, taken
+from rowband._graph.rearranging import Places, joined, remapped, taken
 from rowband._graph.values import Array, Op, Placed, Value, constant
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair, Window
-from rowband.planner.ops import channels, padding
+from rowband.planner.ops import padding
 from rowband.planner.ops.pooling import Pool
 from rowband.planner.sizes import always_equal, derived
 
@@ -346,7 +346,7 @@ class Concat(Move, SameRank):
         if not lies_in(layout[self.axis], C):
             return None
         parts = bands.on_one_level([bands.image(each, layout) for each in value.inputs])
-        return images.applied(channels.Concat(), *parts, name=value.name)
+        return joined(value.name, parts)
 
 
 def concatenate(parts: Sequence[Value], axis: int) -> Value:

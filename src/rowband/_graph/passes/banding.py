@@ -20,7 +20,15 @@ from rowband._graph import layouts, rearranging
 from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W, completed, image_shape, trimmed
 from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
 from rowband._graph.ops.indexing import Patches
-from rowband._graph.ops.movement import ChannelOrder, Expand, Move, expand, reshape, transpose
+from rowband._graph.ops.movement import (
+    ChannelOrder,
+    Concat,
+    Expand,
+    Move,
+    expand,
+    reshape,
+    transpose,
+)
 from rowband._graph.passes.thresholds import before_thresholds
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
@@ -54,9 +62,30 @@ class _Reorder(Move):
     order: Sizes
     shape: Sizes
 
+    def moved(self, array: Any) -> Any:
+        return array.reshape(self.factors).transpose(self.order)
+
     def compute(self, *arrays: Any) -> Any:
-        moved = arrays[0].reshape(self.factors).transpose(self.order)
-        return np.array(moved, order="C").reshape(self.shape)
+        return np.array(self.moved(arrays[0]), order="C").reshape(self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _ReorderedConcat(Move):
+    """With each part that needs it reordered straight into its place."""
+
+    axis: int
+    shape: Sizes
+    reorders: tuple[_Reorder | None, ...]
+    label = "concat"
+
+    def compute(self, *arrays: Any) -> Any:
+        result, end = np.empty(self.shape, arrays[0].dtype), 0
+        for array, reorder in zip(arrays, self.reorders, strict=True):
+            start, end = end, end + (reorder or array).shape[self.axis]
+            part = reorder.moved(array) if reorder else array
+            # Axes are only split, so this is a view.
+            result[(*[slice(None)] * self.axis, slice(start, end))].reshape(part.shape)[...] = part
+        return result
 
 
 def _flattened(layout: Layout) -> Layout:
@@ -170,12 +199,26 @@ class Banding:
         self.placed[value] = Placed(image, merged(fitted(layout, shape)))
         return value
 
+    def _join_reorders(self, value: Value, axis: int) -> None:
+        parts: list[tuple[_Reorder | None, Value]] = []
+        for x in value.inputs:
+            maker = self.makers.get(x, x) if x in self.placed and not self.exit(x) else x
+            parts.append(
+                (maker.op, maker.inputs[0]) if isinstance(maker.op, _Reorder) else (None, x)
+            )
+        reorders, inputs = zip(*parts, strict=True)
+        if any(reorders):
+            op = _ReorderedConcat(axis, value.shape, reorders)
+            self.makers[value] = Value(op, inputs, value.shape, value.dtype)
+
     def exit(self, value: Value) -> Placed | None:
         """For a value that is needed whole: the image that is stored into it, if one is.
 
         One in a layout that no array has becomes a function of an array that does.
         """
         image = self._image_of(value)
+        if isinstance(value.op, Concat) and image is None and value not in self.makers:
+            self._join_reorders(value, value.op.axis)
         if image is None or value in self.makers:
             return None
         layout = self.placed[value].layout
