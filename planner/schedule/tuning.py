@@ -3,6 +3,7 @@
 import math
 from operator import methodcaller
 
+from rowband.planner.costs import pace
 from rowband.planner.integers import ceil_div
 from rowband.planner.requests import Request
 from rowband.planner.schedule.buffers import TeamMemory
@@ -177,7 +178,8 @@ class Tuner:
                 stage = self.stage(tiling, None, arriving)
                 if best is None or stage.rank() < best.rank():
                     best = stage
-        if best is not None and best.seconds < _REPAYING_STEP_SECONDS * len(self.model.steps):
+        repaying = _REPAYING_STEP_SECONDS * pace(self.model.prices.region) * len(self.model.steps)
+        if best is not None and best.seconds < repaying:
             return best
         return self.choose(budget, arriving)
 

@@ -18,6 +18,11 @@ from rowband.planner.costs import Costs, typical_costs
 from rowband.planner.requests import PRECISIONS, Conditions
 
 
+def limits_key(threads: Any, memory_limit: Any, precision: Any) -> tuple[Any, ...]:
+    """With their types, because True and 1.0 equal 1, yet are refused."""
+    return threads, type(threads), memory_limit, type(memory_limit), precision, precision_variable()
+
+
 class Options(NamedTuple):
     """Of a call, as the user gave them."""
 
@@ -37,15 +42,7 @@ class Options(NamedTuple):
         )
 
     def limits_key(self) -> tuple[Any, ...]:
-        """With their types, because True and 1.0 equal 1, yet are refused."""
-        limits = (
-            self.threads,
-            type(self.threads),
-            self.memory_limit,
-            type(self.memory_limit),
-            self.precision,
-            precision_variable(),
-        )
+        limits = limits_key(self.threads, self.memory_limit, self.precision)
         return limits if self.scratch is None else (*limits, scratch_folder(self.scratch))
 
     def conditions(self) -> Conditions:

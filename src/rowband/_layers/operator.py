@@ -10,9 +10,9 @@ import numpy as np
 from rowband._allocation import FLOAT32, new_result
 from rowband._arguments import one_of
 from rowband._layers.tensors import Tensor, as_tensors
-from rowband._requests import Options, by_name, conditions
+from rowband._requests import Options, by_name, conditions, limits_key
 from rowband._session.session import Session
-from rowband.engine._executor import precision_variable, run_whole
+from rowband.engine._executor import run_whole
 from rowband.machine.caching import CachedProperty
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import GeometryError
@@ -89,17 +89,7 @@ class Operator(ABC):
         key: Any = None
         plain = out is None and progress is None and plan is None and scratch is None
         if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
-            # The types are part of the key because True and 1.0 equal 1, yet are refused.
-            key = (
-                x.shape,
-                threads,
-                type(threads),
-                memory_limit,
-                type(memory_limit),
-                channels_last,
-                precision,
-                precision_variable(),
-            )
+            key = x.shape, channels_last, limits_key(threads, memory_limit, precision)
             try:
                 shortcut = self._session.shortcuts.find(key)
             except TypeError:

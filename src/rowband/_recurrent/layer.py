@@ -13,8 +13,7 @@ from rowband._recurrent import flat
 from rowband._recurrent.batches import Form, Ragged, sequence_form, step_form
 from rowband._recurrent.passes import Pass, Reserve
 from rowband._recurrent.state_dicts import Raw, infer_network, read_keys, read_weights
-from rowband._requests import conditions
-from rowband.engine._executor import precision_variable
+from rowband._requests import conditions, limits_key
 from rowband.engine.recurrent_weights import RecurrentWeights
 from rowband.engine.weights import Floats
 from rowband.machine.caching import LRU
@@ -153,9 +152,7 @@ class Recurrent:
         self, kind: str, given: Any, threads: Any, memory_limit: Any, precision: Any = None
     ) -> Pass:
         """`given` is a Form, or the shape of an input whose sequences are all as long."""
-        # The types are part of the key because True and 1.0 equal 1, yet are refused.
-        limits = threads, type(threads), memory_limit, type(memory_limit)
-        key: Any = kind, given, limits, precision, precision_variable()
+        key: Any = kind, given, limits_key(threads, memory_limit, precision)
         try:
             if known := self._passes.find(key):
                 return known
