@@ -119,6 +119,12 @@ def print_mean(title: str, ratios: Mapping[str, float], target: Target | None = 
     print(f"\n{title} **{mean:.2f}**{notes[0]}; worst {ratios[worst]:.2f}, {worst}{notes[1]}.")
 
 
+def print_part(part: Part, ratios: Mapping[str, float]) -> None:
+    some = {name: ratio for name, ratio in ratios.items() if name in part.names}
+    if 0 < len(some) < len(ratios):
+        print_mean(part.title, some, part.target)
+
+
 def parse_options(description: str | None, groups: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--groups", nargs="+", default=groups, choices=groups)
@@ -155,7 +161,7 @@ def race_group(
                 print_row(cells)
         print_mean("Geometric mean", ratios, target)
         plain = [name for name in ratios if not any(word in name for word in FLATTERING)]
-        for part in (Part("Without gray and one-step cases", plain), *parts):
-            some = {name: ratio for name, ratio in ratios.items() if name in part.names}
-            if 0 < len(some) < len(ratios):
-                print_mean(part.title, some, part.target)
+        if not any([name for name in ratios if name in part.names] == plain for part in parts):
+            print_part(Part("Without gray and one-step cases", plain), ratios)
+        for part in parts:
+            print_part(part, ratios)
