@@ -8,7 +8,7 @@ from rowband.planner.schedule.buffers cimport Buffer, TeamMemory, file_buffer_by
 from rowband.planner.schedule.tilings cimport Tiling
 
 cdef i64 _SHARED_BYTES
-cdef double _SLOWEST_OF_TEAM
+cdef double _SLOWEST_OF_TEAM, _FOREIGN_LINES, _TOGETHER
 
 
 @cython.locals(whole=i64)

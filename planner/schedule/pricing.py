@@ -17,6 +17,9 @@ _SHARED_BYTES = 512
 # A team waits for its slowest thread at every step, where teams even out over a whole piece.
 _SLOWEST_OF_TEAM = 1.04
 
+# Threads that run together share a clock and a memory, and end with the slowest.
+_TOGETHER = 1.15
+
 # Steps reuse one another's buffers. In a split by pixels, so many lines were last another thread's.
 _FOREIGN_LINES = 0.25
 
@@ -335,6 +338,7 @@ class StageModel:
                     time += self._grouping_seconds(model, rows * part, columns, shared)
                 if best < 0 or time < best:
                     best, by_channels = time, channels > 0
+            best *= _TOGETHER if tiling.threads > 1 else 1.0
             price.step_seconds.append(best * calls)
             price.by_channels.append(by_channels)
             price.seconds += best * calls
