@@ -4,19 +4,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from rowband._graph.axes import NCHW, C, H, N, W, trimmed
 from rowband._graph.images import NO_PARAMETERS, band_op
 from rowband._graph.passes.banding import Entry, ImageView
+from rowband._graph.passes.linear import with_fewer_products
 from rowband._graph.values import Value, in_order
 from rowband._graph.weights import Store
 from rowband.engine.weights import Parameters
 from rowband.planner.geometry import Shape
 from rowband.planner.graph import BandGraph, Node
 from rowband.planner.ops.base import Source
-from rowband.planner.ops.convolution import ConvTranspose, Filter
-from rowband.planner.ops.elementwise import Affine
 from rowband.planner.ops.resizing import Upsample
 from rowband.planner.sizes import Slots, Symbol, always_equal, resolved
 
@@ -44,24 +41,6 @@ def _needs(image: Value) -> list[Value]:
     return [*pixels, *small, *image.inputs]
 
 
-def _folded(op: Filter, conv: Any, affine: Any) -> Parameters | None:
-    """The convolution followed by a scale and shift, unless float32 cannot hold the products."""
-    scale = np.broadcast_to(affine.weight, op.out_channels)
-    if op.integers:
-        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
-        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
-    with np.errstate(all="ignore"):
-        if isinstance(op, ConvTranspose):
-            grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
-            weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
-        else:
-            weight = conv.weight * scale.reshape(-1, 1, 1, 1)
-        bias = (0.0 if conv.bias is None else conv.bias) * scale.astype(np.float64) + affine.bias
-    if not np.isfinite(weight).all() or not scale.all():
-        return None
-    return Parameters(weight, bias.astype(np.float32))
-
-
 class Pipeline:
     def __init__(
         self, exits: Mapping[ImageView, Value], ends: Sequence[Value], store: Store, last: bool
@@ -73,7 +52,7 @@ class Pipeline:
             return sorted(views, key=lambda view: rank.get(view.value, len(rank)))
 
         self.exits = ordered(exits)
-        outputs = [exits[view] for view in self.exits]
+        outputs = with_fewer_products([exits[view] for view in self.exits], store)
         order = in_order(outputs, _needs)
         entries = {image.op.view: image for image in order if isinstance(image.op, Entry)}
         self.entries, self.batch = ordered(entries), outputs[0].shape[N]
@@ -83,7 +62,7 @@ class Pipeline:
         self.parameters: list[Any] = []  # of each node
         self.attachments: dict[Any, Any] = {}  # their forms for the kernels, kept by the engine
         inner = [image for image in order if not isinstance(image.op, Entry)]
-        self.graph = self._graph([entries[view] for view in self.entries], inner, outputs, store)
+        self.graph = self._graph([entries[view] for view in self.entries], inner, outputs)
         self._varies = any(isinstance(each, Symbol) for each in self.parameters)
         forms = ((form, each) for each in (last, not last) for form in _FORMS[each])
         form, self.channels_last = next(filter(self._has_form, forms), (None, False))
@@ -99,33 +78,15 @@ class Pipeline:
         form, views = pair[0], [*self.entries, *self.exits]
         return all(x.rank == len(form) and axes == trimmed(form, x.shape) for x, axes in views)
 
-    def _graph(
-        self, entries: list[Value], inner: list[Value], outputs: list[Value], store: Store
-    ) -> BandGraph:
-        uses = Counter([*outputs, *(source for image in inner for source in image.inputs)])
+    def _graph(self, entries: list[Value], inner: list[Value], outputs: list[Value]) -> BandGraph:
         nodes = [Node(x.name, Source(), (), Shape(*x.shape[C:])) for x in entries]
         index_of = {image: index for index, image in enumerate(entries)}
         self.parameters += [NO_PARAMETERS] * len(entries)
         for image in inner:
             band: Any = image.op
-            sources, own = tuple(index_of[source] for source in image.inputs), band.parameters
-            scales = isinstance(band.op, Affine) and uses[image.inputs[0]] == 1
-            if scales and isinstance(host := nodes[sources[0]].op, Filter) and not host.activation:
-                conv = self.parameters[sources[0]]
-                folded = store.made_from(
-                    [own.weight, own.bias],
-                    conv,
-                    lambda: _folded(host, conv, own),  # noqa: B023
-                )
-                if folded is not None:
-                    index_of[image], self.parameters[sources[0]] = sources[0], folded
-                    continue
-            if isinstance(band.op, Filter) and band.op.activation is None:
-                kind = isinstance(band.op, ConvTranspose), band.op.groups, band.op.integers
-                own = store.made_from([own.weight, own.bias], kind, lambda: own)  # noqa: B023
-            index_of[image] = len(nodes)
+            sources, index_of[image] = tuple(map(index_of.__getitem__, image.inputs)), len(nodes)
             nodes.append(Node(image.name, band.op, sources, Shape(*image.shape[C:])))
-            self.parameters.append(own)
+            self.parameters.append(band.parameters)
         count = len(entries)
         names = (
             name

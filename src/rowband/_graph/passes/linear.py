@@ -1,0 +1,257 @@
+"""Merging the linear operators of a pipeline, and multiplying where the images are smallest.
+
+A 1x1 convolution mixes channels, and a mean or a resize mixes pixels, so their order is free. The
+choices here follow from the graph and the sizes alone, since they change the last bits.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.axes import C, H, W
+from rowband._graph.images import Band, affine_op, applied, band_op
+from rowband._graph.values import FLOAT32, Value, in_order
+from rowband._graph.weights import Store
+from rowband.engine.weights import Parameters
+from rowband.planner.geometry import ceil_div
+from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.channels import Concat
+from rowband.planner.ops.convolution import Conv, ConvTranspose, Filter
+from rowband.planner.ops.elementwise import Activate, Affine, Arithmetic
+from rowband.planner.ops.pooling import GlobalPool, Pool
+from rowband.planner.ops.resizing import Resample, Upsample
+
+# A pass over one value takes about as long as this many multiply-adds of a product.
+_PASS = 12
+# Merged weights take no more multiply-adds to make than this, which is a fraction of a second.
+_MOST_MERGING = 1 << 28
+# A filter whose largest weight is smaller would lose its others to underflow.
+_LEAST_FILTER = 1e-30
+
+
+def _scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
+    """The convolution followed by a scale and shift, unless float32 cannot hold the products."""
+    scale = np.broadcast_to(affine.weight, op.out_channels)
+    if op.integers:
+        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
+        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
+    if isinstance(op, ConvTranspose):
+        grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
+        weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
+    else:
+        weight = conv.weight * scale.reshape(-1, 1, 1, 1)
+    bias = (0.0 if conv.bias is None else conv.bias) * scale.astype(np.float64) + affine.bias
+    if not np.isfinite(weight).all() or not scale.all():
+        return None
+    return Parameters(weight, bias.astype(FLOAT32))
+
+
+def _composed(first: Any, second: Any) -> Parameters | None:
+    """The same for a convolution followed by a 1x1 one. BLAS's bits would vary with the CPU."""
+    mixing = second.weight[:, :, 0, 0].astype(np.float64)
+    filters = np.einsum("om,mk->ok", mixing, first.weight.reshape(len(first.weight), -1))
+    bias = np.zeros(len(mixing)) + (0.0 if second.bias is None else second.bias)
+    if first.bias is not None:
+        bias += np.einsum("om,m->o", mixing, first.bias)
+    largest = abs(filters).max(1)
+    weight, bias = (
+        filters.astype(FLOAT32).reshape(-1, *first.weight.shape[1:]),
+        bias.astype(FLOAT32),
+    )
+    is_finite = np.isfinite(weight).all() and np.isfinite(bias).all()
+    if not is_finite or ((largest > 0) & (largest < _LEAST_FILTER)).any():
+        return None
+    return Parameters(weight, bias, second.activation)
+
+
+def _parameters(image: Value) -> Any:
+    assert isinstance(image.op, Band)
+    return image.op.parameters
+
+
+def _dense(image: Value) -> Conv | None:
+    """Its convolution, if that joins all channels and has not been asked to be exact."""
+    op = band_op(image)
+    is_free = isinstance(op, Conv) and op.groups == 1 and op.algorithm == "auto" and not op.integers
+    return op if is_free and isinstance(_parameters(image), Parameters) else None
+
+
+def _is_pointwise(op: Conv) -> bool:
+    return all(w.size == w.stride == 1 and w.before == 0 and w.after == 0 for w in op.windows)
+
+
+def _shrinks_by_means(op: BandOp) -> bool:
+    """Whether it halves an image at least, and keeps a constant as it is."""
+    if isinstance(op, GlobalPool):
+        return op.mode == "mean"
+    if not isinstance(op, Pool) or op.windows[0].stride * op.windows[1].stride < 2:
+        return False
+    is_padded = op.same or any(window.before or window.after for window in op.windows)
+    return op.mode == "mean_of_pixels" or (op.mode == "mean_with_padding" and not is_padded)
+
+
+def _reads(pool: Pool | GlobalPool) -> int:
+    """How often it reads each value, at most."""
+    windows = pool.windows if isinstance(pool, Pool) else ()
+    return math.prod(ceil_div(window.size, window.stride) for window in windows)
+
+
+def _repeats_pixels(op: Upsample | Resample) -> bool:
+    return op.mode == "nearest" if isinstance(op, Upsample) else all(op.repeats)
+
+
+def _repays_enlarging_later(image: Value, outputs: int) -> bool:
+    """Whether a 1x1 convolution of this image to so many channels is cheaper on its source."""
+    op, inputs = band_op(image), image.shape[C]
+    if not isinstance(op, Upsample | Resample):
+        return False
+    # Its results then take passes of their own: to be enlarged, and added to the other parts.
+    passes = 2 if _repeats_pixels(op) else 3
+    if inputs * (outputs + 2 * _PASS) < 2 * passes * _PASS * outputs:
+        return False
+    small = image.inputs[0]
+    return bool(image.shape[H] * image.shape[W] >= 2 * small.shape[H] * small.shape[W])
+
+
+class _Rewriter:
+    """It makes new images, since other pipelines may share the old ones."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._uses = store, Counter[Value]()
+
+    def rewritten(self, outputs: Sequence[Value], rule: Callable[[Value], Value]) -> list[Value]:
+        order = in_order(outputs, lambda image: image.inputs)
+        self._uses = Counter([*outputs, *(source for image in order for source in image.inputs)])
+        made: dict[Value, Value] = {}
+        for old in order:
+            inputs, image = tuple(made[source] for source in old.inputs), old
+            if inputs != old.inputs:
+                image = Value(old.op, inputs, old.shape, old.dtype, name=old.name)
+            made[old] = rule(image)
+            self._uses[made[old]] = self._uses[old]
+        return [made[image] for image in outputs]
+
+    def _new(self, name: str, op: BandOp, *inputs: Value, own: Any = None) -> Value:
+        image = applied(op, *inputs, parameters=own or Parameters(), name=name)
+        self._uses[image] = 1
+        return image
+
+    def _is_open(self, image: Value) -> bool:
+        """Whether it is a convolution with no activation and a single reader."""
+        op = band_op(image)
+        return isinstance(op, Filter) and not op.activation and self._uses[image] == 1
+
+    def scale_folded(self, image: Value) -> Value:
+        op = band_op(image)
+        if isinstance(op, Filter) and op.activation is None:
+            own, kind = _parameters(image), (isinstance(op, ConvTranspose), op.groups, op.integers)
+            shared = self._store.made_from([own.weight, own.bias], kind, lambda: own)
+            return Value(Band(op, shared), image.inputs, image.shape, FLOAT32, name=image.name)
+        if not isinstance(op, Affine) or not self._is_open(conv := image.inputs[0]):
+            return image
+        host, earlier, own = band_op(conv), _parameters(conv), _parameters(image)
+        both = self._store.made_from(
+            [own.weight, own.bias], earlier, lambda: _scaled(host, earlier, own)
+        )
+        if both is None:
+            return image
+        return Value(Band(host, both), conv.inputs, conv.shape, FLOAT32, name=conv.name)
+
+    def commuted(self, image: Value) -> Value:
+        if (op := _dense(image)) and _is_pointwise(op):
+            return self._merged(image, op) or self._before_enlarging(image, op) or image
+        return self._after_pooling(image) or image
+
+    def _merged(self, image: Value, op: Conv) -> Value | None:
+        source = image.inputs[0]
+        if not self._is_open(source) or not (first := _dense(source)):
+            return None
+        terms = first.in_channels * first.windows[0].size * first.windows[1].size
+        middle, outputs = op.in_channels, op.out_channels
+        # A larger window has cheaper terms, under Winograd's transforms.
+        is_cheaper = outputs <= middle or (
+            _is_pointwise(first) and terms * outputs < middle * (terms + outputs)
+        )
+        if not is_cheaper or terms * middle * outputs > _MOST_MERGING:
+            return None
+        earlier, own = _parameters(source), _parameters(image)
+        both = self._store.made_from([], (earlier, own), lambda: _composed(earlier, own))
+        if both is None:
+            return None
+        fields = {"activation": op.activation, "may_round": op.may_round and first.may_round}
+        merged = replace(first, out_channels=outputs, **fields)  # type: ignore[arg-type]
+        return self._new(f"{source.name} + {image.name}", merged, *source.inputs, own=both)
+
+    def _after_pooling(self, image: Value) -> Value | None:
+        pool = band_op(image)
+        if not _shrinks_by_means(pool) or not (op := _dense(conv := image.inputs[0])):
+            return None
+        if op.activation or not _is_pointwise(op):
+            return None
+        inputs, outputs = op.in_channels, op.out_channels
+        if self._uses[conv] > 1:
+            # As in a gate. Then the wide image need not be made before its other readers run.
+            if not isinstance(pool, GlobalPool) or 2 * inputs > outputs:
+                return None
+            self._uses.update(conv.inputs)
+        elif inputs * outputs < 2 * _PASS * _reads(pool) * (inputs - outputs):
+            return None
+        pooled = self._new(image.name, pool, *conv.inputs)
+        return self._new(conv.name, op, pooled, own=_parameters(conv))
+
+    def _part(self, conv: Value, name: str, x: Value, channels: Any, has_bias: bool) -> Value:
+        """What some channels of its input, which x holds, give to a 1x1 convolution."""
+        own = _parameters(conv)
+        part = self._store.made_from(
+            [channels],
+            (own, has_bias),
+            lambda: Parameters(own.weight.take(channels, 1), own.bias if has_bias else None),
+        )
+        op = replace(band_op(conv), in_channels=len(channels), activation=None)
+        return self.commuted(self._new(name, op, x, own=part))
+
+    def _before_enlarging(self, image: Value, op: Conv) -> Value | None:
+        """Of a concatenation, the enlarged images and the rest are multiplied apart, and added."""
+        source, name, own = image.inputs[0], image.name, _parameters(image)
+        parts = source.inputs if isinstance(band_op(source), Concat) else (source,)
+        enlarged = [_repays_enlarging_later(part, op.out_channels) for part in parts]
+        if not any(enlarged):
+            return None
+        owners = np.arange(len(parts)).repeat([int(part.shape[C]) for part in parts])
+        if self._uses[source] > 1:
+            self._uses.update(parts)
+        rest = [part for part, flag in zip(parts, enlarged, strict=True) if not flag]
+        terms, needs_bias = [], not rest and own.bias is not None
+        for place in np.flatnonzero(enlarged):
+            part, channels = parts[place], np.flatnonzero(owners == place)
+            small, resize = part.inputs[0], band_op(part)
+            if self._uses[part] > 1:
+                self._uses[small] += 1
+            # The factors of a table need not add up to 1.
+            has_bias = needs_bias and isinstance(resize, Upsample)
+            needs_bias = needs_bias and not has_bias
+            label = name if len(parts) == 1 else f"{name} of {part.name}"
+            product = self._part(image, label, small, channels, has_bias)
+            terms.append(self._new(part.name, resize, product, own=_parameters(part)))
+        if rest:
+            joined = rest[0] if len(rest) == 1 else self._new(source.name, Concat(), *rest)
+            channels = np.flatnonzero(~np.take(enlarged, owners))
+            terms.append(self._part(image, name, joined, channels, True))
+        total, *others = terms
+        for term in others:
+            total = self._new(name, Arithmetic("add"), total, term)
+        if needs_bias:
+            shift = Parameters(np.ones_like(own.bias), own.bias)
+            total = self._new(name, affine_op(own.bias, own.bias), total, own=shift)
+        return self._new(name, Activate(op.activation), total, own=own) if op.activation else total
+
+
+def with_fewer_products(outputs: Sequence[Value], store: Store) -> list[Value]:
+    rewriter = _Rewriter(store)
+    with np.errstate(all="ignore"):
+        folded = rewriter.rewritten(outputs, rewriter.scale_folded)
+        return rewriter.rewritten(folded, rewriter.commuted)
