@@ -43,7 +43,8 @@ class _Notes:
 
 
 def _seconds(step: Step, method: Method, other_weight_bytes: float, prices: Prices) -> float:
-    if not method.suits(step):
+    # Winograd's transforms make the other weights about four times as large.
+    if not method.suits(step, 0.75 * prices.l3_bytes - 4 * other_weight_bytes):
         return math.inf
     effort = method.effort(step, prices)
     if not effort.block_sites:

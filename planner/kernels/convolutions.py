@@ -23,11 +23,13 @@ _MOST_DIRECT_SITES = 8
 _MOST_PLANE_TILES = 12
 _PLANAR_CHANNELS = {16: 6, 32: 8}  # in a panel, by the number of registers
 _MOST_DEPTHWISE_ROWS = 32
+_DEPTHWISE_SUMS = 8
 _MOST_STENCIL_ROWS = 8
 _STENCIL_TILE_ROWS = 8
 
-# A GEMM on many planar channels meets a new cache line at every term, for every panel.
-_PLANE_WALK = 1.06
+# A GEMM on many planar channels meets a new cache line at every term, for every panel. Tiles of
+# 16 registers have too little arithmetic to hide that, so there a second panel repays a copy.
+_PLANE_WALK, _REPEATED_WALK = 1.06, 1.22
 
 # A float32 sum of this many terms stays within the error bound of "direct" even when every
 # rounding falls the same way. Longer sums are taken in blocks.
@@ -148,7 +150,7 @@ class Gemm(Convolution):
     def _walks_planes(self) -> bool:
         return self.planar_input and self.groups * self.inputs > self.lanes
 
-    def suits(self, step: Step) -> bool:
+    def suits(self, step: Step, spare_bytes: float) -> bool:
         """Planes whose size is a multiple of 1 KiB share a few cache sets."""
         pointwise = _is_pointwise(step.rows) and _is_pointwise(step.columns)
         return not self._walks_planes() or (pointwise and step.height * step.width % 256 != 0)
@@ -162,7 +164,8 @@ class Gemm(Convolution):
         sums = self.groups * ceil_div(fold * self.outputs, self.lanes)
         per_term = 1.0 * sums / fold * self._fma_seconds(sites, prices)
         if self._walks_planes():
-            per_term *= _PLANE_WALK
+            waits = self.registers < 32 and effort.panels > 1
+            per_term *= _REPEATED_WALK if waits else _PLANE_WALK
         blocks = ceil_div(max(1, ceil_div(terms, self.block_terms)), fold) + 3 * (fold - 1)
         per_site = terms * per_term + sums * blocks * prices.tile_vector + effort.seconds
         effort.seconds = sites * per_site + self._epilogue_seconds(step, prices)
@@ -218,6 +221,10 @@ class Planar(Convolution):
         loads = effort.panels * step.columns.stride * prices.planar_load
         blocks = max(1, ceil_div(terms, self.block_terms))
         per_site = terms * (step.channels * prices.fma + loads)
+        if 4 * self.lanes * self.inputs * effort.block_sites > prices.l2_bytes:
+            per_site *= _PLANE_WALK
+        if self.inputs == self.outputs == 1:  # no load serves two sums
+            per_site *= 1.5
         per_site = per_site + step.channels * blocks * prices.tile_vector + effort.seconds
         effort.seconds = sites * per_site + self._epilogue_seconds(step, prices)
         return effort
@@ -234,6 +241,8 @@ class Depthwise(Convolution):
         effort.sites, effort.panels = step.height * step.width, ceil_div(step.channels, self.lanes)
         loads = step.rows.size * step.columns.stride
         per_vector = (self.planes + loads) * prices.depthwise_fma + prices.tile_vector
+        if step.columns.size + _DEPTHWISE_SUMS >= self.registers - 1:  # no register is spare
+            per_vector *= 1.4
         effort.seconds = step.vectors(self.planar, self.lanes) * per_vector
         effort.seconds += self._epilogue_seconds(step, prices)
         return effort
@@ -259,7 +268,7 @@ class Stencil(Convolution):
         if self.registers < 32:  # masks are dear, and only the two tiles at a row's ends use them
             loads *= 1 + min(2.0 / across, 1.0)
         effort.seconds = sums * (self.planes * prices.fma + loads + prices.tile_vector)
-        effort.seconds += step.channels * step.height * 2 * prices.site
+        effort.seconds += step.channels * step.height * (2 + 3 * step.rows.stride) * prices.site
         effort.seconds += self._epilogue_seconds(step, prices)
         return effort
 
@@ -306,9 +315,9 @@ class Winograd(Convolution):
         else:
             self._pack_shorts(isa, arithmetic, self.planes, self._parts, _MOST_PLANE_TILES)
 
-    def suits(self, step: Step) -> bool:
+    def suits(self, step: Step, spare_bytes: float) -> bool:
         """Parts multiply the weights, which every band reads again, by up to sixteen."""
-        if self._parts == 1 or self.weight_bytes <= _MOST_CHEAP_WEIGHT_BYTES:
+        if self._parts == 1 or self.weight_bytes <= max(spare_bytes, _MOST_CHEAP_WEIGHT_BYTES):
             return True
         tiles = 1.0 * step.height * step.width / (self.tile * self.tile_rows)
         return tiles * _WEIGHT_BYTES_PER_TILE >= self.weight_bytes

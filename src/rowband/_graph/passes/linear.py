@@ -90,8 +90,10 @@ def _shrinks_by_means(op: BandOp) -> bool:
         return op.mode == "mean"
     if not isinstance(op, Pool) or op.windows[0].stride * op.windows[1].stride < 2:
         return False
+    if op.mode == "mean_of_pixels":  # then every window must hold a pixel
+        return all(w.dilation == 1 and w.before < w.size and w.after < w.size for w in op.windows)
     is_padded = op.same or any(window.before or window.after for window in op.windows)
-    return op.mode == "mean_of_pixels" or (op.mode == "mean_with_padding" and not is_padded)
+    return op.mode == "mean_with_padding" and not is_padded
 
 
 def _reads(pool: Pool | GlobalPool) -> int:
