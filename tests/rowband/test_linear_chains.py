@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from drafting import Draft
+from drafting import Draft, algorithms
 from hypothesis import given
 from hypothesis import strategies as st
 from scaffold import noise, other_plans
@@ -15,6 +15,11 @@ def conv(d, x, outputs, size=1, bias=True, **attributes):
     weight = noise(outputs, inputs, size, size, seed=seed) / (size * inputs**0.5)
     biases = [noise(outputs, seed=seed + 1)] * bias
     return d("Conv", x, weight, *biases, **{"pads": [size // 2] * 4} | attributes)
+
+
+def normalised(d, x):
+    norm = [abs(noise(d.shape(x)[1], seed=len(d.values) + i)) + 0.5 for i in range(4)]
+    return d("BatchNormalization", x, *norm)
 
 
 def resize(d, x, size, mode="nearest"):
@@ -49,8 +54,7 @@ def draft(channels=40, height=8, width=12):
 )
 def test_two_convolutions_become_one_where_that_is_less_work(size, middle, outputs, merges):
     d, x = draft()
-    norm = [abs(noise(middle, seed=seed)) + 0.5 for seed in range(4)]
-    between = d("BatchNormalization", conv(d, x, middle, size), *norm)
+    between = normalised(d, conv(d, x, middle, size))
     found = checked(d, d("Relu", conv(d, between, outputs)))
     assert found == sorted([(outputs, 8, 12), *[(middle, 8, 12)] * (not merges)])
 
@@ -129,9 +133,43 @@ def test_a_layer_keeps_its_own_activation_and_nan_its_pixels(mode):
     np.testing.assert_allclose(model(x), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("groups", [1, 5, 40])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (3, 2, 1, 0), (2, 0, 3, 1)])
+def test_parallel_branches_become_one_convolution(groups, order):
+    d, x = draft()
+    branches = [normalised(d, conv(d, x, 40, size, group=groups)) for size in (5, 3, 1)]
+    branches.append(normalised(d, x))
+    y = normalised(d, d("Sum", *np.take(branches, order)))
+    assert len(algorithms(d.check(y), d.shape(x))) == 1
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "count"),
+    [
+        ({"strides": [2, 2]}, {"size": 1, "strides": [2, 2]}, 1),
+        ({"dilations": [2, 2], "pads": [2] * 4}, {"size": 1}, 1),
+        ({"pads": [2, 0, 0, 2]}, {"size": 2, "pads": [1, 0, 0, 1]}, 1),
+        ({"dilations": [2, 2], "pads": [1, 1, 3, 3]}, {"size": 1}, 2),
+        ({"dilations": [2, 2], "pads": [2] * 4}, {"size": 3}, 2),
+        ({"pads": [2, 2, 0, 0]}, {"size": 3}, 2),
+        ({}, {"size": 1, "group": 2}, 2),
+    ],
+)
+def test_branches_are_summed_only_if_one_window_holds_the_other(outer, inner, count):
+    d, x = draft()
+    assert len(checked(d, d("Add", conv(d, x, 16, 3, **outer), conv(d, x, 16, **inner)))) == count
+
+
+def test_a_plain_residual_joins_only_a_depthwise_filter():
+    d, x = draft()
+    for groups, is_apart in ((40, False), (1, True)):
+        (found,) = algorithms(d.check(d("Add", x, conv(d, x, 40, 3, group=groups))), d.shape(x))
+        assert ("residual" in found) == is_apart
+
+
 def grow(d, rng, made):
     x = made[-1] if rng.random() < 0.7 else rng.choice(made)
-    (channels, height, width), kind = d.shape(x)[1:], rng.integers(8)
+    (channels, height, width), kind = d.shape(x)[1:], rng.integers(10)
     if kind <= 2:
         return conv(d, x, int(rng.choice([3, 24, 70])), 3 if kind == 0 else 1, rng.random() < 0.7)
     if kind == 3 and min(height, width) > 2:
@@ -144,6 +182,11 @@ def grow(d, rng, made):
         size, mode = rng.choice([(12, 16), (7, 9)]), rng.choice(["nearest", "linear"])
         parts = [resize(d, each, size, mode) for each in (x, *rng.choice(made, rng.integers(3)))]
         return d("Concat", *rng.permutation(parts), axis=1)
+    if kind == 7:
+        twins = [each for each in made if d.shape(each) == d.shape(x)]
+        return d("Add", conv(d, x, channels, 3, group=rng.choice([1, channels])), rng.choice(twins))
+    if kind == 8:
+        return d("Add", conv(d, x, channels), rng.choice([conv(d, x, channels, 3), x]))
     return d("Mul", x, noise(channels, 1, 1))
 
 

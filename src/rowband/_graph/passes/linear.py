@@ -1,7 +1,8 @@
 """Merging the linear operators of a pipeline, and multiplying where the images are smallest.
 
-A 1x1 convolution mixes channels, and a mean or a resize mixes pixels, so their order is free. The
-choices here follow from the graph and the sizes alone, since they change the last bits.
+First scales and parallel branches are folded into convolutions. Then 1x1 convolutions are moved:
+they mix channels, and a mean or a resize mixes pixels, so their order is free. These choices change
+the last bits, so they follow from the graph and the sizes alone.
 """
 
 import math
@@ -12,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from rowband._graph import filters
 from rowband._graph.axes import C, H, W
 from rowband._graph.images import Band, affine_op, applied, band_op
 from rowband._graph.values import FLOAT32, Value, in_order
 from rowband._graph.weights import Store
 from rowband.engine.weights import Parameters
-from rowband.planner.geometry import ceil_div
+from rowband.planner.geometry import Window, ceil_div
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.channels import Concat
 from rowband.planner.ops.convolution import Conv, ConvTranspose, Filter
@@ -29,43 +31,6 @@ from rowband.planner.ops.resizing import Resample, Upsample
 _PASS = 12
 # Merged weights take no more multiply-adds to make than this, which is a fraction of a second.
 _MOST_MERGING = 1 << 28
-# A filter whose largest weight is smaller would lose its others to underflow.
-_LEAST_FILTER = 1e-30
-
-
-def _scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
-    """The convolution followed by a scale and shift, unless float32 cannot hold the products."""
-    scale = np.broadcast_to(affine.weight, op.out_channels)
-    if op.integers:
-        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
-        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
-    if isinstance(op, ConvTranspose):
-        grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
-        weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
-    else:
-        weight = conv.weight * scale.reshape(-1, 1, 1, 1)
-    bias = (0.0 if conv.bias is None else conv.bias) * scale.astype(np.float64) + affine.bias
-    if not np.isfinite(weight).all() or not scale.all():
-        return None
-    return Parameters(weight, bias.astype(FLOAT32))
-
-
-def _composed(first: Any, second: Any) -> Parameters | None:
-    """The same for a convolution followed by a 1x1 one. BLAS's bits would vary with the CPU."""
-    mixing = second.weight[:, :, 0, 0].astype(np.float64)
-    filters = np.einsum("om,mk->ok", mixing, first.weight.reshape(len(first.weight), -1))
-    bias = np.zeros(len(mixing)) + (0.0 if second.bias is None else second.bias)
-    if first.bias is not None:
-        bias += np.einsum("om,m->o", mixing, first.bias)
-    largest = abs(filters).max(1)
-    weight, bias = (
-        filters.astype(FLOAT32).reshape(-1, *first.weight.shape[1:]),
-        bias.astype(FLOAT32),
-    )
-    is_finite = np.isfinite(weight).all() and np.isfinite(bias).all()
-    if not is_finite or ((largest > 0) & (largest < _LEAST_FILTER)).any():
-        return None
-    return Parameters(weight, bias, second.activation)
 
 
 def _parameters(image: Value) -> Any:
@@ -73,11 +38,24 @@ def _parameters(image: Value) -> Any:
     return image.op.parameters
 
 
-def _dense(image: Value) -> Conv | None:
-    """Its convolution, if that joins all channels and has not been asked to be exact."""
+def _free(image: Value) -> Conv | None:
+    """Its convolution, unless that has been asked to be exact."""
     op = band_op(image)
-    is_free = isinstance(op, Conv) and op.groups == 1 and op.algorithm == "auto" and not op.integers
+    is_free = isinstance(op, Conv) and op.algorithm == "auto" and not op.integers
     return op if is_free and isinstance(_parameters(image), Parameters) else None
+
+
+def _dense(image: Value) -> Conv | None:
+    op = _free(image)
+    return op if op and op.groups == 1 else None
+
+
+def _place_in(outer: Window, inner: Window) -> int | None:
+    """The tap of a window at which another begins, if all that one's taps are among its own."""
+    if outer.stride != inner.stride or (inner.size > 1 and inner.dilation != outer.dilation):
+        return None
+    tap, rest = divmod(int(outer.before - inner.before), outer.dilation)
+    return tap if not rest and 0 <= tap <= outer.size - inner.size else None
 
 
 def _is_pointwise(op: Conv) -> bool:
@@ -147,8 +125,11 @@ class _Rewriter:
         op = band_op(image)
         return isinstance(op, Filter) and not op.activation and self._uses[image] == 1
 
-    def scale_folded(self, image: Value) -> Value:
+    def folded(self, image: Value) -> Value:
         op = band_op(image)
+        if isinstance(op, Arithmetic) and op.mode == "add":
+            first, second = image.inputs
+            return self._summed(first, second) or self._summed(second, first) or image
         if isinstance(op, Filter) and op.activation is None:
             own, kind = _parameters(image), (isinstance(op, ConvTranspose), op.groups, op.integers)
             shared = self._store.made_from([own.weight, own.bias], kind, lambda: own)
@@ -157,11 +138,51 @@ class _Rewriter:
             return image
         host, earlier, own = band_op(conv), _parameters(conv), _parameters(image)
         both = self._store.made_from(
-            [own.weight, own.bias], earlier, lambda: _scaled(host, earlier, own)
+            [own.weight, own.bias], earlier, lambda: filters.scaled(host, earlier, own)
         )
         if both is None:
             return image
         return Value(Band(host, both), conv.inputs, conv.shape, FLOAT32, name=conv.name)
+
+    def _branch(self, image: Value, x: Value, op: Conv) -> tuple[Conv, Any] | None:
+        """An image that is linear in x, as a convolution that is like `op` but for its windows."""
+        follows = image.inputs == (x,) and self._uses[image] == 1
+        if follows and (own := _free(image)):
+            is_alike = own.groups == op.groups and own.padding_mode == op.padding_mode
+            is_plain = not own.same and not own.activation
+            return (own, _parameters(image)) if is_alike and is_plain else None
+        if follows and isinstance(band_op(image), Affine):
+            affine = _parameters(image)
+        elif image is x and op.groups == op.in_channels:
+            # The other kernels add a plain residual exactly, and at next to no cost.
+            affine = filters.IDENTITY
+        else:
+            return None
+        shape = op.out_channels, op.in_channels // op.groups
+        diagonal = self._store.made_from(
+            [affine.weight, affine.bias], shape, lambda: filters.diagonal(affine, *shape)
+        )
+        return replace(op, windows=(Window(), Window())), diagonal
+
+    def _summed(self, conv: Value, other: Value) -> Value | None:
+        """Parallel branches, as in RepVGG. The convolution's window must hold the other's."""
+        if not (op := _free(conv)) or not self._is_open(conv) or op.same:
+            return None
+        (x,) = conv.inputs
+        if conv.shape != other.shape or not (branch := self._branch(other, x, op)):
+            return None
+        (inner, added), own = branch, _parameters(conv)
+        row, column = map(_place_in, op.windows, inner.windows)
+        if row is None or column is None:
+            return None
+        both = self._store.made_from(
+            [], (own, added, row, column), lambda: filters.summed(own, added, row, column)
+        )
+        if both is None:
+            return None
+        self._uses[x] -= 1
+        merged = replace(op, may_round=op.may_round and inner.may_round)
+        return self._new(conv.name, merged, x, own=both)
 
     def commuted(self, image: Value) -> Value:
         if (op := _dense(image)) and _is_pointwise(op):
@@ -181,11 +202,11 @@ class _Rewriter:
         if not is_cheaper or terms * middle * outputs > _MOST_MERGING:
             return None
         earlier, own = _parameters(source), _parameters(image)
-        both = self._store.made_from([], (earlier, own), lambda: _composed(earlier, own))
+        both = self._store.made_from([], (earlier, own), lambda: filters.composed(earlier, own))
         if both is None:
             return None
-        fields = {"activation": op.activation, "may_round": op.may_round and first.may_round}
-        merged = replace(first, out_channels=outputs, **fields)  # type: ignore[arg-type]
+        may_round = op.may_round and first.may_round
+        merged = replace(first, out_channels=outputs, activation=op.activation, may_round=may_round)
         return self._new(f"{source.name} + {image.name}", merged, *source.inputs, own=both)
 
     def _after_pooling(self, image: Value) -> Value | None:
@@ -255,5 +276,5 @@ class _Rewriter:
 def with_fewer_products(outputs: Sequence[Value], store: Store) -> list[Value]:
     rewriter = _Rewriter(store)
     with np.errstate(all="ignore"):
-        folded = rewriter.rewritten(outputs, rewriter.scale_folded)
+        folded = rewriter.rewritten(outputs, rewriter.folded)
         return rewriter.rewritten(folded, rewriter.commuted)

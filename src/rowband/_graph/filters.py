@@ -1,0 +1,66 @@
+"""The weights of linear layers that are merged. Each gives None if float32 cannot hold them."""
+
+from typing import Any
+
+import numpy as np
+
+from rowband._graph.values import FLOAT32
+from rowband.engine.weights import Parameters
+from rowband.planner.ops.convolution import ConvTranspose, Filter
+
+IDENTITY = Parameters(np.ones(1, FLOAT32), np.zeros(1, FLOAT32))
+
+# A filter whose largest weight is smaller would lose its others to underflow.
+_LEAST_FILTER = 1e-30
+
+
+def _bias(conv: Any) -> Any:
+    return 0.0 if conv.bias is None else conv.bias.astype(np.float64)
+
+
+def _if_finite(weight: Any, bias: Any, last: Any) -> Parameters | None:
+    weight, bias = weight.astype(FLOAT32), np.broadcast_to(bias, len(weight)).astype(FLOAT32)
+    is_finite = np.isfinite(weight).all() and np.isfinite(bias).all()
+    return Parameters(weight, bias, last.activation) if is_finite else None
+
+
+def scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
+    """A convolution followed by a scale and shift."""
+    scale = np.broadcast_to(affine.weight, op.out_channels)
+    if op.integers:
+        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
+        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
+    if isinstance(op, ConvTranspose):
+        grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
+        weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
+    else:
+        weight = conv.weight * scale.reshape(-1, 1, 1, 1)
+    bias = _bias(conv) * scale.astype(np.float64) + affine.bias
+    if not np.isfinite(weight).all() or not scale.all():
+        return None
+    return Parameters(weight, bias.astype(FLOAT32))
+
+
+def composed(first: Any, second: Any) -> Parameters | None:
+    """A convolution followed by a 1x1 one. It avoids BLAS, whose bits vary with the CPU."""
+    mixing = second.weight[:, :, 0, 0].astype(np.float64)
+    weight = np.einsum("om,mk->ok", mixing, first.weight.reshape(len(first.weight), -1))
+    largest = abs(weight).max(1)
+    if ((largest > 0) & (largest < _LEAST_FILTER)).any():
+        return None
+    bias = (mixing * _bias(first)).sum(1) + _bias(second)
+    return _if_finite(weight.reshape(-1, *first.weight.shape[1:]), bias, second)
+
+
+def diagonal(affine: Any, channels: int, group_channels: int) -> Parameters:
+    """A scale and shift as a 1x1 convolution."""
+    weight, places = np.zeros((channels, group_channels, 1, 1), FLOAT32), np.arange(channels)
+    weight[places, places % group_channels, 0, 0] = affine.weight
+    return Parameters(weight, affine.bias)
+
+
+def summed(outer: Any, inner: Any, row: int, column: int) -> Parameters | None:
+    """Two convolutions of one image, of which the inner begins at this tap of the outer."""
+    weight, (height, width) = outer.weight.copy(), inner.weight.shape[2:]
+    weight[:, :, row : row + height, column : column + width] += inner.weight
+    return _if_finite(weight, _bias(outer) + _bias(inner), outer)
