@@ -268,7 +268,7 @@ class Stencil(Convolution):
         if self.registers < 32:  # masks are dear, and only the two tiles at a row's ends use them
             loads *= 1 + min(2.0 / across, 1.0)
         effort.seconds = sums * (self.planes * prices.fma + loads + prices.tile_vector)
-        effort.seconds += step.channels * step.height * (2 + 3 * step.rows.stride) * prices.site
+        effort.seconds += step.channels * step.height * 2 * prices.site
         effort.seconds += self._epilogue_seconds(step, prices)
         return effort
 
