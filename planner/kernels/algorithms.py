@@ -43,8 +43,7 @@ class _Notes:
 
 
 def _seconds(step: Step, method: Method, other_weight_bytes: float, prices: Prices) -> float:
-    # Winograd's transforms make the other weights about four times as large.
-    if not method.suits(step, 0.75 * prices.l3_bytes - 4 * other_weight_bytes):
+    if not method.suits(step):
         return math.inf
     effort = method.effort(step, prices)
     if not effort.block_sites:

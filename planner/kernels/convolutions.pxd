@@ -21,7 +21,7 @@ cdef class Convolution(Method):
 
 cdef class Gemm(Convolution):
     cdef bint _walks_planes(self)
-    cdef bint suits(self, Step step, double spare_bytes)
+    cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
     cdef Effort effort(self, Step step, Prices prices)
 
@@ -50,7 +50,7 @@ cdef class Stencil(Convolution):
 cdef class Winograd(Convolution):
     cdef i64 _parts, _products
 
-    cdef bint suits(self, Step step, double spare_bytes)
+    cdef bint suits(self, Step step)
     cdef i64 _plane_floats(self, i64 channels, i64 sites)
     cdef i64 _scratch_bytes(self, Step step, i64 sites)
     cdef Effort effort(self, Step step, Prices prices)

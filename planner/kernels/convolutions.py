@@ -150,7 +150,7 @@ class Gemm(Convolution):
     def _walks_planes(self) -> bool:
         return self.planar_input and self.groups * self.inputs > self.lanes
 
-    def suits(self, step: Step, spare_bytes: float) -> bool:
+    def suits(self, step: Step) -> bool:
         """Planes whose size is a multiple of 1 KiB share a few cache sets."""
         pointwise = _is_pointwise(step.rows) and _is_pointwise(step.columns)
         return not self._walks_planes() or (pointwise and step.height * step.width % 256 != 0)
@@ -315,9 +315,9 @@ class Winograd(Convolution):
         else:
             self._pack_shorts(isa, arithmetic, self.planes, self._parts, _MOST_PLANE_TILES)
 
-    def suits(self, step: Step, spare_bytes: float) -> bool:
+    def suits(self, step: Step) -> bool:
         """Parts multiply the weights, which every band reads again, by up to sixteen."""
-        if self._parts == 1 or self.weight_bytes <= max(spare_bytes, _MOST_CHEAP_WEIGHT_BYTES):
+        if self._parts == 1 or self.weight_bytes <= _MOST_CHEAP_WEIGHT_BYTES:
             return True
         tiles = 1.0 * step.height * step.width / (self.tile * self.tile_rows)
         return tiles * _WEIGHT_BYTES_PER_TILE >= self.weight_bytes

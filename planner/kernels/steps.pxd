@@ -36,7 +36,7 @@ cdef class Method:
     cdef i64 _pools_channels
     cdef double _epilogue_moves, _single_moves, _terms
 
-    cdef bint suits(self, Step step, double spare_bytes)
+    cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
     cdef bint reads_stored(self, Step step, i64 position)
     cdef double _epilogue_seconds(self, Step step, Prices prices)

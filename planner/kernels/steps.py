@@ -93,8 +93,7 @@ class Method:
         if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in _RAMPING_KERNELS:
             self._epilogue_moves = 0.5
 
-    def suits(self, step: "Step", spare_bytes: float) -> bool:
-        """`spare_bytes` of the last-level cache are left by the other layers' weights."""
+    def suits(self, step: "Step") -> bool:
         return True
 
     def reads_in_place(self, step: "Step") -> bool:

@@ -36,14 +36,6 @@ def test_each_kind_of_layer_gets_its_kernel(layer, shape, algorithm):
     assert algorithms(layer, shape)["conv"].startswith(algorithm)
 
 
-def test_a_stride_is_split_into_parts_only_while_the_weights_stay_cached():
-    narrow, shape = dataclasses.replace(SERVER, isa="avx2"), (96, 40, 40)
-    strided = conv(96, 192, stride=2, name="strided")
-    heavy = rb.Pipeline([strided, conv(192, 4096, activation="relu")])
-    assert algorithms(strided, shape, machine=narrow)["strided"].endswith("in 4 parts")
-    assert algorithms(heavy, shape, machine=narrow)["strided"] == "direct gemm"
-
-
 def test_algorithms_ignore_all_that_may_not_change_the_bits():
     net, free = unet(), rb.Costs(**dict.fromkeys(PRICE_NAMES, 0.0) | {"transform": 1.0})
     expected = algorithms(net, (3, 400, 400))
