@@ -15,7 +15,7 @@ import numpy as np
 
 from rowband._graph import filters
 from rowband._graph.axes import C, H, W
-from rowband._graph.images import Band, affine_op, applied, band_op
+from rowband._graph.images import NO_PARAMETERS, Band, applied, band_op, scaled
 from rowband._graph.values import FLOAT32, Value, in_order
 from rowband._graph.weights import Store
 from rowband.engine.weights import Parameters
@@ -115,8 +115,8 @@ class _Rewriter:
             self._uses[made[old]] = self._uses[old]
         return [made[image] for image in outputs]
 
-    def _new(self, name: str, op: BandOp, *inputs: Value, own: Any = None) -> Value:
-        image = applied(op, *inputs, parameters=own or Parameters(), name=name)
+    def _new(self, name: str, op: BandOp, *inputs: Value, own: Any = NO_PARAMETERS) -> Value:
+        image = applied(op, *inputs, parameters=own, name=name)
         self._uses[image] = 1
         return image
 
@@ -268,8 +268,7 @@ class _Rewriter:
         for term in others:
             total = self._new(name, Arithmetic("add"), total, term)
         if needs_bias:
-            shift = Parameters(np.ones_like(own.bias), own.bias)
-            total = self._new(name, affine_op(own.bias, own.bias), total, own=shift)
+            total = scaled(name, total, 1.0, own.bias, merge=False)
         return self._new(name, Activate(op.activation), total, own=own) if op.activation else total
 
 
