@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from rowband._cli.job import Spread
 from rowband._cli.models import call_keywords
 from rowband._cli.progress import Progress
 from rowband._dask.graphs import unique_name
+from rowband._io.staging import hidden_folder
 from rowband._io.zarrs import CHUNK_SIDE
 from rowband._requests import Options
 from rowband._session.meshes import lazy_call
@@ -113,11 +113,8 @@ def _fill(
     folder, name = os.path.dirname(os.path.realpath(options.outputs[0])), unique_name("write")
     settings = Options(**call_keywords(options, folder) | {"threads": threads})
     result, *_ = lazy_call(model, model._session, [source], settings, grain) or []
-    with (
-        tempfile.NamedTemporaryFile(dir=folder, prefix=".rowband.", suffix=".tmp") as marker,
-        _client(options) as client,
-    ):
-        write = functools.partial(_write, target, (os.path.abspath(options.inputs[0]), marker.name))
+    with hidden_folder(folder) as marker, _client(options) as client:
+        write = functools.partial(_write, target, (os.path.abspath(options.inputs[0]), marker))
         ones, meta = (1,) * result.ndim, np.empty((0,) * result.ndim, bool)
         written = client.persist(result.map_blocks(write, name=name, chunks=ones, meta=meta))
         distributed = import_extra("distributed", "distributed", "a cluster")

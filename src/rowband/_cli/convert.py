@@ -35,6 +35,6 @@ def _convert(options: argparse.Namespace) -> None:
     with Staged(output) as staged:
         if sys.stderr.isatty():
             print("exporting, and checking against torch", file=sys.stderr)
-        Path(staged.temporary).write_bytes(converted(options.checkpoint))
+        staged.unnamed().write(converted(options.checkpoint))
         staged.commit()
     print(f"wrote {output}")

@@ -1,23 +1,71 @@
-"""Outputs that appear whole or not at all: each is made beside its place, then renamed."""
+"""Outputs that appear whole or not at all: each is made beside its place, then renamed.
+
+A killed process cannot tidy up. So a file has no name until it is complete, or else lies in a
+hidden folder whose lock ends with its owner; the next writer removes those that nobody holds.
+"""
 
 import contextlib
 import ctypes
+import fcntl
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import IO
 
 from rowband._io.zarrs import is_one_image
+from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_HIDDEN, _LOCK = re.compile(r"\.rowband-[0-9a-f]{16}\.tmp"), "lock"
+
+# Listing a folder for each of its files would take quadratic time. So a sweep is followed by a
+# pause, of this much for each entry.
+_PAUSE_SECONDS = 1e-4
+_next_sweeps = LRU[str, float](64)
 
 
-def _remove(path: str) -> None:
-    if os.path.isdir(path):
-        shutil.rmtree(path, ignore_errors=True)
-    elif os.path.exists(path):
-        os.unlink(path)
+def _open_lock(hidden: str) -> int:
+    return os.open(os.path.join(hidden, _LOCK), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+
+
+def _sweep(folder: str) -> None:
+    """Removes the hidden folders of writers that have died."""
+    if time.monotonic() < (_next_sweeps.find(folder) or 0) or not os.access(folder, os.R_OK):
+        return
+    names = os.listdir(folder)
+    _next_sweeps.keep(folder, time.monotonic() + _PAUSE_SECONDS * len(names))
+    for hidden in (os.path.join(folder, name) for name in filter(_HIDDEN.fullmatch, names)):
+        if not os.path.islink(hidden):
+            with contextlib.suppress(OSError), open(_open_lock(hidden)) as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(hidden)
+
+
+@contextlib.contextmanager
+def hidden_folder(folder: str) -> Iterator[str]:
+    """A new one, which no sweep takes while this process lives."""
+    while True:  # a sweep may take it before it is locked
+        hidden = os.path.join(folder, f".rowband-{os.urandom(8).hex()}.tmp")
+        os.mkdir(hidden)
+        try:
+            try:
+                descriptor = _open_lock(hidden)
+            except FileNotFoundError:
+                continue
+            with open(descriptor) as lock:
+                with contextlib.suppress(OSError):  # where nothing locks, nothing is swept
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if os.fstat(descriptor).st_nlink:
+                    yield hidden
+                    return
+        finally:
+            shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _exchange(new: str, old: str) -> None:
@@ -26,7 +74,7 @@ def _exchange(new: str, old: str) -> None:
     paths = _AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(old)
     if renameat2 and renameat2(*paths, _RENAME_EXCHANGE) == 0:
         return
-    aside = f"{new}.old"
+    aside = f"{old}.{os.urandom(4).hex()}.old"  # where no sweep takes it
     try:
         os.rename(old, aside)
         os.rename(new, old)
@@ -35,37 +83,62 @@ def _exchange(new: str, old: str) -> None:
             os.rename(aside, new if os.path.exists(old) else old)
 
 
+def check_replaceable(path: str, is_zarr: bool) -> None:
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return
+    if not os.access(path, os.W_OK):
+        raise PermissionError(f"{path} is read-only")
+    if not is_zarr and not stat.S_ISREG(mode):
+        raise GeometryError(f"{path} is a folder, a pipe or a device; name a file")
+    if is_zarr and not (stat.S_ISDIR(mode) and (not os.listdir(path) or is_one_image(path))):
+        raise GeometryError(f"{path} exists and is not just one zarr image, so it is not replaced")
+
+
 class Staged:
-    """Write `temporary`, then `commit`. Leaving the block removes whatever is at `temporary`."""
+    """Write `unnamed()` or `temporary`, then `commit`. Leaving the block removes what is left."""
 
     def __init__(self, path: str, is_zarr: bool = False) -> None:
         self.path, self.target = path, os.path.realpath(path)
-        folder, name = os.path.split(self.target)
-        self.temporary = os.path.join(folder, f".{name[:40]}.{os.urandom(4).hex()}.tmp")
+        folder = self.folder = os.path.dirname(self.target)
         if not os.path.isdir(folder):
             raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}")
         if not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(f"{path} cannot be written: the folder {folder} is read-only")
+        check_replaceable(path, is_zarr)
+        self._held = contextlib.ExitStack()
+        self._temporary: str | None = None
+        self._file: IO[bytes] | None = None
+        _sweep(folder)
+
+    @property
+    def temporary(self) -> str:
+        """For a writer that needs a path. Nothing is there yet."""
+        if self._temporary is None:
+            hidden = self._held.enter_context(hidden_folder(self.folder))
+            self._temporary = os.path.join(hidden, "output")
+        return self._temporary
+
+    def unnamed(self) -> IO[bytes]:
+        """An empty file to read and write, which is closed with the block."""
+        flags = os.O_RDWR
         try:
-            mode = os.stat(self.target).st_mode
-        except FileNotFoundError:
-            return
-        if not os.access(self.target, os.W_OK):
-            raise PermissionError(f"{path} is read-only")
-        if not is_zarr and not stat.S_ISREG(mode):
-            raise GeometryError(f"{path} is a folder, a pipe or a device; name a file")
-        if is_zarr and not (
-            stat.S_ISDIR(mode) and (not os.listdir(self.target) or is_one_image(self.target))
-        ):
-            raise GeometryError(
-                f"{path} exists and is not just one zarr image, so it is not replaced"
-            )
+            os.stat("/proc/self/fd")  # through which it will be named
+            descriptor = os.open(self.folder, flags | getattr(os, "O_TMPFILE", 0), 0o666)
+        except OSError:  # not every file system has such files
+            descriptor = os.open(self.temporary, flags | os.O_CREAT, 0o666)
+        self._file = open(descriptor, "r+b")  # noqa: SIM115
+        return self._file
 
     def __enter__(self) -> "Staged":
         return self
 
     def __exit__(self, *_: object) -> None:
-        _remove(self.temporary)
+        # Closing writes what is buffered, which fails again on a full disk.
+        with self._held, contextlib.suppress(OSError):
+            if self._file:
+                self._file.close()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -79,19 +152,43 @@ class Staged:
 
     def flush(self) -> None:
         """Some file systems report a full disk only now."""
-        with self.writing():
-            descriptor = os.open(self.temporary, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+        with self.writing(), contextlib.ExitStack() as opened:
+            if self._file:
+                self._file.flush()
+                descriptor = self._file.fileno()
+            else:
+                opened.callback(os.close, descriptor := os.open(self.temporary, os.O_RDONLY))
+            os.fsync(descriptor)
 
-    def commit(self) -> None:
-        with self.writing():
-            if os.path.exists(self.target):
+    def _name_file(self, file: IO[bytes]) -> None:
+        file.flush()
+        if not os.path.exists(self.temporary):
+            descriptor = file.fileno()
+            # Only with a folder's descriptor, though it goes unused, does Python follow the link.
+            os.link(f"/proc/self/fd/{descriptor}", self.temporary, src_dir_fd=descriptor)
+
+    def commit(self, sidecars: Mapping[str, str | None] = MappingProxyType({})) -> None:
+        """`sidecars` has the text of each file beside it; None for one that goes with an old file.
+
+        All are written before anything is replaced.
+        """
+        with self.writing(), contextlib.ExitStack() as stack:
+            if self._file:
+                self._name_file(self._file)
+            beside = []
+            for name, text in sidecars.items():
+                if text is not None:
+                    beside.append(stack.enter_context(Staged(name)))
+                    Path(beside[-1].temporary).write_text(text, "utf-8")
+            if replaces := os.path.exists(self.target):
                 with contextlib.suppress(OSError):  # not every file system has modes
                     shutil.copymode(self.target, self.temporary)
             if os.path.isdir(self.target) and os.path.isdir(self.temporary):
                 _exchange(self.temporary, self.target)
             else:
                 os.replace(self.temporary, self.target)
+            for each in beside:
+                each.commit()
+            for name, text in sidecars.items():
+                if text is None and replaces:
+                    Path(name).unlink(missing_ok=True)

@@ -41,6 +41,7 @@ def as_text(value: Any) -> Any:
 class File:
     def __init__(self, source: Any) -> None:
         self.path: Path | None = None
+        self.external_paths: set[str] = set()  # that have been read
         if isinstance(source, str | os.PathLike):
             path = Path(os.fsdecode(source))
             data, self.label, self.path = path.read_bytes(), repr(str(path)), path
@@ -103,6 +104,7 @@ class File:
             raise FormatError(f"{what} is outside the model's folder, and is refused")
         if not os.path.isfile(path):
             raise FormatError(f"{what} is missing; it must be in the same folder as the model")
+        self.external_paths.add(str(path))
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", size_bytes))
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

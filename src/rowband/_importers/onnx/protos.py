@@ -270,7 +270,7 @@ def read_onnx(source: FilePath | bytes) -> OnnxBody:
     file = File(source)
     try:
         body = OnnxBody(simplified(_convert(file)))
-        body.metadata = _metadata(file.model)
+        body.metadata, body.external_paths = _metadata(file.model), sorted(file.external_paths)
         return body
     except RowbandError as error:
         if file.path is not None and not str(error).startswith(file.label):

@@ -138,6 +138,7 @@ class OnnxBody(Body):
         )
         self.optional = {port.name: _port(port) for port in source.optional}
         self.metadata: dict[str, Any] = {}  # of the file
+        self.external_paths: Sequence[str] = ()  # of the files that held its weights
         self.seed: int | None = None  # for the random operators that have none of their own
         self._streams: dict[str, Stream] = {}
 
