@@ -29,6 +29,9 @@ SIDES = 256, 384, 512, 768, 1024, 1536, 2048
 # Under this, the promise's slack would hide what the limit does.
 LEAST_LIMIT = 16 << 20
 
+# A plan for a machine that is named is not held to the free space of this disk.
+HERE = rb.Machine.detect()
+
 PEER_BYTES = 12 << 30
 
 
@@ -38,7 +41,7 @@ def shape_of(side: int) -> tuple[int, ...]:
 
 def smallest_limit(model: rb.Model, shape: tuple[int, ...], folder: str) -> int:
     try:
-        return model.plan(shape, THREADS, 1, scratch=folder).workspace_bytes
+        return model.plan(shape, THREADS, 1, HERE, scratch=folder).workspace_bytes
     except rb.CapacityError as error:
         assert error.smallest_limit_bytes is not None
         return error.smallest_limit_bytes
@@ -107,7 +110,7 @@ def tenth(name: str, path: Path, folder: str) -> None:
 
 def planned(name: str, path: Path, size: tuple[int, int], limit: str, folder: str) -> None:
     model, shape = rb.load(path), (1, 3, *size)
-    plan = partial(model.plan, shape, THREADS, limit, scratch=folder)
+    plan = partial(model.plan, shape, THREADS, limit, HERE, scratch=folder)
     seconds, grown = timed(plan)
     least, scratch = smallest_limit(model, shape, folder), plan().scratch_bytes
     figures = mebibytes(least), f"{scratch / 2**30:.1f}", f"{seconds:.2f}", mebibytes(grown)

@@ -21,10 +21,14 @@ def _no_room(folder: str, size_bytes: int, found: str) -> CapacityError:
     )
 
 
-def check_room(folder: str, size_bytes: int) -> None:
+def free_bytes(folder: str) -> int:
     import shutil
 
-    if size_bytes > (free := shutil.disk_usage(folder).free):
+    return shutil.disk_usage(folder).free
+
+
+def check_room(folder: str, size_bytes: int) -> None:
+    if size_bytes > (free := free_bytes(folder)):
         raise _no_room(folder, size_bytes, f"has {format_bytes(free)} free")
 
 

@@ -19,6 +19,9 @@ from rowband.planner.wholes import WholePlan
 PartPlan: TypeAlias = Schedule | WholePlan
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
+# A plan that lacked disk is made again once the free space has grown by this factor.
+_MORE_DISK = 1.25
+
 
 def _refusal(smallest: int, under: Conditions, cause: str) -> CapacityError:
     need = f"{smallest} bytes ({format_bytes(smallest)}){cause and ', for '}{cause}"
@@ -104,6 +107,17 @@ class Plan:
     def scratch_bytes(self) -> int:
         """The most that it has on disk at once."""
         return max([part.scratch_bytes for part in self._parts])
+
+    @property
+    def _minds_disk(self) -> bool:
+        """Whether the room in scratch could call for another plan."""
+        schedules = (part for part in self._parts if isinstance(part, Schedule))
+        return any(each.scratch_bytes or each.lacked_disk for each in schedules)
+
+    def _suits_disk(self, room: float) -> bool:
+        lacked = any(isinstance(part, Schedule) and part.lacked_disk for part in self._parts)
+        has_grown = lacked and room > _MORE_DISK * self._under.scratch_room
+        return self.scratch_bytes <= room and not has_grown
 
     @property
     def layer_by_layer_bytes(self) -> int:

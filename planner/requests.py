@@ -1,5 +1,6 @@
 """What a plan is asked for, and under what conditions."""
 
+import math
 from typing import NamedTuple
 
 from rowband.machine.limits import Machine
@@ -19,6 +20,10 @@ class Conditions(NamedTuple):
     costs: Costs
     scratch: str | None = None  # the folder for stored images that do not fit the limit
     precision: str = "float32"
+    scratch_room: float = math.inf  # the bytes that the folder can take
+
+    def on_any_disk(self) -> "Conditions":
+        return self if self.scratch is None else self._replace(scratch_room=math.inf)
 
     @property
     def limit_bytes(self) -> int:

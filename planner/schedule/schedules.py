@@ -43,6 +43,7 @@ class Schedule:
     outcome: Outcome
     # If it was made without a search: how long it must run to repay one.
     repaying_seconds: float = 0.0
+    lacked_disk: bool = False  # with more room in scratch, another might have been chosen
     # Only for a report.
     alternatives: Sequence[Sequence[Stage]] = ()
     limit_binds: bool = False
@@ -119,29 +120,31 @@ class Schedule:
         return ceil_div(self.request.images, self.outcome.pass_images) * one_pass + costs.call
 
 
-def _best(search: Search) -> Outcome:
+def _best(search: Search) -> Schedule:
     outcome = search.best(search.request.under.limit_bytes)
     if outcome is None:
         raise NoRoomError(*search.smallest())
-    return outcome
+    return Schedule(search.network, search.request, outcome, lacked_disk=search.lacked_disk)
 
 
 def explained_schedule(network: Network, request: Request) -> Schedule:
     """The best, with what a report sets beside it."""
     search, limit = Search(network, request), request.under.limit_bytes
-    outcome, unlimited = _best(search), search.best(math.inf)
+    best, unlimited = _best(search), search.best(math.inf)
+    outcome = best.outcome
     alternatives = [
         search.tuner(outcome, section).alternatives(limit - top, search.arriving(outcome, i))
         for i, (section, top) in enumerate(zip(outcome.sections, outcome.tops, strict=True))
     ]
     binds = unlimited is not None and unlimited.size_bytes > limit
-    return Schedule(network, request, outcome, 0.0, alternatives, binds)
+    return dataclasses.replace(best, alternatives=alternatives, limit_binds=binds)
 
 
 def rival_schedules(chosen: Schedule) -> Iterator[Schedule]:
     """Those that it beat, whatever their memory. All give the same bits."""
     search = Search(chosen.network, chosen.request)
-    return (Schedule(chosen.network, chosen.request, each) for each in search.rivals(_best(search)))
+    rivals = search.rivals(_best(search).outcome)
+    return (Schedule(chosen.network, chosen.request, each) for each in rivals)
 
 
 class _Precedent(NamedTuple):
@@ -181,7 +184,7 @@ class Scheduler:
         """Unless it is to be `thorough`, it searches only when runs could repay that."""
         search, under, size = Search(network, request), request.under, network.steps[0].shape
         if request.streamed or request.piece:
-            return Schedule(network, request, _best(search))
+            return _best(search)
         conditions = (
             request.images,
             request.channels_last,
@@ -200,10 +203,11 @@ class Scheduler:
             ]
             if quick := self._quick(search, self._precedents[min(alike)[1]] if alike else None):
                 return quick
-        outcome, self._unsearched_seconds = _best(search), 0.0
+        best, self._unsearched_seconds = _best(search), 0.0
+        outcome = best.outcome
         tilings = [stage.tiling for stage in outcome.stages]
         found = _Precedent(
             conditions, size, limit, (outcome.sections, outcome.pass_images, tilings)
         )
         self._precedents = [found, *self._precedents[: _MOST_PRECEDENTS - 1]]
-        return Schedule(network, request, outcome)
+        return best

@@ -30,6 +30,7 @@ cdef class Search:
     cdef i64 images, threads
     cdef double _array_bytes
     cdef dict _tuners
+    cdef readonly bint lacked_disk
 
     cdef Tuner _new_tuner(self, Section section, i64 images, tuple in_file)
 

@@ -33,6 +33,14 @@ _LARGE_ELEMENTS = 4 << 20
 # The shares of the limit, once that is rounded down to a ladder, that stored images are offered.
 _BUDGET_SHARES = (1.0, 2**-0.25, 0.5, 0.25, 0.0)
 
+# Disk is used only by a schedule that takes at most this share of the time of the best without it.
+_MOST_TIME_ON_DISK = 0.75
+
+# Twice the disk must save this share of the time.
+_WORTH_OF_DOUBLING_DISK = 0.03
+
+_BISECTIONS = 10
+
 # What carries over to another size: the sections, the images of a pass, and any tilings.
 Outline = tuple[list[Section], int, Sequence[Tiling | None]]
 
@@ -59,6 +67,34 @@ class Outcome:
         return tuple([i for i in (*section.reads, *section.stored) if self.stored[i].in_file])
 
 
+class _Race:
+    """The best outcome so far that needs no disk, and the best that does."""
+
+    def __init__(self) -> None:
+        self.in_memory: Outcome | None = None
+        self.on_disk: Outcome | None = None
+        self._memory_score = self._disk_score = math.inf
+
+    def hopeless_seconds(self) -> float:
+        return min(self._memory_score, self._disk_score / _MOST_TIME_ON_DISK)
+
+    def enter(self, outcome: Outcome) -> None:
+        own = score(outcome.seconds, outcome.size_bytes)
+        if not outcome.scratch_bytes:
+            if own < self._memory_score:
+                self.in_memory, self._memory_score = outcome, own
+            return
+        own *= 1 + _WORTH_OF_DOUBLING_DISK * math.log2(1 + outcome.scratch_bytes / (1 << 30))
+        if own < self._disk_score:
+            self.on_disk, self._disk_score = outcome, own
+
+    def winner(self) -> Outcome | None:
+        if self.in_memory is None or self.on_disk is None:
+            return self.in_memory or self.on_disk
+        gains = self.on_disk.seconds <= _MOST_TIME_ON_DISK * self.in_memory.seconds
+        return self.on_disk if gains else self.in_memory
+
+
 class Search:
     def __init__(self, network: Network, request: Request) -> None:
         self.network, self.request, under = network, request, request.under
@@ -68,6 +104,7 @@ class Search:
         ends = *range(network.spec.input_count), *network.spec.outputs
         self._array_bytes = 4 * self.images * sum([network.steps[i].elements for i in ends])
         self._tuners: dict[object, Tuner] = {}
+        self.lacked_disk = False  # whether more room in scratch would have given it more to try
 
     def _new_tuner(self, section: Section, images: int, in_file: tuple[int, ...]) -> Tuner:
         steps = stages.stage_steps(self.network, section, not self.request.channels_last, in_file)
@@ -138,9 +175,9 @@ class Search:
                     yield self._fastest_cuts(allowed, crossing, seconds, _rung(limit)), bound
                 yield sorted({*forced, *allowed}), bound
 
-    def _offers(self, hopeless: list[float], limit: float) -> Iterator[tuple[list[int], float]]:
+    def _offers(self, race: _Race, limit: float) -> Iterator[tuple[list[int], float]]:
         yield from self._cuts(_FEW_CUTS, math.inf)
-        if hopeless[0] == math.inf or limit < 4 * self.network.most_elements:
+        if race.in_memory is None or limit < 4 * self.network.most_elements:
             yield from self._cuts(_MANY_CUTS, limit)
 
     def _least_seconds(self) -> list[float]:
@@ -168,13 +205,13 @@ class Search:
         top = _rung(limit)
         return [math.inf, *[top * share for share in _BUDGET_SHARES]]
 
-    def _outlines(self, hopeless: list[float], limit: float) -> Iterator[Outcome]:
-        """Outcomes with no stages yet. Those whose arithmetic alone takes longer than the number
-        in `hopeless` are given up early, so recomputing does not make a deep search quadratic."""
+    def _outlines(self, race: _Race, limit: float) -> Iterator[Outcome]:
+        """Outcomes with no stages yet. Those whose arithmetic alone would lose the race are given
+        up early, so recomputing does not make a deep search quadratic."""
         network, seen, floors = self.network, set[object](), self._least_seconds()
-        for cuts, bound in self._offers(hopeless, limit):
+        for cuts, bound in self._offers(race, limit):
             for cheap in self._cheap_sets(cuts, bound, floors):
-                most = hopeless[0] * self.threads / self.images
+                most = race.hopeless_seconds() * self.threads / self.images
                 sections = stages.cut(network, cuts, bound, cheap, floors, most)
                 key = tuple([section.key for section in sections])
                 if sections and key not in seen:
@@ -188,10 +225,29 @@ class Search:
             for budget in self._budgets(limit):
                 if budget == math.inf or budget < held:
                     outcome = self._outline(sections, images, budget)
+                    if outcome.scratch_bytes > self.request.under.scratch_room:
+                        self.lacked_disk = True
+                        if not budget:
+                            yield from self._filling_disk(sections, images)
+                            break
+                        continue
                     held = max(outcome.tops)
                     yield outcome
-                    if limit and not outcome.scratch_bytes and 8 * held <= limit:
+                    has_fitted = len(outcome.stages) == len(sections)
+                    if has_fitted and not outcome.scratch_bytes and 8 * held <= limit:
                         break  # they leave the bands nearly all of the memory
+
+    def _filling_disk(self, sections: list[Section], pass_images: int) -> list[Outcome]:
+        """The leanest placement, if any, that uses a disk which cannot take every image."""
+        found: list[Outcome] = []
+        low, high = 0.0, float(max(self._outline(sections, pass_images, math.inf).tops))
+        for _ in range(_BISECTIONS):
+            outcome = self._outline(sections, pass_images, (low + high) / 2)
+            if outcome.scratch_bytes > self.request.under.scratch_room:
+                low = (low + high) / 2
+            else:
+                high, found = (low + high) / 2, [outcome] if outcome.scratch_bytes else []
+        return found
 
     def _outline(self, sections: list[Section], pass_images: int, budget: float) -> Outcome:
         outcome = Outcome(sections, pass_images)
@@ -259,12 +315,12 @@ class Search:
         return self._summed(outcome)
 
     def best(self, limit: float) -> Outcome | None:
-        best, hopeless = None, [math.inf]
-        for outline in self._outlines(hopeless, limit):
+        race = _Race()
+        for outline in self._outlines(race, limit):
             outcome = self.tuned(outline, limit, ())
-            if outcome is not None and score(outcome.seconds, outcome.size_bytes) < hopeless[0]:
-                best, hopeless[0] = outcome, score(outcome.seconds, outcome.size_bytes)
-        return best
+            if outcome is not None:
+                race.enter(outcome)
+        return race.winner()
 
     def follow(self, outline: Outline, limit: float) -> Outcome | None:
         """With the outline's cuts, and its tilings where those serve."""
@@ -296,7 +352,7 @@ class Search:
     def smallest(self) -> tuple[int, str]:
         """The least bytes that any schedule takes, and their cause if that is not the bands."""
         smallest, cause = math.inf, ""
-        for outline in self._outlines([math.inf], 0):
+        for outline in self._outlines(_Race(), 0):
             most, where = max(outline.tops), (0, 0)
             for number, section in enumerate(outline.sections):
                 if most < smallest:
@@ -309,7 +365,7 @@ class Search:
 
     def rivals(self, chosen: Outcome) -> Iterator[Outcome]:
         """Each cutting at its best, and the chosen one with each other tiling of each stage."""
-        for outline in self._outlines([math.inf], math.inf):
+        for outline in self._outlines(_Race(), math.inf):
             tuned = self.tuned(outline, math.inf, ())
             if tuned is not None and tuned.seconds != chosen.seconds:
                 yield tuned

@@ -1,14 +1,18 @@
 """From the arguments of `plan()` or of a call to the conditions of a plan."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rowband._arguments import one_of, whole
+from rowband._arrays import mapping_of
 from rowband.engine import _pool
 from rowband.engine._executor import precision_variable
 from rowband.engine.kernel_set import kernels
+from rowband.engine.scratch import free_bytes
 from rowband.machine.errors import GeometryError
 from rowband.machine.isa import describe_isa
 from rowband.machine.limits import Machine, this_machine
@@ -21,6 +25,19 @@ from rowband.planner.requests import PRECISIONS, Conditions
 def limits_key(threads: Any, memory_limit: Any, precision: Any) -> tuple[Any, ...]:
     """With their types, because True and 1.0 equal 1, yet are refused."""
     return threads, type(threads), memory_limit, type(memory_limit), precision, precision_variable()
+
+
+@dataclass(frozen=True)
+class SharedFolder:
+    """A scratch folder on a disk that must also take `reserved_bytes` of the job's results."""
+
+    path: str
+    reserved_bytes: int
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    __str__ = __fspath__
 
 
 class Options(NamedTuple):
@@ -46,7 +63,9 @@ class Options(NamedTuple):
         return limits if self.scratch is None else (*limits, scratch_folder(self.scratch))
 
     def conditions(self) -> Conditions:
-        return conditions(self.threads, self.memory_limit, None, None, self.scratch, self.precision)
+        return conditions(
+            self.threads, self.memory_limit, None, None, self.scratch, self.precision, self.out
+        )
 
 
 def by_name(values: Any, names: Sequence[str], what: str) -> list[Any]:
@@ -111,6 +130,21 @@ def scratch_folder(scratch: Any) -> str | None:
     return os.path.abspath(folder)
 
 
+def _unwritten_bytes(out: Any, folder: str) -> int:
+    """What the memmaps in `out` have yet to take of the folder's disk: a new one is all holes."""
+    if isinstance(out, Mapping):
+        out = list(out.values())
+    mappings = map(mapping_of, out if isinstance(out, list | tuple) else [out])
+    names = {str(each.filename) for each in mappings if each is not None}
+    files, disk = [os.stat(name) for name in names if os.path.exists(name)], os.stat(folder).st_dev
+    return sum(max(file.st_size - 512 * file.st_blocks, 0) for file in files if file.st_dev == disk)
+
+
+def _scratch_room(scratch: Any, folder: str, out: Any) -> int:
+    reserved = scratch.reserved_bytes if isinstance(scratch, SharedFolder) else 0
+    return max(free_bytes(folder) - reserved - _unwritten_bytes(out, folder), 0)
+
+
 def chosen_precision(precision: Any) -> str:
     if precision is not None:
         return one_of(precision, "precision", PRECISIONS)
@@ -125,9 +159,12 @@ def conditions(
     costs: Any = None,
     scratch: Any = None,
     precision: Any = None,
+    out: Any = None,
 ) -> Conditions:
-    threads = thread_ceiling(threads)
+    """The disk of a `machine` that is given is not known, and so sets no limit."""
+    threads, folder, room = thread_ceiling(threads), scratch_folder(scratch), math.inf
     if machine is None:
+        room = room if folder is None else _scratch_room(scratch, folder, out)
         machine, threads = this_machine(), threads or threads_from_environment()
         _pool.use_cores(machine.cores)
     machine = _described(machine, Machine, "machine")
@@ -140,6 +177,7 @@ def conditions(
         limit_bytes(memory_limit),
         machine,
         _described(costs, Costs, "costs"),
-        scratch_folder(scratch),
+        folder,
         chosen_precision(precision),
+        room,
     )

@@ -77,7 +77,7 @@ def test_a_stage_keeps_the_arriving_split_when_moving_is_dear():
 
 
 def test_a_predicted_time_is_its_units_at_their_prices():
-    plan = squeeze_excite().plan((3, 3, 300, 300), machine=SERVER)
+    plan = squeeze_excite().plan((3, 3, 300, 300), machine=SERVER, costs=rb.Costs())
     prices = (getattr(rb.Costs(), name) for name in PRICE_NAMES)
     total = sum(
         units * price for units, price in zip(plan._parts[0].work_units(), prices, strict=True)

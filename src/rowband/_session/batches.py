@@ -230,7 +230,7 @@ class Batching:
         )
         for sized in split.sized.values():
             under = conditions(1, limit, scratch=scratch, precision=self.precision)
-            sized.plan(under, False, False, "quick")  # checks the limit
+            sized.plan(under.on_any_disk(), False, False, "quick")  # checks the limit
         limits = Limits(threads, limit, len(split.shares), scratch, self.precision)
         run = functools.partial(
             _run, self.session.input_names, limits, self.signature.channels_last

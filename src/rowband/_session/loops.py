@@ -1,6 +1,7 @@
 """A loop in the graph. Its body is a model of its own, which is called once a round."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -79,13 +80,22 @@ class Loop(Unrepeatable):
         rows = slice(1 + states, 1 + states + scanned)
         given[rows] = [shape[1:] for shape in given[rows]]
         plan = plan._replace(algorithm="loop", precision=under.precision)
+        named, results = dict(zip(self.session.input_names, given, strict=True)), 0
         try:
-            named = dict(zip(self.session.input_names, given, strict=True))
-            own = self.session.plan(*self.session.sized(named, False), under, False)
+            sized, signature = self.session.sized(named, False)
+            results = sized.output_bytes()
+            limit = max(under.limit_bytes - results, 1)
+            within = under._replace(memory_limit=limit, scratch=None, scratch_room=math.inf)
+            own = self.session.plan(sized, signature, within, False)
         except GeometryError:
             return plan
+        except CapacityError as error:
+            if error.smallest_limit_bytes is None:
+                raise
+            raise CapacityError(str(error), error.smallest_limit_bytes + results) from None
         return plan._replace(
-            workspace_bytes=own.workspace_bytes + own.output_bytes,
+            workspace_bytes=own.workspace_bytes + results,
+            memory_limit=limit if self.is_steady else plan.memory_limit,
             predicted_seconds=own.predicted_seconds * (shapes[2 + states][0] if scanned else 1),
             threads=own.threads,
             weight_bytes=own.weight_bytes,

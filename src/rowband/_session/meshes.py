@@ -34,7 +34,7 @@ def plan_on_mesh(
     *mesh: Any,
 ) -> Plan:
     """`mesh` is its shape, and the mappings of the inputs and the outputs."""
-    partition, pipeline = sized.partition, sized.partition.pipeline
+    partition, pipeline, under = sized.partition, sized.partition.pipeline, under.on_any_disk()
     if pipeline is None:
         if mesh[1] is not None or mesh[2] is not None:
             raise UnsupportedError(_NEEDS_PIPELINE)

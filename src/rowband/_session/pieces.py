@@ -16,7 +16,7 @@ from rowband._dask.tasks import Limits, task_threads
 from rowband._requests import Options
 from rowband._session.compiler import Signature
 from rowband._session.sized import Sized
-from rowband.engine.scratch import scratch_file
+from rowband.engine.scratch import free_bytes, scratch_file
 from rowband.engine.streaming import run_streamed
 from rowband.planner.geometry import AXES, Pair
 from rowband.planner.graph import BandGraph
@@ -86,6 +86,8 @@ class _Piece(NamedTuple):
         streamed = self.size is not None or not whole
         key = self.signature, self.images, self.size, self.segment, threads, self.limits, streamed
         schedule, program = session.cached(key, lambda: self._prepare(session, threads, streamed))
+        if schedule.scratch_bytes and schedule.scratch_bytes > free_bytes(str(self.limits.scratch)):
+            schedule, program = self._prepare(session, threads, streamed)
         results = list(map(np.empty, map(box_shape, self.outputs), self.dtypes))
         arrays = [*(parts[0] for parts in given), *results] if not streamed else []
         if streamed:
@@ -238,7 +240,8 @@ def lazy_pieces(
     pipeline = sized.partition.pipeline
     assert pipeline is not None
     inputs = [from_numpy(np.asarray(x), arrays) if isinstance(x, np.ndarray) else x for x in arrays]
-    request = sized.request(pipeline, options._replace(threads=1).conditions(), True)
+    # Each worker minds its own disk.
+    request = sized.request(pipeline, options._replace(threads=1).conditions().on_any_disk(), True)
     call, dtypes = (
         _Call(operator, sized, signature, options, request),
         [y.dtype for y in pipeline.writes],

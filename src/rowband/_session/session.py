@@ -71,6 +71,11 @@ class _Call:
         self.is_quick = self.unpaid_seconds > 0
         self.is_small = not is_large(plan.workspace_bytes + plan.output_bytes)
         self.is_steered = is_steered  # by the values of the inputs
+        self.minds_disk = key is not None and plan._minds_disk
+
+    def suits_disk(self, options: Options) -> bool:
+        plan = self.plan
+        return plan is None or plan._suits_disk(options.conditions().scratch_room)
 
     @property
     def shortcut(self) -> Shortcut | None:
@@ -197,13 +202,19 @@ class Session:
         return session
 
     def _planned(self, sized: Sized, key: _PlanKey, effort: str) -> Plan:
-        plan = self.compiler.plans.find(key)
-        if plan is None or (effort == "explained" and not plan._is_explained):
+        """Free space is no part of a plan's key, since it differs from call to call."""
+        lasting = key._replace(under=key.under.on_any_disk())
+        plan = self.compiler.plans.find(lasting)
+        if (
+            plan is None
+            or (effort == "explained" and not plan._is_explained)
+            or not plan._suits_disk(key.under.scratch_room)
+        ):
             plan = sized.plan(key.under, key.streamed, key.copied_out, effort)
             if not any(
                 isinstance(part, Schedule) and part.repaying_seconds for part in plan._parts
             ):
-                self.compiler.plans.keep(key, plan)
+                self.compiler.plans.keep(lasting, plan)
         return plan
 
     def _prepare(self, signature: Signature, options: Options, streamed: bool) -> _Call | _Steering:
@@ -236,7 +247,8 @@ class Session:
             return read_whole(arrays[fork.reads[0]]), arrays
         limits = options.limits()
         if plan:
-            limits = Options(plan.threads, plan._under.memory_limit, precision=plan.precision)
+            limit, scratch = plan._under.memory_limit, plan._under.scratch
+            limits = Options(plan.threads, limit, scratch=scratch, precision=plan.precision)
         if at.probe is None:
             streamed = any(x is not None and not isinstance(x, np.ndarray) for x in arrays)
             at.probe = self._call_of(Sized(fork.probe, at.slots), at.signature, limits, streamed)
@@ -249,8 +261,9 @@ class Session:
         if call.is_quick and call.runner:
             call.unpaid_seconds -= call.seconds
             if call.unpaid_seconds <= 0:
-                call.is_quick = False
-                self._start(call, self._planned(call.sized, call.key, "thorough"), plain)
+                self._plan_again(call, options, plain)
+        if call.minds_disk and not call.suits_disk(options):
+            self._plan_again(call, options, plain)
         plan, runner = call.plan, call.runner
         if plan is None:
             assert runner is not None
@@ -271,10 +284,16 @@ class Session:
         limit = min(plan.memory_limit, limit_bytes(options.memory_limit) or plan.memory_limit)
         return runner.run_watched(plan, arrays, outs, options.progress, limit)
 
+    def _plan_again(self, call: _Call, options: Options, plain: bool) -> None:
+        under = call.key.under._replace(scratch_room=options.conditions().scratch_room)
+        plan = self._planned(call.sized, call.key._replace(under=under), "thorough")
+        call.is_quick, call.minds_disk = False, plan._minds_disk
+        self._start(call, plan, plain)
+
     def _start(self, call: _Call, plan: Plan, plain: bool) -> Runner:
         """A small call on plain arrays lets go of its plan. That has thousands of objects, and
         the garbage collector's walks through those of many sizes would cost more than the runs."""
-        is_lean = plain and call.is_small
+        is_lean = plain and call.is_small and not call.minds_disk
         runner = call.runner = Runner(call.sized, plan, self.program, not is_lean)
         call.plan = None if is_lean else plan
         return runner

@@ -1,6 +1,7 @@
 """A model at one size, and its plan."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -57,11 +58,14 @@ class Sized(NamedTuple):
             return explained_schedule(network, request)
         return scheduler.schedule(network, request, effort == "thorough")
 
+    def output_bytes(self) -> int:
+        outputs = self.partition.outputs.values()
+        return sum([self.partition.size_bytes(value, self.slots) for value in outputs])
+
     def plan_of(self, parts: Sequence[PartPlan], held: Sequence[int], under: Conditions) -> Plan:
-        partition = self.partition
-        sizes = [partition.size_bytes(value, self.slots) for value in partition.outputs.values()]
+        partition, output_bytes = self.partition, self.output_bytes()
         inputs, outputs = self.shapes(partition.inputs), self.shapes(partition.outputs)
-        return Plan(inputs, outputs, sum(sizes), partition.channels_last, under, parts, held)
+        return Plan(inputs, outputs, output_bytes, partition.channels_last, under, parts, held)
 
     def plan(self, under: Conditions, streamed: bool, copied_out: bool, effort: str) -> Plan:
         """`effort` is "quick", "thorough", or "explained" for one that a user will see."""
@@ -71,9 +75,7 @@ class Sized(NamedTuple):
         try:
             return self.plan_of(fit_parts(planners, self._cause, held, under), held, under)
         except CapacityError as error:
-            if under.scratch is None:
-                raise _with_scratch_advice(error, planners, held, under) from None
-            raise
+            raise _with_scratch_advice(error, planners, held, under) from None
 
     def _cause(self, number: int) -> str:
         """Of the whole arrays around a part: the first operator that has large ones, and no form
@@ -92,11 +94,19 @@ class Sized(NamedTuple):
 def _with_scratch_advice(
     error: CapacityError, planners: Sequence[Any], held: Sequence[int], under: Conditions
 ) -> CapacityError:
+    """If a scratch folder would lower the smallest limit, or more room in the one that is given."""
+    roomy = under._replace(memory_limit=1, scratch="", scratch_room=math.inf)
+    if under.scratch is None:
+        remedy = "scratch, a folder for what does not fit"
+    elif under.scratch_room < math.inf:
+        room = format_bytes(int(under.scratch_room))
+        remedy = f"more room in scratch={under.scratch!r}, which can take {room}"
+    else:
+        return error
     try:
-        fit_parts(planners, lambda _: "", held, under._replace(memory_limit=1, scratch=""))
+        fit_parts(planners, lambda _: "", held, roomy)
     except CapacityError as other:
         least, without = other.smallest_limit_bytes, error.smallest_limit_bytes
         if least is not None and (without is None or least < 0.9 * without):
-            advice = f"with scratch, a folder for what does not fit, it is {format_bytes(least)}"
-            return CapacityError(f"{error}; {advice}", without)
+            return CapacityError(f"{error}; with {remedy}, it is {format_bytes(least)}", without)
     return error
