@@ -28,10 +28,22 @@ def _box_sums(values: Array) -> Array:
     return np.asarray(rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:])
 
 
+def _ground(colours: Array, clear: Array) -> Array:
+    """Transparent pixels that are black, or of one colour with the transparent ones beside them.
+
+    Others have something to show, since what is tagged as alpha may be a band like the rest.
+    """
+    flat = clear & (_box_sums(clear.astype(np.uint8)) > 2)
+    for one, other in (np.s_[..., 1:], np.s_[..., :-1]), (np.s_[..., 1:, :], np.s_[..., :-1, :]):
+        differ = (colours[one] != colours[other]).any(1, keepdims=True) & clear[one] & clear[other]
+        flat[one] &= ~differ
+        flat[other] &= ~differ
+    return np.asarray(flat | (clear & ~colours.any(1, keepdims=True)))
+
+
 def _spread(pixels: Array) -> Array:
-    colours, clear = pixels[:, :-1].astype(np.float32), pixels[:, -1:] <= 0
-    # A stray transparent pixel that has a colour of its own is no ground to be hidden.
-    hidden = clear & ((_box_sums(clear.astype(np.uint8)) > 2) | ~colours.any(1, keepdims=True))
+    colours = pixels[:, :-1].astype(np.float32)
+    hidden = _ground(colours, pixels[:, -1:] <= 0)
     for _ in range(_SPREAD):
         known = (~hidden).astype(np.float32)
         counts = _box_sums(known)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rowband._cli.failures import UsageError, describe, one_line
+from rowband._cli.guards import identity
 from rowband._cli.job import Spread, input_paths, output_paths, run_one, settings
 from rowband._cli.models import load_model
 from rowband._cli.pictures import LOSSY, check_format
@@ -70,14 +71,6 @@ def _result_names(sources: Sequence[str], wanted: str | None, lossless: bool) ->
     ]
 
 
-def _identity(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
-
-
 def _run_many(
     model: Any, folders: Mapping[str, str], options: argparse.Namespace, spread: Spread | None
 ) -> tuple[str, int]:
@@ -91,12 +84,12 @@ def _run_many(
         raise GeometryError(f"there are no pictures or arrays in {', '.join(options.inputs)}")
     names = [port.name for port in model.get_inputs()]
     further = list(input_paths(options, "", names).values())[1:]
-    inputs, taken = set(map(_identity, (*sources, *further))), dict[str, str]()
+    inputs, taken = set(map(identity, (*sources, *further))), dict[str, str]()
     jobs, skipped, failed, written = {}, 0, 0, 0
     results = _result_names(sources, options.format, options.labels)
     for source, name in zip(sources, results, strict=True):
         targets = {key: os.path.join(folder, name) for key, folder in folders.items()}
-        if clashes := [path for path in targets.values() if _identity(path) in inputs]:
+        if clashes := [path for path in targets.values() if identity(path) in inputs]:
             problem = f"its result would replace the input {clashes[0]}; name another folder"
         elif taken.setdefault(name, source) != source:
             problem = f"its result would have the same name as that of {taken[name]}"

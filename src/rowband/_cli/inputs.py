@@ -28,6 +28,8 @@ from rowband.machine.errors import GeometryError
 
 LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601
 _KINDS = {1: "gray", 3: "RGB"}
+_FAR = 4  # times the largest value that a model can be given
+_COUNTS = 100  # a --range this wide is in counts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Feed:
     takes_alpha: bool = False
     split: int = 1  # how many images the channels of each were dealt into
     notes: tuple[str, ...] = ()
+    stored: Any = None  # of an image: NCHW in the file's units, with the channels that are used
+    white: float = 1  # in those units
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -141,11 +145,40 @@ def _without_missing(image: Any, mask: Any) -> Lazy:
     return Lazy(image.shape, image.dtype, read, chunks=chunks_of(image))
 
 
+def _check_statistics(image: Any, white: float, conversion: Conversion) -> None:
+    """Published statistics are often in a file's counts, and would flatten values from 0 to 1."""
+    (low, high), dtype = conversion.range, np.dtype(image.dtype)
+    span, scale = abs(high - low), "--range {:g} {:g}".format(*conversion.range)
+    if span >= _COUNTS and max(conversion.std) < 1:
+        raise GeometryError(
+            f"--std {max(conversion.std):g} is for values from 0 to 1, and not for {scale}; "
+            "leave out --range"
+        )
+    named = {"--mean": max(conversion.mean, key=abs), "--std": max(conversion.std)}
+    option, value = max(named.items(), key=lambda pair: abs(pair[1]))
+    if abs(value) <= _FAR * max(abs(low), abs(high), 1):
+        return
+    if dtype.kind == "f":  # its type does not say how far it goes
+        peak = 0.0
+        for block in blocks(image):
+            peak = np.fmax(peak, np.fmax.reduce(abs(image[block]), axis=None))
+            if peak > _FAR * white:
+                return
+    else:
+        peak = np.iinfo(dtype).max if dtype.kind in "iu" else 1
+    if peak and abs(value) > _FAR * (abs(low) + peak / white * span):
+        raise GeometryError(
+            f"{option} {value:g} lies far outside {scale}, the scale on which it is applied. For "
+            f"statistics in the file's own counts give --white 1, or else give --range, as 0 255"
+        )
+
+
 def _scaled(image: Any, white: float, conversion: Conversion, port: Port, split: int = 1) -> Any:
     channels, (low, high) = image.shape[1] // split, conversion.range
     mean, std = conversion.statistics(channels)
     if conversion.bgr and channels not in (3, 4):
         raise GeometryError(f"--bgr needs a model of 3 or 4 channels, not {channels}")
+    _check_statistics(image, white, conversion)
     dtype = port.dtype
     if dtype.kind in "iu" and abs(high - low) <= 2:
         raise GeometryError(f"the input {port.name!r} takes {dtype}; give --range, such as 0 255")
@@ -206,8 +239,8 @@ def _from_picture(picture: Picture, port: Port, conversion: Conversion, bleeds: 
         )
     wanted = channels_of(port) or picture.colours
     pixels = bled(picture.pixels, picture.alpha) if bleeds else picture.pixels
-    image, split = _fit_channels(picture, pixels, wanted, conversion.gray)
-    image = _scaled(image, white, conversion, port, split)
+    stored, split = _fit_channels(picture, pixels, wanted, conversion.gray)
+    image = _scaled(stored, white, conversion, port, split)
     if picture.mask is not None:
         image = _without_missing(image, picture.mask)
     takes_alpha = (
@@ -216,7 +249,7 @@ def _from_picture(picture: Picture, port: Port, conversion: Conversion, bleeds: 
     axes = axes_of(port)
     values = arranged(channels_as_images(image) if split > 1 else image, "NCHW", axes)
     file_axes = "NHWC" if conversion.channels_last else axes
-    return Feed(path, values, axes, file_axes, picture, takes_alpha, split)
+    return Feed(path, values, axes, file_axes, picture, takes_alpha, split, (), stored, white)
 
 
 def _array_axes(path: str, shape: tuple[int, ...], port: Port, channels_last: bool) -> str:
@@ -248,15 +281,15 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
         raise GeometryError(f"--gray is for pictures, but {path} is an array")
     file_axes, axes = _array_axes(path, array.shape, port, conversion.channels_last), axes_of(port)
     values, notes = arranged(array, file_axes, axes), []
+    stored, white = arranged(array, file_axes, "NCHW"), conversion.white or 1
     if conversion.changes_values:
-        image = _scaled(arranged(array, file_axes, "NCHW"), conversion.white or 1, conversion, port)
-        values = arranged(image, "NCHW", axes)
+        values = arranged(_scaled(stored, white, conversion, port), "NCHW", axes)
     if np.dtype(array.dtype).kind == "u" and not conversion.white and port.dtype.kind == "f":
         notes.append(
             f"{path} holds {array.dtype}, and an array is not scaled; if the model takes 0 to 1, "
             f"give --white {np.iinfo(array.dtype).max}"
         )
-    return Feed(path, values, axes, file_axes, notes=tuple(notes))
+    return Feed(path, values, axes, file_axes, notes=tuple(notes), stored=stored, white=white)
 
 
 def make_feed(image: Image, port: Port, conversion: Conversion, bleeds: bool = False) -> Feed:

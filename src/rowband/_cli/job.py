@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 
 from rowband._cli.arguments import split_name
 from rowband._cli.failures import UsageError
+from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
 from rowband._cli.inputs import Conversion, Feed, make_feed
 from rowband._cli.levels import Rendering
-from rowband._cli.models import call_keywords, fitted
+from rowband._cli.models import call_keywords, fitted, last_step, model_files
 from rowband._cli.outputs import ArrayOutput, Output
 from rowband._cli.pictures import PictureOutput
 from rowband._cli.planned import Planned
 from rowband._cli.progress import Console, Progress
+from rowband._cli.scales import MisjudgedError
 from rowband._graph.image_ports import channels_of
 from rowband._io.zarrs import CHUNK_SIDE
 from rowband._requests import scratch_folder
@@ -46,7 +48,7 @@ def settings(options: argparse.Namespace) -> tuple[Conversion, Rendering]:
         encoding["tile"] = options.tile or CHUNK_SIDE
     rendering = Rendering(
         output_scale,
-        options.denormalise or options.output_range is not None,
+        options.output_range is not None,
         options.denormalise,
         options.depth,
         options.drop_alpha,
@@ -83,26 +85,22 @@ def output_paths(texts: Sequence[str], names: Sequence[str]) -> dict[str, str]:
     return paths
 
 
-def _holds(folder: str, path: str) -> bool:
-    return path.startswith(folder + os.sep)
-
-
 def _check_apart(
-    options: argparse.Namespace, inputs: Sequence[str], outputs: Sequence[str]
+    options: argparse.Namespace, model: Any, inputs: Sequence[str], outputs: Sequence[str]
 ) -> None:
-    """An output may replace an input, since that happens last, and in one step."""
-    sources = [os.path.realpath(path) for path in (options.model, *inputs)]
-    targets = [os.path.realpath(path) for path in outputs]
-    for index, (path, target) in enumerate(zip(outputs, targets, strict=True)):
-        others = sources + targets[:index]
-        if target in (sources[0], *targets[:index]):
+    """On request an output may replace an input, since that happens last, and in one step."""
+    for index, path in enumerate(outputs):
+        if identity(path) in map(identity, outputs[:index]):
             raise UsageError(f"{path} is given twice; name another file")
-        if any(_holds(target, other) or _holds(other, target) for other in others):
-            raise UsageError(f"{path} holds, or lies inside, another file of this run")
-        if target in sources and isinstance(options.page, int):
-            raise UsageError(f"{path} would lose its other pages; name another file")
-        if target in sources and (options.bands or options.series or options.level):
-            raise UsageError(f"{path} would lose the parts that are not used; name another file")
+        check_not_nested(path, [*inputs, *outputs[:index]])
+    written = outputs
+    check_spared(written, model_files(options.model, model), "name another file")
+    if isinstance(options.page, int):
+        check_spared(written, inputs, "its other pages would be lost, so name another file")
+    if options.bands or options.series or options.level:
+        check_spared(written, inputs, "the parts not used would be lost, so name another file")
+    if not options.overwrite:
+        check_spared(written, inputs, "name another file, or give --overwrite")
 
 
 def _check_shared(model: Any, source: Image, target: str, labels: bool) -> None:
@@ -165,6 +163,28 @@ def _fit(
     return padded if rows or columns else model, remarks
 
 
+def _write(
+    job: Planned,
+    outputs: Mapping[str, Output],
+    fill: Callable[[Mapping[str, Any]], None],
+    watch: Watch,
+    console: Console,
+) -> None:
+    with contextlib.ExitStack() as files:
+        arrays = {name: output.open(files) for name, output in outputs.items()}
+        # These come before the work, which may be long and which they may show to be in vain.
+        notes = [note for feed in job.feeds.values() for note in feed.notes]
+        for note in notes + [note for output in outputs.values() for note in output.notes]:
+            console.say("warning", note)
+        fill(arrays)
+        notes = [note for output in outputs.values() for note in output.review()]
+        for output in outputs.values():
+            output.target.finish()
+        watch.check()
+    for note in notes:
+        console.say("warning", note)
+
+
 def run_one(
     model: Any,
     sources: Mapping[str, str],
@@ -175,15 +195,17 @@ def run_one(
 ) -> str:
     """Returns a description of what was written."""
     conversion, rendering = settings(options)
-    _check_apart(options, list(sources.values()), list(targets.values()))
     ports, target = {port.name: port for port in model.get_inputs()}, next(iter(targets.values()))
     # The output's disk must have room anyway, where the folder for temporary files may be memory.
     folder = os.path.dirname(os.path.realpath(target))
     if not os.path.isdir(folder):
         raise FileNotFoundError(f"{target} cannot be written: there is no folder {folder}")
-    with contextlib.ExitStack() as files:
+    with Watch() as watch, contextlib.ExitStack() as files:
+        watch.add(sources.values())
         keywords = call_keywords(options, folder)
         images = _open_inputs(sources, ports, options, scratch_folder(keywords["scratch"]), files)
+        watch.add(read := [image.path for image in images.values()])
+        _check_apart(options, model, read, list(targets.values()))
         first = next(iter(images))
         if spread:
             _check_shared(model, images[first], target, options.labels)
@@ -193,32 +215,35 @@ def run_one(
             )
             for name, image in images.items()
         }
+        last_steps = {name: last_step(model, name) for name in targets}
         model, remarks = _fit(model, feeds, options)
-        job, outputs = Planned(model, feeds, keywords), dict[str, Output]()
+        job, verdicts = Planned(model, feeds, keywords), dict[str, bool]()
         if job.scratch_bytes:
             size = format_bytes(job.scratch_bytes)
             remarks.append(
                 f"up to {size} that do not fit the limit go to scratch in {keywords['scratch']}"
             )
-        for name, path in targets.items():
-            is_array = format_of(path, images[first].metadata) in ("npy", "zarr")
-            kind = ArrayOutput if is_array else PictureOutput
-            outputs[name] = kind(path, job.result(name), feeds[first], conversion, rendering)
-        if any(output.shows_outlines for output in outputs.values()):
-            job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
-        arrays = {name: output.open(files) for name, output in outputs.items()}
-        # These come before the work, which may be long and which they may show to be in vain.
-        notes = [note for feed in feeds.values() for note in feed.notes]
-        for note in notes + [note for output in outputs.values() for note in output.notes]:
-            console.say("warning", note)
-        for remark in () if options.quiet else remarks:
-            console.say("note", remark)
-        if spread:
-            spread(model, feeds[first].values, next(iter(arrays.values())), console.progress())
-        else:
-            job.fill(arrays, console.progress())
-        for output in outputs.values():
-            output.target.finish()
-    for note in (note for output in outputs.values() for note in output.losses()):
-        console.say("warning", note)
-    return ", ".join(map(str, outputs.values()))
+
+        def fill(arrays: Mapping[str, Any]) -> None:
+            for remark in () if options.quiet else remarks:
+                console.say("note", remark)
+            if spread:
+                spread(model, feeds[first].values, next(iter(arrays.values())), console.progress())
+            else:
+                job.fill(arrays, console.progress())
+
+        while True:
+            outputs = dict[str, Output]()
+            for name, path in targets.items():
+                said = path, job.result(name, last_steps[name]), feeds[first], conversion, rendering
+                if format_of(path, images[first].metadata) in ("npy", "zarr"):
+                    outputs[name] = ArrayOutput(*said)
+                else:
+                    outputs[name] = PictureOutput(*said, is_picture=verdicts.get(path))
+            if any(output.shows_outlines for output in outputs.values()):
+                job.feeds[first] = make_feed(images[first], ports[first], conversion, bleeds=True)
+            try:
+                _write(job, outputs, fill, watch, console)
+                return ", ".join(map(str, outputs.values()))
+            except MisjudgedError as error:
+                verdicts[error.path] = error.is_picture

@@ -1,13 +1,14 @@
-"""From a model's values to the samples of a picture, keeping count of what they cannot hold."""
+"""From a model's values to the samples of a picture."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from rowband._cli.inputs import Conversion, luma, swap_red_and_blue
+from rowband._cli.tally import Tally
 from rowband._io.arrays import Array
 from rowband.machine.errors import GeometryError
 
@@ -16,10 +17,7 @@ DEPTHS: dict[str, np.dtype[Any]] = {
     "16": np.dtype(np.uint16),
     "float": np.dtype(np.float32),
 }
-
-# Most models overshoot black and white a little. As shares of the result's own span, this is too
-# much for its farthest value, and for its average one.
-_USUAL_OVERSHOOT, _USUAL_MEAN_OVERSHOOT = 0.2, 0.01
+_DEPTHS_OF = {"JPEG": ("8",), "WebP": ("8",), "PNG": ("8", "16"), "AVIF": ("8", "16")}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Rendering:
     """The options that stand between a model's values and a picture's."""
 
     range: tuple[float, float]
-    rescales: bool  # an option says that even integers are to be scaled
+    has_own_range: bool  # from --output-range
     denormalise: bool
     depth: str | None
     drop_alpha: bool
@@ -36,15 +34,24 @@ class Rendering:
     encoding: Mapping[str, Any]  # for create_image
 
 
+def depths_of(kind: str, rendering: Rendering) -> tuple[str, ...]:
+    """Of a format."""
+    is_jpeg = (kind, rendering.encoding["compression"]) == ("TIFF", "jpeg")
+    return _DEPTHS_OF.get("JPEG" if is_jpeg else kind, tuple(DEPTHS))
+
+
 class Integers:
     """Classes, counts and the like, which are written as they are."""
 
     def __init__(self, path: str, dtype: np.dtype[Any], takes_labels: bool) -> None:
-        self.path, self.dtype, self.takes_labels, self._not_numbers = path, dtype, takes_labels, 0
+        self.path, self.dtype, self.takes_labels = path, dtype, takes_labels
 
     def __call__(self, values: Array, valid: Any) -> Array:
         if self.takes_labels:
-            self._not_numbers += int((np.isnan(values).any(1, keepdims=True) & valid).sum())
+            if (np.isnan(values).any(1, keepdims=True) & valid).any():
+                raise GeometryError(
+                    f"some pixels have a score of NaN, and so no class for {self.path}"
+                )
             values = values.argmax(1, keepdims=True)
         values = np.where(valid, values, 0)
         samples = values.astype(self.dtype)
@@ -55,44 +62,35 @@ class Integers:
             )
         return samples
 
-    def losses(self) -> Iterator[str]:
-        if self._not_numbers:
-            yield f"{self._not_numbers:,} pixels have a score of NaN, so their labels mean nothing"
-
 
 class Levels:
-    """Values on the model's scale, as levels from 0 to `white`."""
+    """Values on the model's scale, as levels from 0 to `white`. They are tallied on the way."""
 
     def __init__(
         self,
-        path: str,
         dtype: np.dtype[Any],
         white: float,
         grays: bool,
         conversion: Conversion,
         rendering: Rendering,
     ) -> None:
-        self.path, self.dtype, self.grays = path, dtype, grays
-        self.conversion, self.rendering = conversion, rendering
-        self._gain = white / (rendering.range[1] - rendering.range[0])
-        self._top = math.inf if dtype.kind == "f" else np.iinfo(dtype).max
-        self._lowest, self._highest, self._clipped = math.inf, -math.inf, 0.0
-        self._count = self._not_numbers = 0
+        self.dtype, self.grays, self.conversion, self.rendering = (
+            dtype,
+            grays,
+            conversion,
+            rendering,
+        )
+        self.gain = white / (rendering.range[1] - rendering.range[0])
+        self.tally = Tally(white, math.inf if dtype.kind == "f" else np.iinfo(dtype).max)
 
-    def _rounded(self, levels: Array, valid: Any) -> Array:
-        counted = levels if valid is True else levels[np.broadcast_to(valid, levels.shape)]
-        if counted.size:
-            lowest, highest = counted.min(), counted.max()
-            if np.isnan(lowest):
-                self._not_numbers += int(np.isnan(counted).sum())
-                lowest, highest = (way.reduce(counted, axis=None) for way in (np.fmin, np.fmax))
-            self._lowest = np.fmin(self._lowest, lowest)
-            self._highest = np.fmax(self._highest, highest)
-            self._count += counted.size
-            if lowest < 0 or highest > self._top:
-                self._clipped += float(np.nansum(abs(counted - counted.clip(0, self._top))))
-        np.fmin(np.fmax(levels, 0, out=levels), self._top, out=levels)
-        return np.asarray(np.rint(levels, out=levels).astype(self.dtype))
+    @property
+    def changes_values(self) -> bool:
+        return self.dtype.kind != "f" or (self.gain, self.rendering.range[0]) != (1, 0)
+
+    def spelled(self, low: float, high: float) -> str:
+        """Two levels, as the model's values."""
+        values = sorted(level / self.gain + self.rendering.range[0] for level in (low, high))
+        return "{:.4g} to {:.4g}".format(*values)
 
     @np.errstate(over="ignore", invalid="ignore")
     def __call__(self, values: Array, valid: Any) -> Array:
@@ -102,28 +100,14 @@ class Levels:
             mean, std = self.conversion.statistics(values.shape[1])
             values = values * std + mean
         levels = values - np.float32(self.rendering.range[0])
-        levels *= np.float32(self._gain)
+        levels *= np.float32(self.gain)
         if self.conversion.bgr and levels.shape[1] in (3, 4):
             levels = swap_red_and_blue(levels)
         if self.grays:
             levels = np.concatenate([luma(levels), levels[:, 3:]], axis=1, dtype=np.float32)
-        return levels if self.dtype.kind == "f" else self._rounded(levels, valid)
-
-    def losses(self) -> Iterator[str]:
-        span = min(self._highest - self._lowest, self._top)
-        beyond = max(-self._lowest, self._highest - self._top)
-        mean = self._clipped / max(self._count, 1)
-        if beyond > 0.5 and (
-            beyond > _USUAL_OVERSHOOT * span or mean > _USUAL_MEAN_OVERSHOOT * span
-        ):
-            levels = (self._lowest, self._highest), (0, self._top)
-            (lowest, highest), (low, high) = (
-                sorted(level / self._gain + self.rendering.range[0] for level in pair)
-                for pair in levels
-            )
-            yield (
-                f"the result spans {lowest:.4g} to {highest:.4g}, and {self.path} clips it to "
-                f"{low:g} to {high:g}; give --output-range, or write .npy or --depth float"
-            )
-        if self._not_numbers:
-            yield f"{self._not_numbers:,} values are NaN, and are black in {self.path}"
+        if self.changes_values:
+            self.tally.add(levels, valid)
+        if self.dtype.kind == "f":
+            return levels
+        np.fmin(np.fmax(levels, 0, out=levels), self.tally.top, out=levels)
+        return np.asarray(np.rint(levels, out=levels).astype(self.dtype))

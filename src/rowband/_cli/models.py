@@ -8,9 +8,29 @@ import rowband
 from rowband._importers.torch.checkpoints import converted, is_checkpoint
 from rowband._layers.fitted import Fitted
 
+_MOVING = (
+    *("Cast", "Clip", "Expand", "Gather", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"),
+    *("Squeeze", "Transpose", "Unsqueeze", "Upsample"),
+)
+
 
 def load_model(path: str) -> Any:
     return rowband.load(converted(path) if is_checkpoint(path) else path)
+
+
+def model_files(path: str, model: Any) -> list[str]:
+    return [path, *model._body.external_paths]
+
+
+@functools.lru_cache(8)
+def last_step(model: Any, output: str) -> str | None:
+    """The ONNX operator that gives an output its values, passing over those that only move them."""
+    source = model._body._source
+    makers = {name: node for node in source.body.nodes for name in node.outputs}
+    node = makers.get(source.body.outputs[source.output_names.index(output)])
+    while node and node.op in _MOVING:
+        node = makers.get(node.inputs[0])
+    return node and node.op
 
 
 @functools.lru_cache(1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._cli.inputs import Conversion, Feed, channels_as_images
-from rowband._cli.levels import Integers, Levels, Rendering
+from rowband._cli.levels import Integers, Rendering
 from rowband._cli.outline import Probe, covered_box, result_axes
 from rowband._io.arrays import (
     ALL,
@@ -36,6 +36,7 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     probe: Probe
+    last_step: str | None = None  # as ONNX names it
 
 
 class Output(abc.ABC):
@@ -45,12 +46,11 @@ class Output(abc.ABC):
     shows_outlines = False  # whether colours that the input's alpha hides would show
     _is_array: bool
     _depth: np.dtype[Any]  # of the file
-    _samples: Levels | Integers | None = None
 
     def __init__(
         self, path: str, result: Result, feed: Feed, conversion: Conversion, rendering: Rendering
     ) -> None:
-        shape, self.dtype, probe = result
+        shape, self.dtype, probe, self._last_step = result
         self.path, self.feed, self.source = path, feed, feed.picture
         self.conversion, self.rendering, self.notes = conversion, rendering, list[str]()
         # Of an integer result, the model has taken the labels itself.
@@ -130,13 +130,14 @@ class Output(abc.ABC):
         result = Lazy(self.shape, self.dtype, None, write, (together, self.shape[1], *sides))
         return result
 
-    def losses(self) -> Iterator[str]:
-        """Once it is written, what the file could not hold of the values."""
-        return self._samples.losses() if self._samples else iter(())
+    def review(self) -> Iterator[str]:
+        """Once it is filled: warnings, or an error if the file does not do the values justice."""
+        return iter(())
 
 
 class ArrayOutput(Output):
     _is_array = True
+    _samples: Integers | None = None
 
     def __str__(self) -> str:
         return f"{self.path} ({self.target.dtype}, shape {self.target.shape})"

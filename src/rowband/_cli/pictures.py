@@ -8,17 +8,18 @@ import numpy as np
 
 from rowband._cli import alpha
 from rowband._cli.failures import UsageError
-from rowband._cli.levels import DEPTHS, Integers, Levels, Rendering
+from rowband._cli.levels import DEPTHS, Integers, Rendering, depths_of
 from rowband._cli.outputs import Output
-from rowband._io.arrays import Array, Window
+from rowband._cli.scales import Scale
+from rowband._io.arrays import ALL, Array, Window
 from rowband._io.missing import can_hold
 from rowband._layers.fitting import is_scaled
 from rowband.io import create_image, format_of
 from rowband.machine.errors import GeometryError
 
 LOSSY = ("JPEG", "AVIF")  # whatever the quality
-_DEPTHS_OF = {"JPEG": ("8",), "WebP": ("8",), "PNG": ("8", "16"), "AVIF": ("8", "16")}
 _NO_UNITS: dict[str, Any] = {"scales": (), "offsets": (), "units": ()}
+_OTHER_BANDS: dict[str, Any] = {**_NO_UNITS, "names": (), "icc": None, "colour_chunks": {}}
 
 
 def check_format(path: str, rendering: Rendering) -> None:
@@ -26,15 +27,19 @@ def check_format(path: str, rendering: Rendering) -> None:
         kind = format_of(path)
     except GeometryError as error:
         raise UsageError(str(error)) from None
-    if rendering.depth and rendering.depth not in _DEPTHS_OF.get(kind, DEPTHS):
+    if rendering.depth and rendering.depth not in depths_of(kind, rendering):
         raise UsageError(f"{kind} has no --depth {rendering.depth}; write .tif")
 
 
 class PictureOutput(Output):
     _is_array = False
-    _samples: Levels | Integers
+    _samples: Scale | Integers
     _nodata: float | None = None  # that levels are kept apart from
     _moved = 0
+
+    def __init__(self, *arguments: Any, is_picture: bool | None = None) -> None:
+        self._is_picture = is_picture
+        super().__init__(*arguments)
 
     def __str__(self) -> str:
         return f"{self.path} ({self.shape[3]}x{self.shape[2]}, {self.target.dtype})"
@@ -44,23 +49,25 @@ class PictureOutput(Output):
         self.kind = format_of(self.path, source.metadata if source else None)
         channels = 1 if self._takes_labels else self.shape[1]
         self._gives_alpha = feed.takes_alpha and channels == feed.shape[1] and channels > 1
-        colours = channels - self._gives_alpha
         # A model may also give a picture in integers, which options then say how to render.
-        is_rendered = rendering.rescales or (
-            colours == 3 and (self.conversion.bgr or rendering.keep_gray)
+        is_rendered = (rendering.has_own_range or rendering.denormalise) or (
+            channels - self._gives_alpha == 3 and (self.conversion.bgr or rendering.keep_gray)
         )
-        is_integer = rendering.labels or (self.dtype.kind != "f" and not is_rendered)
-        grays = rendering.keep_gray and colours == 3 and source is not None and source.looks_gray()
-        grays = grays and not is_integer
+        scale = None
+        if not rendering.labels and (self.dtype.kind == "f" or is_rendered):
+            said = 1 if self._joined else channels, self._last_step, self._is_picture
+            scale = Scale(self.path, self.kind, feed, self.conversion, rendering, *said)
+            self._gives_alpha &= not (scale.keeps_values or scale.has_probabilities)
         self._has_alpha = self._keeps_alpha()
-        self._channels = (1 if grays else colours) + self._has_alpha
+        colours = 1 if scale and scale.grays else channels - self._gives_alpha
+        self._channels = colours + self._has_alpha
         self._settings: dict[str, Any] = {**rendering.encoding, "has_alpha": self._has_alpha}
         if self.kind == "OME-Zarr":
             self._settings["tile"] = self._zarr_tile
-        if is_integer:
-            self._describe_integers()
+        if scale:
+            self._describe_scale(scale)
         else:
-            self._describe_levels(grays)
+            self._describe_integers()
         self._keeps_size = source is not None and self.shape[2:] == source.pixels.shape[2:]
         self._keeps_form = source is not None and (
             self._keeps_size and (self._depth, self._channels) == (source.dtype, source.channels)
@@ -81,20 +88,22 @@ class PictureOutput(Output):
             return DEPTHS[self.rendering.depth]
         if own.itemsize == 1 and own.kind != "i":
             return DEPTHS["8"]
-        if self.kind in _DEPTHS_OF or (stack and stack.format == "ImageJ"):
-            return DEPTHS[_DEPTHS_OF.get(self.kind, ("16",))[-1]]
+        depths = depths_of(self.kind, self.rendering)
+        if "float" not in depths or (stack and stack.format == "ImageJ"):
+            return DEPTHS["16" if "16" in depths else "8"]
         return np.dtype(np.int32) if own.itemsize == 8 else own  # few programs open 64 bits
 
     def _describe_integers(self) -> None:
         settings, depth = self._settings, self._integer_depth()
         is_lossy = self.kind in LOSSY or settings["compression"] == "jpeg"
-        if is_lossy and self.rendering.labels:
+        is_gray = self._channels - self._has_alpha == 1
+        # Bytes may be a picture, but wider integers in one channel are classes or counts.
+        if is_lossy and (self.rendering.labels or (is_gray and self.dtype != np.uint8)):
             raise GeometryError(f"{self.path} is lossy, which would mix the labels; write .png")
         settings |= {**_NO_UNITS, "names": ()}
-        if self._channels - self._has_alpha == 1:
-            settings |= {"quality": 100, "icc": None, "colour_chunks": {}}
+        if is_gray:
+            settings |= {**_OTHER_BANDS, "quality": 100}
             settings["overviews"] = settings["overviews"] and "nearest"
-            self.notes += [f"{self.path} is lossy, so it does not keep exact integers"] * is_lossy
         if self.source and self._mask is not None:
             nodata = self.source.metadata.nodata
             # The input's marker may well be a class.
@@ -108,35 +117,21 @@ class PictureOutput(Output):
             settings |= {"nodata": nodata} | ({"masked": True} if nodata is None else {})
         self._depth, self._samples = depth, Integers(self.path, depth, self._takes_labels)
 
-    def _describe_levels(self, grays: bool) -> None:
-        """The input's depth and white, as far as the format has them."""
-        source, name, white = self.source, self.rendering.depth, self.conversion.white
-        own = None if source is None else source.dtype
-        if name is None:
-            name = next((key for key in DEPTHS if own is not None and DEPTHS[key] == own), "float")
-            if name not in _DEPTHS_OF.get(self.kind, DEPTHS):
-                name = "8" if source is None else _DEPTHS_OF[self.kind][-1]
-                note = f"{self.path} has {name} bits, but {self.feed.path} has {own}"
-                self.notes += [note] * (source is not None)
-        depth = self._depth = DEPTHS[name]
-        given = white or (source and source.metadata.white) or 1
-        if depth.kind == "f":
-            white = 1 if own is not None and own.kind == "u" and own.itemsize < 4 else given
-        elif source and depth == own and (white or given > 255 or source.metadata.georeference):
-            white = given  # such as 12 bits, which keep their values; a fax's one bit is stretched
-        else:
-            white = np.iinfo(depth).max
-        if white != given or self.rendering.range != self.conversion.range:
-            self._settings |= _NO_UNITS
-        if self.rendering.denormalise:
-            self.conversion.statistics(1 if self._joined else self.shape[1])
-        if (
-            source
-            and source.metadata.nodata is not None
-            and can_hold(depth, source.metadata.nodata)
-        ):
-            self._nodata = source.metadata.nodata
-        self._samples = Levels(self.path, depth, white, grays, self.conversion, self.rendering)
+    def _describe_scale(self, scale: Scale) -> None:
+        source, self._depth, self._samples = self.source, scale.depth, scale
+        if scale.keeps_values or scale.has_probabilities:
+            # The input's marker may well be among the values.
+            self._settings |= _OTHER_BANDS
+            if source and source.mask is not None:
+                marks = (
+                    {"nodata": np.nan} if scale.keeps_values else {"nodata": None, "masked": True}
+                )
+                self._settings |= marks
+            return
+        self.notes += scale.notes
+        self._settings |= {} if scale.keeps_units else _NO_UNITS
+        nodata = source.metadata.nodata if source else None
+        self._nodata = nodata if nodata is not None and can_hold(scale.depth, nodata) else None
 
     def _keeps_alpha(self) -> bool:
         source = self.source
@@ -192,10 +187,13 @@ class PictureOutput(Output):
         if source is None or not self._has_alpha:
             return samples
         cover = alpha.resampled(source.alpha, window, self.shape[2:])
-        is_picture = isinstance(self._samples, Levels)
+        is_picture = isinstance(self._samples, Scale) and not self._samples.has_probabilities
         if self._keeps_form and is_picture and alpha.near_edge(source.alpha, window):
-            # The colours that were spread for the model give way to those that the input hid.
-            samples = np.where(cover > 0, samples, self._stored(window, samples.shape[1]))
+            # Where the model was given colours that were spread, the ground is put back.
+            every = window[0], ALL, *window[2:]
+            is_spread = alpha.bled(source.pixels, source.alpha)[every] != source.pixels[every]
+            ground = self._stored(window, samples.shape[1])
+            samples = np.where(is_spread.any(1, keepdims=True), ground, samples)
         if window[1].stop < self.shape[1]:
             return samples
         opaque = 1 if depth.kind == "f" else np.iinfo(depth).max
@@ -203,8 +201,9 @@ class PictureOutput(Output):
         cover = cover if depth.kind == "f" else np.rint(cover).clip(0, opaque)
         return np.concatenate([samples, cover.astype(depth)], axis=1)
 
-    def losses(self) -> Iterator[str]:
-        yield from super().losses()
+    def review(self) -> Iterator[str]:
+        if isinstance(self._samples, Scale):
+            yield from self._samples.review()
         if self._moved:
             yield (
                 f"{self._moved:,} values were {self._nodata:g}, the no-data value of {self.path}, "

@@ -6,7 +6,8 @@ import os
 
 from rowband._cli import arguments
 from rowband._cli.failures import Subparsers, UsageError
-from rowband._cli.models import call_keywords, fitted, load_model
+from rowband._cli.guards import check_spared
+from rowband._cli.models import call_keywords, fitted, load_model, model_files
 from rowband.machine.documents import check_writable
 
 
@@ -76,10 +77,10 @@ def _shapes(options: argparse.Namespace, declared: dict[str, list[object]]) -> d
 
 
 def _plan(options: argparse.Namespace) -> None:
-    sources = [path for path in (options.model, options.machine, options.costs) if path]
-    if options.svg and os.path.realpath(options.svg) in map(os.path.realpath, sources):
-        raise UsageError(f"--svg {options.svg} would overwrite a file that the plan is made from")
     model = load_model(options.model)
+    if options.svg:
+        read = [*model_files(options.model, model), options.machine, options.costs]
+        check_spared([options.svg], filter(None, read), "--svg does not overwrite it")
     if options.pad_to_fit or options.full_size:
         model = fitted(model, options.pad_to_fit, options.full_size)
     plan = model.plan(

@@ -89,9 +89,10 @@ class Planned:
         plan = self._unlimited_plan(described)
         return plan and self._stacked(plan.output_shapes[output])
 
-    def result(self, output: str) -> Result:
+    def result(self, output: str, last_step: str | None) -> Result:
         shape = self._stacked(self._own_shapes[output])
-        return Result(shape, self._dtypes[output], functools.partial(self._probe, output))
+        probe = functools.partial(self._probe, output)
+        return Result(shape, self._dtypes[output], probe, last_step)
 
     def _call(
         self, inputs: Mapping[str, Any], arrays: Mapping[str, Any], progress: Progress

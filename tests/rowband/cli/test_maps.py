@@ -147,7 +147,7 @@ def test_data_never_becomes_no_data():
     succeeds("run same3.onnx in.tif -o out.tif")
     with rasterio.open("out.tif") as file:
         assert_array_equal(file.read(), bands)
-    save_mixer("dark.onnx", np.zeros((1, 3)))
+    save_mixer("dark.onnx", np.zeros((3, 3)))
     succeeds("run dark.onnx in.tif -o out.tif", warning="moved by one step")
     with rasterio.open("out.tif") as file:
         assert_array_equal(file.read_masks(1) == 0, HOLE)

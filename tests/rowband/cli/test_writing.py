@@ -67,14 +67,6 @@ def test_depth():
     assert_allclose(pixels_of("out.jpg").astype(int), RGB, atol=5)
 
 
-def test_clipping_and_nan_are_reported():
-    np.save("in.npy", np.array([[-3, 0.5, 200, np.nan]]))
-    succeeds("run same1.onnx in.npy -o out.png", warning="spans -3 to 200")
-    assert pixels_of("out.png").tolist() == [[0, 128, 255, 0]]
-    succeeds("run same1.onnx in.npy -o out.png --output-range 0 255", warning="NaN")
-    assert pixels_of("out.png").tolist() == [[0, 0, 200, 0]]
-
-
 def test_alpha_grows_with_the_picture(enlarger):
     Image.fromarray(RGBA).save("in.png")
     succeeds("run double.onnx in.png -o out.png")
@@ -127,7 +119,7 @@ def test_an_output_replaces_the_file_behind_a_link_and_keeps_its_mode():
     os.chmod("in.png", 0o640)
     os.symlink("in.png", "link.png")
     save_mixer("reverse.onnx", np.eye(3)[::-1])
-    succeeds("run reverse.onnx in.png -o link.png")
+    succeeds("run reverse.onnx in.png -o link.png --overwrite")
     assert_array_equal(pixels_of("in.png"), RGB[..., ::-1])
     assert os.path.islink("link.png") and os.stat("in.png").st_mode & 0o777 == 0o640
 

@@ -1,0 +1,164 @@
+"""The scale of a picture that is written: levels like its input's, or the model's own values.
+
+A first guess is made from the model and the options. If the values belie it, the file is made anew.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rowband._cli.inputs import Conversion, Feed
+from rowband._cli.levels import DEPTHS, Levels, Rendering, depths_of
+from rowband._io.arrays import Array
+from rowband._io.image import full_scale
+from rowband._io.statistics import moments
+from rowband.machine.errors import GeometryError
+
+
+class MisjudgedError(Exception):
+    def __init__(self, path: str, is_picture: bool) -> None:
+        self.path, self.is_picture = path, is_picture
+
+
+@dataclasses.dataclass
+class Scale:
+    path: str
+    kind: str  # the format
+    feed: Feed
+    conversion: Conversion
+    rendering: Rendering
+    channels: int  # of each image that the model gives
+    last_step: str | None
+    is_picture: bool | None  # if an earlier attempt has shown it
+
+    def __post_init__(self) -> None:
+        rendering, source = self.rendering, self.feed.picture
+        self.notes = list[str]()
+        self._holds_floats = "float" in depths_of(self.kind, rendering)
+        self._is_chosen = rendering.has_own_range or rendering.depth in ("8", "16")
+        self.has_probabilities = self._has_probabilities()
+        is_picture = self.is_picture
+        if is_picture is None:
+            is_picture = self._is_chosen or rendering.denormalise or not self._holds_floats
+            is_picture = is_picture or (self._is_like_input and not self.has_probabilities)
+        self.keeps_values = not is_picture and not rendering.denormalise
+        if rendering.denormalise:
+            self.conversion.statistics(self.channels)
+        if self.has_probabilities and is_picture and not (self._is_chosen or self._is_usual):
+            raise self._refusal("holds probabilities", "--depth 8 for a picture of them")
+        depth = DEPTHS["float"] if rendering.denormalise and not is_picture else self._depth()
+        self.depth = DEPTHS["float"] if self.keeps_values else depth
+        self.grays = rendering.keep_gray and is_picture and not self.has_probabilities
+        self.grays &= self.channels - self.feed.takes_alpha == 3 and source is not None
+        self.grays = self.grays and source is not None and source.looks_gray()
+        conversion, white = self.conversion, self._white(depth)
+        if self.has_probabilities:
+            conversion, white = Conversion(), full_scale(depth) or 1
+            rendering = dataclasses.replace(rendering, range=conversion.range)
+        self.keeps_units = white == self.feed.white and rendering.range == self.conversion.range
+        self._levels = Levels(depth, white, self.grays, conversion, rendering)
+
+    @property
+    def _is_measured(self) -> bool:
+        said = self.feed.picture and self.feed.picture.metadata
+        return bool(said and (said.georeference or said.stack))
+
+    @property
+    def _is_like_input(self) -> bool:
+        """Whether it has the input's channels, or is a photograph in colour."""
+        if self.feed.model_axes is None:
+            return True
+        given = self.feed.shape[1]
+        is_colour = self.channels == 3 and given <= 4 and not self._is_measured
+        return is_colour or self.channels in (given, given - self.feed.takes_alpha)
+
+    @property
+    def _is_usual(self) -> bool:
+        """Whether 0 is black and 1 is white."""
+        usual = (None, full_scale(np.dtype(self.feed.stored.dtype))) if self.feed.picture else ()
+        is_full = not usual or self.conversion.white in usual
+        return is_full and self.conversion.range == Conversion.range
+
+    def _has_probabilities(self) -> bool:
+        if self.rendering.has_own_range or self.rendering.denormalise:
+            return False
+        # Some models of photographs end in a sigmoid too.
+        is_photo = self.channels >= 3 and self._is_like_input and not self._is_measured
+        if self.last_step == "Sigmoid":
+            return not (is_photo and self._is_usual)
+        return self.last_step in ("Softmax", "--softmax", "--sigmoid")
+
+    def _depth(self) -> np.dtype[Any]:
+        """The input's, as far as the format has it."""
+        source, name = self.feed.picture, self.rendering.depth
+        if name is None:
+            name = next((key for key in DEPTHS if source and DEPTHS[key] == source.dtype), "float")
+            if name not in (depths := depths_of(self.kind, self.rendering)):
+                name = depths[-1] if source else "8"
+                if source:
+                    note = f"{self.path} has {name} bits, but {self.feed.path} has {source.dtype}"
+                    self.notes.append(note)
+        return DEPTHS[name]
+
+    def _white(self, depth: np.dtype[Any]) -> float:
+        source, given = self.feed.picture, self.feed.white
+        if depth.kind == "f":
+            return 1 if source and source.dtype.kind == "u" and source.dtype.itemsize < 4 else given
+        # 12 bits keep their values, but a fax's one bit is stretched.
+        is_kept = self.conversion.white or given > 255 or (source and source.metadata.georeference)
+        return given if source and depth == source.dtype and is_kept else np.iinfo(depth).max
+
+    def _refusal(self, fault: str, option: str) -> GeometryError:
+        return GeometryError(
+            f"the result {fault}, and {self.path} cannot hold floats; write .tif or .npy, or give "
+            f"{option}"
+        )
+
+    def _reject(self) -> None:
+        """Its values are those of no picture."""
+        tally = self._levels.tally
+        if self._holds_floats and not self._is_chosen:
+            raise MisjudgedError(self.path, False)
+        if tally.has_nan:
+            raise GeometryError(
+                f"the result has NaN, which {self.path} cannot hold as {self.depth}; write .npy, "
+                "or a .tif with --depth float"
+            )
+        span = self._levels.spelled(tally.lowest, tally.highest)
+        raise self._refusal(
+            f"has values from {span}, so it is no picture on the input's scale",
+            "--output-range BLACK WHITE for a picture of it",
+        )
+
+    def __call__(self, values: Array, valid: Any) -> Array:
+        tally = self._levels.tally
+        if self.keeps_values:
+            if self.is_picture is None and tally.may_be_whole and not self.has_probabilities:
+                self._levels(values, valid)
+            return values.astype(np.float32)
+        samples = self._levels(values, valid)
+        if self.depth.kind != "f" and (tally.has_nan or (tally.is_far_out and not self._is_chosen)):
+            self._reject()
+        return samples
+
+    def review(self) -> Iterator[str]:
+        levels, tally, feed = self._levels, self._levels.tally, self.feed
+        clips = self.depth.kind != "f" and tally.overshoots
+        if self._is_chosen and clips:
+            yield (
+                f"the result spans {levels.spelled(tally.lowest, tally.highest)}, and {self.path} "
+                f"clips it to {levels.spelled(0, tally.top)}"
+            )
+        if self._is_chosen or self.is_picture is not None or self.has_probabilities:
+            return
+        if self.keeps_values:
+            if tally.is_copy:
+                raise MisjudgedError(self.path, True)
+            return
+        given = functools.partial(moments, feed.stored, feed.picture and feed.picture.mask)
+        is_compared = feed.stored is not None and not self.rendering.denormalise
+        if clips or (is_compared and tally.is_unlike(given, feed.white, levels.gain)):
+            self._reject()
