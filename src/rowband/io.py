@@ -2,10 +2,11 @@
 
 from rowband._io.image import Image, ImageWarning, StreamingWarning
 from rowband._io.metadata import Georeference, Metadata, Stack
-from rowband._io.sources import open_image
-from rowband._io.targets import Target, create_image, format_of
+from rowband._io.sources import READ_SUFFIXES, open_image
+from rowband._io.targets import Target, create_image, format_of, output_files
 
 __all__ = [
+    "READ_SUFFIXES",
     "Georeference",
     "Image",
     "ImageWarning",
@@ -16,4 +17,5 @@ __all__ = [
     "create_image",
     "format_of",
     "open_image",
+    "output_files",
 ]

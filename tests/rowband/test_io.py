@@ -16,6 +16,7 @@ from PIL import Image
 from scaffold import conv, noise, run_python
 
 import rowband as rb
+from rowband._io.staging import Staged
 from rowband.io import ImageWarning, StreamingWarning, create_image, open_image
 
 CHW = levels(3, 70, 90)
@@ -140,12 +141,13 @@ def test_a_format_that_cannot_stream_says_so():
         raise KeyError
 
 
-def test_rows_are_encoded_before_the_last_is_written():
-    pixels = levels(3, 600, 500)
+def test_rows_are_encoded_before_the_last_is_written(monkeypatch):
+    pixels, files, unnamed = levels(3, 600, 500), [], Staged.unnamed
+    monkeypatch.setattr(Staged, "unnamed", lambda own: files.append(unnamed(own)) or files[0])
     with create_image("a.png", pixels.shape, "uint8") as target:
         target[:, :500] = pixels[:, :500]
         for _ in range(3000):
-            if sum(map(os.path.getsize, os.listdir())) > pixels.nbytes / 2:
+            if os.fstat(files[0].fileno()).st_size > pixels.nbytes / 2:
                 break
             threading.Event().wait(0.01)
         else:
@@ -176,7 +178,8 @@ def test_wide_compressed_pictures_are_never_held():
     pixels = np.tile(HWC, (20, 150, 1))
     tifffile.imwrite("0.tif", pixels, tile=(256, 256), compression="zstd")
     code = """
-        from rowband.io import create_image, open_image
+        from rowband._io.staging import Staged
+from rowband.io import create_image, open_image
         def copy(old, new, rows):
             shape = 3, rows, 13500
             with open_image(old) as source, create_image(new, shape, "uint8", source) as target:

@@ -3,6 +3,7 @@
 Every function here takes a NumPy array or a `Lazy` alike.
 """
 
+import bisect
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,7 @@ Box: TypeAlias = tuple[float, float, float, float]  # top, left, height and widt
 ALL = slice(None)
 
 # Small enough for a block's temporaries not to matter, and large enough for a call's cost not to.
-_BLOCK_ELEMENTS = 1 << 18
+_BLOCK_ELEMENTS, _CELL_SIDE = 1 << 18, 1024
 
 
 def extents(window: Window) -> tuple[int, ...]:
@@ -117,6 +118,23 @@ def blocks(image: Any, window: Window | None = None) -> Iterator[Window]:
             yield from ((group, channels, band, piece) for piece in pieces)
 
 
+def _cell_shape(image: Any) -> tuple[int, int, int, int]:
+    """The shape of a small window of whole chunks and all channels of an NCHW image."""
+    together, _, height, width = chunks_of(image)
+    width = min(width * max(_CELL_SIDE // width, 1), image.shape[3])
+    count = _BLOCK_ELEMENTS // (together * image.shape[1] * height * width)
+    return together, image.shape[1], height * max(count, 1), width
+
+
+def cells(image: Any, window: Window | None = None) -> Iterator[Window]:
+    """Those of a fixed grid of such windows that cover an image, or that meet a window of it."""
+    sides = []
+    for span, side, size in zip(window or [ALL] * 4, _cell_shape(image), image.shape, strict=True):
+        start, stop, _ = span.indices(size)
+        sides.append(_cut(slice(start - start % side, min(stop + -stop % side, size)), side))
+    return itertools.product(*sides)
+
+
 def _arrange(values: Array, have: str, want: str) -> Array:
     values = values.squeeze(tuple(i for i, axis in enumerate(have) if axis not in want))
     kept = [axis for axis in have if axis in want]
@@ -185,6 +203,23 @@ def tiled(
         return values
 
     return Lazy(shape, dtype, read, chunks=chunks)
+
+
+def concatenated(arrays: Sequence[Any], axis: int) -> Lazy:
+    """In a type that holds the values of each."""
+    starts = [0, *itertools.accumulate(array.shape[axis] for array in arrays)]
+    dtype = np.result_type(*{array.dtype for array in arrays})
+
+    def read(window: Window) -> Array:
+        values, span = np.empty(extents(window), dtype), window[axis]
+        for i in range(bisect.bisect(starts, span.start) - 1, bisect.bisect(starts, span.stop - 1)):
+            first, end = max(span.start, starts[i]), min(span.stop, starts[i + 1])
+            own = *window[:axis], slice(first - starts[i], end - starts[i]), *window[axis + 1 :]
+            values[*[ALL] * axis, first - span.start : end - span.start] = arrays[i][own]
+        return values
+
+    shape = *arrays[0].shape[:axis], starts[-1], *arrays[0].shape[axis + 1 :]
+    return Lazy(shape, dtype, read, chunks=np.max(list(map(chunks_of, arrays)), 0).tolist())
 
 
 def per_pixel(

@@ -1,6 +1,5 @@
 """From stored samples to a picture as it is meant to be seen: upright, as gray or RGB."""
 
-import dataclasses
 import functools
 import io
 import re
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowband._io.arrays import Array, arranged, flipped, per_pixel
-from rowband._io.image import Raster, warn
+from rowband._io.image import Raster, full_scale, warn
 from rowband._io.missing import mask_of
 from rowband.machine.errors import FormatError, import_extra
 
@@ -41,7 +40,8 @@ def upright(raster: Raster, orientation: Any) -> Raster:
         image = arranged(image, "NCWH", "NCHW") if swaps else image
         return functools.reduce(flipped, reversed_axes, image)
 
-    raster = dataclasses.replace(raster, mask=raster.mask and turned(raster.mask))
+    mask = mask_of(raster)
+    raster = Raster(raster.pixels, raster.metadata, mask and turned(mask))
     return raster.changed(turned(raster.pixels), dpi=dpi and dpi[:: -1 if swaps else 1])
 
 
@@ -61,7 +61,9 @@ def _converted(
         made = convert(values[:, : raster.colours], alpha)
         if made.dtype.kind == "f" and dtype.kind != "f":
             made = np.rint(made).clip(0, white)
-        return np.concatenate([made, alpha * (white // (raster.metadata.white or 1))], axis=1)
+        if white != (old := raster.metadata.white or 1):
+            alpha = np.rint(alpha * (white / old))
+        return np.concatenate([made, alpha], axis=1)
 
     pixels = per_pixel(raster.pixels, colours + raster.metadata.has_alpha, dtype, pixel)
     # A value that marked missing data is another now, so only a mask can mark them.
@@ -84,17 +86,24 @@ def unmultiplied(raster: Raster) -> Raster:
     return _converted(raster, raster.colours, divide, white=raster.metadata.white or 1)
 
 
-def from_palette(raster: Raster, entries: Array) -> Raster:
-    """`entries` is TIFF's (3, count) of 16 bits, which most writers fill from 8 in some way."""
+def from_palette(raster: Raster, entries: Array, codes: bool) -> Raster:
+    """The colours, or the codes with their palette.
+
+    `entries` is TIFF's (3, count) of 16 bits, which most writers fill from 8 in some way.
+    """
     units = (1,) if entries.max() < 256 else (257, 256)
     unit = next((unit for unit in units if not (entries % unit).any()), None)
     palette = (entries // unit).astype(np.uint8) if unit else entries
+    if codes:
+        table = tuple(map(tuple, (palette if unit else entries >> 8).T.tolist()))
+        return raster.changed(raster.pixels, palette=table, white=full_scale(raster.pixels.dtype))
     rows = palette[:1] if (palette == palette[0]).all() else palette
 
     def look_up(indices: Array, _: Array) -> Array:
-        return rows[:, indices[:, 0]].swapaxes(0, 1)
+        return rows.take(indices[:, 0], 1, mode="clip").swapaxes(0, 1)
 
-    return _converted(raster, len(rows), look_up, rows.dtype, white=np.iinfo(rows.dtype).max)
+    white = np.iinfo(rows.dtype).max
+    return _converted(raster, len(rows), look_up, rows.dtype, white=white, indexed=True)
 
 
 def from_cmyk(raster: Raster, path: str) -> Raster:

@@ -2,26 +2,24 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Self, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rowband._io.arrays import Lazy, arranged, chunks_of, tiled
+from rowband._io.arrays import Lazy, arranged, chunks_of
 from rowband._io.metadata import Metadata
 from rowband.machine.errors import (
     CapacityError,
     FormatError,
-    GeometryError,
     RowbandError,
     UnsupportedError,
 )
 from rowband.machine.sizes import format_bytes
 from rowband.machine.system import available_memory
-
-_Item = TypeVar("_Item")
 
 # Pixels of up to this size are held in memory without a word.
 SMALL_BYTES = 16 << 20
@@ -78,19 +76,28 @@ def full_scale(dtype: np.dtype[Any]) -> float | None:
     return int(np.iinfo(dtype).max) if dtype.kind == "u" and dtype.itemsize <= 2 else None
 
 
+class Marks(NamedTuple):
+    """Where each band holds its no-data value."""
+
+    valid: Any  # NCHW, true where it does not
+    spoils: tuple[bool | None, ...]  # whether the band alone makes a pixel missing; None: no value
+
+
 @dataclasses.dataclass(frozen=True)
 class Raster:
     pixels: Any  # NCHW: gray, RGB or other bands, then alpha if there is one; 0 is black
     metadata: Metadata
     mask: Any = None  # N1HW, true where a pixel has data
     alpha: Any = None  # N1HW, if it is worth having apart from the pixels
+    marks: Marks | None = None  # not yet counted in the mask
 
     @property
     def colours(self) -> int:
         return int(self.pixels.shape[1]) - self.metadata.has_alpha
 
     def changed(self, pixels: Any, **fields: Any) -> "Raster":
-        return Raster(pixels, dataclasses.replace(self.metadata, **fields), self.mask, self.alpha)
+        metadata = dataclasses.replace(self.metadata, **fields)
+        return dataclasses.replace(self, pixels=pixels, metadata=metadata)
 
 
 class Encoding(NamedTuple):
@@ -99,55 +106,7 @@ class Encoding(NamedTuple):
     quality: int
     compression: str | None
     tile: int | None
-    overviews: bool | str
-
-
-def pick(items: Sequence[_Item], number: int, what: str, path: str, first: int = 0) -> _Item:
-    if not first <= number < first + len(items):
-        raise GeometryError(
-            f"there is no {what} {number}: {path} has {len(items)}, counted from {first}"
-        )
-    return items[number - first]
-
-
-class Choice(NamedTuple):
-    """Which part of a file is wanted, as `open_image` takes it."""
-
-    page: int | str | None
-    series: int | None
-    level: int
-
-    def pick_series(self, every: Sequence[_Item], path: str) -> _Item:
-        if self.series is None and len(every) > 1:
-            raise GeometryError(f"{path} has {len(every)} series; choose one with --series N")
-        return pick(every, 1 if self.series is None else self.series, "series", path, 1)
-
-    def pick_pages(self, count: int, read: Callable[[int], Raster], path: str) -> Raster:
-        if self.page is None and count > 1:
-            raise GeometryError(
-                f"{path} has {count} pages; choose one with --page N, run each with --page all, or "
-                "take them as one image with --page channels"
-            )
-        if not isinstance(self.page, str):
-            return read(pick(range(count), 1 if self.page is None else self.page, "page", path, 1))
-        if count == 1 and self.page == "all":
-            return read(0)
-        pages = [read(index) for index in range(count)]
-        first, axis = pages[0].pixels, int(self.page == "channels")
-        forms = {(p.pixels.shape, p.pixels.dtype, p.metadata.white, p.colours) for p in pages}
-        if len(forms) > 1:
-            raise GeometryError(
-                f"the pages of {path} differ in size or type; choose one with --page N"
-            )
-        if axis and first.shape[1] > 1:
-            raise GeometryError(f"--page channels needs gray pages, which {path} does not have")
-        if any(page.metadata.masked for page in pages):
-            raise GeometryError(f"the pages of {path} have masks; choose one with --page N")
-        shape = [count if i == axis else size for i, size in enumerate(first.shape)]
-        pixels = tiled(
-            shape, first.dtype, first.shape, lambda at: pages[at[axis]].pixels, chunks_of(first)
-        )
-        return Raster(pixels, pages[0].metadata.of_bands(()) if axis else pages[0].metadata)
+    overviews: str | None  # the resampling
 
 
 class Image(Lazy):
@@ -156,12 +115,19 @@ class Image(Lazy):
     A picture is CHW, or NCHW if it has several planes, and has `metadata`. `mask`, if the file
     marks missing data, has one channel that is true where there is data. `alpha` is the last
     channel of a file with transparency, quick to read in any order. An array file has neither.
+    `files` are the absolute paths of all the files and folders that make up the image.
     """
 
     def __init__(
-        self, path: str, content: Raster | Lazy, axes: str, files: contextlib.ExitStack
+        self,
+        path: str,
+        content: Raster | Lazy,
+        axes: str,
+        opened: contextlib.ExitStack,
+        files: Iterable[str],
     ) -> None:
-        self.path, self._files, self._content = path, files, content
+        self.path, self._opened, self._content = path, opened, content
+        self.files = tuple(dict.fromkeys(map(os.path.abspath, files)))
         self.metadata: Metadata | None = None
         self.mask: Lazy | None = None
         self.alpha: Lazy | None = None
@@ -175,13 +141,13 @@ class Image(Lazy):
         super().__init__(array.shape, array.dtype, array.__getitem__, chunks=chunks_of(array))
 
     def close(self) -> None:
-        self._files.close()
+        self._opened.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._files.__exit__(*failure)
+        self._opened.__exit__(*failure)
 
     def __repr__(self) -> str:
         return f"<Image {self.path!r}: {self.dtype}, shape {self.shape}>"

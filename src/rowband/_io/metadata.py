@@ -6,44 +6,39 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rowband._io.arrays import Box
+import numpy as np
+
+from rowband._io.arrays import Array, Box
+from rowband._io.units import LENGTHS, converted
 from rowband.machine.errors import GeometryError
 
-# OME-XML's symbols, by the names that OME-Zarr uses.
-_UNITS = {
-    "angstrom": "Å",
-    "picometer": "pm",
-    "nanometer": "nm",
-    "micrometer": "µm",
-    "millimeter": "mm",
-    "centimeter": "cm",
-    "meter": "m",
-    "inch": "in",
-    "nanosecond": "ns",
-    "microsecond": "µs",
-    "millisecond": "ms",
-    "second": "s",
-    "minute": "min",
-    "hour": "h",
-    "day": "d",
-}
-_IMAGEJ_UNITS = {"sec": "s", "msec": "ms", "hr": "h", "pixel": None, "pixels": None} | (
-    dict.fromkeys(("um", "micron", "microns", "\\u00B5m", "\N{GREEK SMALL LETTER MU}m"), "µm")
-)
+RGB = "red", "green", "blue"
 _ICC_SPACE = slice(16, 20)
-_PER_BAND = ("names", "scales", "offsets", "units")
+_MICROSCOPIC_DPI = 10_000
 
-
-def unit_symbol(name: str | None) -> str | None:
-    return name and {**_UNITS, **_IMAGEJ_UNITS}.get(name, name)
-
-
-def unit_name(symbol: str) -> str:
-    return next((name for name, own in _UNITS.items() if own == symbol), symbol)
+# The fields that are empty or have a value for each channel, and that value where nothing is known.
+PER_BAND: Mapping[str, Any] = {
+    "names": None,
+    "scales": 1.0,
+    "offsets": 0.0,
+    "units": None,
+    "interpretations": None,
+    "tints": None,
+    "band_tags": {},
+}
 
 
 def valid_dpi(across: float, down: float) -> tuple[float, float] | None:
     return (across, down) if all(0 < value < math.inf for value in (across, down)) else None
+
+
+def tiff_resolution(dpi: tuple[float, float]) -> tuple[float, float, int]:
+    """With the code of its unit. Viewers of slides look for centimetres."""
+    return (dpi[0] / 2.54, dpi[1] / 2.54, 3) if min(dpi) > _MICROSCOPIC_DPI else (*dpi, 2)
+
+
+def spacing_of(dpi: tuple[float, float] | None) -> dict[str, tuple[float, str | None]]:
+    return {axis: (25_400 / count, "µm") for axis, count in zip("XY", dpi or (), strict=False)}
 
 
 @dataclass(frozen=True)
@@ -54,11 +49,36 @@ class Stack:
     planes: Mapping[str, int] = field(default_factory=dict)  # the size of each axis but C, Y, X, S
     spacing: Mapping[str, tuple[float, str | None]] = field(default_factory=dict)  # with its unit
     origin: Mapping[str, float] = field(default_factory=dict)  # of the first pixel's centre
-    format: str = "OME-TIFF"  # or ImageJ, OME-Zarr 0.4 or OME-Zarr 0.5
+    format: str = "OME-TIFF"  # or TIFF, ImageJ, OME-Zarr 0.4 or OME-Zarr 0.5
+    # The share of the origin that only comes of a changed pixel size. OME-TIFF and ImageJ give the
+    # place of the first pixel's corner, which does not move by that.
+    inset: Mapping[str, float] = field(default_factory=dict)
+    imagej: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # its display mode, frame rate and curve
 
     @property
     def plane_axes(self) -> str:
         return "".join(self.planes)
+
+    @property
+    def dpi(self) -> tuple[float, float] | None:
+        steps = [self.spacing.get(axis, (0, None)) for axis in "XY"]
+        if not all(step and unit in LENGTHS for step, unit in steps):
+            return None
+        return valid_dpi(*(1 / converted(step, unit, "in") for step, unit in steps))
+
+    def corner(self, axis: str) -> float:
+        return self.origin.get(axis, 0.0) - self.inset.get(axis, 0.0)
+
+    def at_plane(self, index: int) -> "Stack":
+        places = np.unravel_index(index, tuple(self.planes.values())) if self.planes else ()
+        origin = dict(self.origin)
+        for axis, place in zip(self.planes, places, strict=True):
+            if place and axis in self.spacing:
+                origin[axis] = origin.get(axis, 0.0) + int(place) * self.spacing[axis][0]
+        axes = "".join(axis for axis in self.axes if axis not in self.planes)
+        return dataclasses.replace(self, axes=axes, planes={}, origin=origin)
 
     def layout(self, shape: Sequence[int], order: str | None = None) -> tuple[str, tuple[int, ...]]:
         """The axes and the shape in which an NCHW image is stored: in a format's order, if any."""
@@ -74,14 +94,16 @@ class Stack:
         return axes, tuple(sizes[axis] for axis in axes)
 
     def moved(self, box: Box, size: Sequence[int]) -> "Stack":
-        spacing, origin = dict(self.spacing), dict(self.origin)
+        spacing, origin, inset = dict(self.spacing), dict(self.origin), dict(self.inset)
         for axis, start, length, count in zip("YX", box[:2], box[2:], size, strict=True):
             step, unit = self.spacing.get(axis, (1.0, None))
             if axis in spacing:
                 spacing[axis] = step * length / count, unit
-            if axis in origin:
-                origin[axis] += step * (start + (length / count - 1) / 2)
-        return dataclasses.replace(self, spacing=spacing, origin=origin)
+                if start or length != count:
+                    shift = step * (length / count - 1) / 2
+                    origin[axis] = origin.get(axis, 0.0) + step * start + shift
+                    inset[axis] = inset.get(axis, 0.0) + shift
+        return dataclasses.replace(self, spacing=spacing, origin=origin, inset=inset)
 
 
 @dataclass(frozen=True)
@@ -140,6 +162,22 @@ class Metadata:
     units: tuple[str | None, ...] = ()
     georeference: Georeference | None = None
     stack: Stack | None = None
+    interpretations: tuple[str | None, ...] = ()  # GDAL's, such as blue or nir; one per channel
+    tints: tuple[tuple[int, ...] | None, ...] = ()  # the RGB in which each channel is shown
+    band_tags: tuple[Mapping[str, str], ...] = ()  # such as each channel's wavelength
+    palette: Sequence[Sequence[int]] = ()  # the RGB or RGBA, to 255, of each code in the pixels
+    indexed: bool = False  # the pixels were looked up in a palette; band 1 alone gives its codes
+    iptc: bytes | None = None  # IIM records
+    texts: Mapping[str, str] = field(default_factory=dict)  # PNG's by keyword, and JPEG's Comment
+
+    def is_rgb(self, colours: int) -> bool:
+        """Three colours are, unless they are said to be something else."""
+        return colours == 3 and (self.interpretations[:3] == RGB or not any(self.interpretations))
+
+    def colour_table(self, count: int) -> Array:
+        """The palette as rows of RGBA, filled up to `count` with black."""
+        rows = [(*entry, 255)[:4] for entry in self.palette]
+        return np.array(rows + [(0, 0, 0, 255)] * (count - len(rows)), np.uint8)
 
     def icc_for(self, colours: int) -> bytes | None:
         """The profile, if it describes a picture with that many colours."""
@@ -148,7 +186,7 @@ class Metadata:
 
     def of_bands(self, bands: Sequence[int]) -> "Metadata":
         """With what is said of each band kept for these, counted from 0."""
-        lists = {name: getattr(self, name) for name in _PER_BAND}
+        lists = {name: getattr(self, name) for name in PER_BAND}
         kept: Any = {name: each and tuple(each[i] for i in bands) for name, each in lists.items()}
         return dataclasses.replace(self, **kept)
 

@@ -1,6 +1,7 @@
-"""Which pixels lack data: those that a mask hides, and those that hold the no-data value."""
+"""Which pixels lack data. GDAL says it of each band, and a model takes a pixel whole."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,19 +17,36 @@ def can_hold(dtype: np.dtype[Any], value: float) -> bool:
     return is_whole and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
 
 
+def is_ordinary(nodata: float, dtype: np.dtype[Any]) -> bool:
+    """Whether one band may truly have the value, as in water or a pure colour.
+
+    It then marks a pixel only if all bands hold it. Any other marker, such as -9999 or NaN, would
+    spoil a model's result from a single band.
+    """
+    return nodata == 0 or dtype == np.uint8
+
+
 def has_data(colours: Array, nodata: float) -> Array:
-    """One missing band spoils a pixel. In bytes it takes all, since pure colours have 0 and 255."""
     marked = np.isnan(colours) if math.isnan(nodata) else colours == colours.dtype.type(nodata)
-    lacks = marked.all if colours.dtype == np.uint8 else marked.any
+    lacks = marked.all if is_ordinary(nodata, colours.dtype) else marked.any
     return np.asarray(~lacks(axis=1, keepdims=True))
 
 
-def mask_of(raster: Raster) -> Any:
-    """N1HW, true where a pixel has data. None if nothing marks missing data."""
-    nodata, pixels, mask = raster.metadata.nodata, raster.pixels, raster.mask
-    if nodata is None or not can_hold(pixels.dtype, nodata):
+def mask_of(raster: Raster, used: Sequence[int] | None = None) -> Any:
+    """N1HW, true where the bands that are used have data. None if nothing marks missing data."""
+    marks, mask = raster.marks, raster.mask
+    if marks is None:
         return mask
-    by_value = per_pixel(pixels, 1, bool, lambda all_: has_data(all_[:, : raster.colours], nodata))
+    used = range(len(marks.spoils)) if used is None else used
+    spoiling = [band for band in used if marks.spoils[band]]
+    ordinary = [band for band, spoils in enumerate(marks.spoils) if spoils is False]
+    ordinary = ordinary if set(ordinary) & set(used) else []
+
+    def combined(valid: Array) -> Array:
+        whole = valid[:, spoiling].all(1, keepdims=True)
+        return np.asarray(whole & valid[:, ordinary].any(1, keepdims=True) if ordinary else whole)
+
+    by_value = per_pixel(marks.valid, 1, bool, combined)
     if mask is None:
         return by_value
     return Lazy(mask.shape, bool, lambda w: by_value[w] & mask[w], chunks=by_value.chunks)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import struct
 import zlib
 from collections.abc import Iterator
@@ -11,12 +10,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from rowband._io import captions
 from rowband._io.arrays import Lazy
 from rowband._io.image import check_held, warn
 from rowband._io.libvips import import_vips, source_of
-from rowband._io.metadata import Metadata
+from rowband._io.metadata import Metadata, tiff_resolution
 from rowband._io.photos import BLOBS, INCH_MILLIMETRES
 from rowband._io.spools import Rows, encoded
+from rowband._io.staging import Staged
 from rowband.machine.errors import GeometryError, import_extra
 
 _LONGEST_SIDES = {"PNG": 10_000_000, "JPEG": 65_500, "WebP": 16_383, "AVIF": 16_384}
@@ -26,6 +27,9 @@ _HELD_COPIES = {"WebP": 4, "AVIF": 16}
 
 # What must come first in a file: PNG's signature and IHDR, and JPEG's SOI.
 _HEADER_BYTES = {"PNG": 33, "JPEG": 2}
+
+_PNG_IHDR, _PNG_INDEXED = slice(12, 29), 3
+LARGEST_JPEG_DPI = 65535 * 2.54
 
 
 def check_photo(
@@ -65,17 +69,32 @@ def _described(image: Any, metadata: Metadata) -> tuple[Any, int]:
     return image.copy(xres=dpi[0] / INCH_MILLIMETRES, yres=dpi[1] / INCH_MILLIMETRES), keep
 
 
-def _omitted(kind: str, metadata: Metadata) -> bytes:
-    """What libvips does not write: PNG's colour chunks and its XMP as UTF-8, and JPEG's dpi."""
-    if kind == "JPEG":
-        density = [min(max(round(side), 1), 65535) for side in metadata.dpi or (1, 1)]
-        return struct.pack(">HH5sHBHH2x", 0xFFE0, 16, b"JFIF", 0x101, bool(metadata.dpi), *density)
+def _jpeg_start(header: bytes, metadata: Metadata) -> bytes:
+    """With what libvips does not write: the dpi, IPTC and the comment."""
+    dpi = metadata.dpi if max(metadata.dpi or (0,)) <= LARGEST_JPEG_DPI else None
+    *density, unit = tiff_resolution(dpi) if dpi else (1, 1, 1)
+    sides = [min(max(round(side), 1), 65535) for side in density]
+    jfif = struct.pack(">HH5sHBHH2x", 0xFFE0, 16, b"JFIF", 0x101, unit - 1, *sides)
+    return header + jfif + captions.for_jpeg(metadata)
+
+
+def _png_start(header: bytes, metadata: Metadata) -> bytes:
+    """With what libvips does not write: the colour chunks, UTF-8 texts and a given palette."""
+    first = bytearray(header[_PNG_IHDR])
     bodies = [key.encode() + data for key, data in metadata.colour_chunks.items()]
     bodies += [b"iTXtXML:com.adobe.xmp" + bytes(5) + metadata.xmp] if metadata.xmp else []
-    return b"".join((len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in bodies)
+    bodies += captions.for_png(metadata)
+    if metadata.palette:  # codes are stored just as gray is
+        table, first[-4] = metadata.colour_table(256), _PNG_INDEXED
+        bodies.append(b"PLTE" + table[:, :3].tobytes())
+        bodies += [b"tRNS" + table[:, 3].tobytes()] * bool(table[:, 3].min() < 255)
+    framed = (
+        (len(b) - 4).to_bytes(4) + b + zlib.crc32(b).to_bytes(4) for b in (bytes(first), *bodies)
+    )
+    return header[:8] + b"".join(framed)
 
 
-def _save(source: Any, path: str, kind: str, metadata: Metadata, quality: int) -> None:
+def _save(source: Any, file: IO[bytes], kind: str, metadata: Metadata, quality: int) -> None:
     vips, lossless = import_vips("writing"), quality == 100
     plain = vips.Image.tiffload_source(source, access="sequential", fail_on="warning")
     image, keep = _described(plain, replace(metadata, xmp=None) if kind == "PNG" else metadata)
@@ -87,33 +106,35 @@ def _save(source: Any, path: str, kind: str, metadata: Metadata, quality: int) -
         "WebP": ("webp", {"Q": quality, "lossless": lossless, "exact": lossless}),
         "AVIF": ("heif", {"Q": quality, "lossless": lossless, "compression": "av1", "effort": 2}),
     }[kind]
-    failures: list[OSError] = []
-    with open(path, "wb") as file:
+    failures: list[Exception] = []
+    file.seek(0)
+    file.truncate()
 
-        def write(data: Any) -> int:
-            header = _HEADER_BYTES.get(kind, 0) if file.tell() == 0 else 0
-            try:
-                file.writelines(
-                    [data[:header], _omitted(kind, metadata) if header else b"", data[header:]]
-                )
-            except OSError as error:
-                failures.append(error)
-                return -1
-            return len(data)
-
-        target = vips.TargetCustom()
-        target.on_write(write)
+    def write(data: Any) -> int:
+        header = _HEADER_BYTES.get(kind, 0) if file.tell() == 0 else 0
+        start = _png_start if kind == "PNG" else _jpeg_start
         try:
-            getattr(image, f"{saver}save_target")(target, keep=keep, **options)
-        except vips.Error as error:
-            failures.append(OSError(" ".join(str(error).split())))
+            file.writelines(
+                [start(bytes(data[:header]), metadata) if header else b"", data[header:]]
+            )
+        except Exception as error:  # none can pass through libvips
+            failures.append(error)
+            return -1
+        return len(data)
+
+    target = vips.TargetCustom()
+    target.on_write(write)
+    try:
+        getattr(image, f"{saver}save_target")(target, keep=keep, **options)
+    except vips.Error as error:
+        failures.append(OSError(" ".join(str(error).split())))
     if failures:
         raise failures[0]
 
 
 @contextlib.contextmanager
 def create_photo(
-    path: str,
+    staged: Staged,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
     metadata: Metadata,
@@ -122,7 +143,7 @@ def create_photo(
 ) -> Iterator[Lazy]:
     import_vips(f"writing {kind}")
     tifffile = import_extra("tifffile", "tifffile", f"writing {kind}")
-    _, channels, height, width = shape
+    (_, channels, height, width), output = shape, staged.unnamed()
 
     def write_header(file: IO[bytes]) -> int:
         offset, _ = tifffile.imwrite(
@@ -144,7 +165,7 @@ def create_photo(
         with source_of(
             rows.file, lambda end: rows.wait(min(-(-(end - rows.offset) // row_bytes), height))
         ) as source:
-            _save(source, path, kind, metadata, quality)
+            _save(source, output, kind, metadata, quality)
 
-    with encoded(os.path.dirname(path), shape, dtype, save, write_header) as pixels:
+    with encoded(staged.folder, shape, dtype, save, write_header) as pixels:
         yield pixels

@@ -1,6 +1,5 @@
 """Uncompressed arrays in files: .npy, and the pixels of other formats that lie as plainly."""
 
-import contextlib
 import errno
 import math
 import os
@@ -107,10 +106,8 @@ def open_npy(file: IO[bytes]) -> Any:
     return arranged(in_file(file, file.tell(), shape[::-1], dtype), axes[::-1], axes)
 
 
-@contextlib.contextmanager
-def create_npy(path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Iterator[Lazy]:
-    with open(path, "x+b") as file:
-        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
-        np.lib.format.write_array_header_1_0(file, header)
-        reserve(file, file.tell() + dtype.itemsize * math.prod(shape))
-        yield in_file(file, file.tell(), shape, dtype)
+def create_npy(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Lazy:
+    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, header)
+    reserve(file, file.tell() + dtype.itemsize * math.prod(shape))
+    return in_file(file, file.tell(), shape, dtype)

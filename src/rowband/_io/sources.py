@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import os
 from collections.abc import Sequence
 from typing import IO, Any
@@ -9,15 +10,31 @@ from typing import IO, Any
 import numpy as np
 
 from rowband._io.arrays import Array, Lazy, Window, chosen, chunks_of, per_pixel
-from rowband._io.image import Choice, Image, Raster, decoding, pick
+from rowband._io.choice import Choice, pick
+from rowband._io.image import Image, Raster, decoding
+from rowband._io.joining import from_band_files
+from rowband._io.maps import open_raster
 from rowband._io.missing import mask_of
 from rowband._io.photos import open_photo
 from rowband._io.raw import open_npy
 from rowband._io.spools import Spooler
 from rowband._io.tiffs import open_tiff
-from rowband._io.zarrs import open_zarr
+from rowband._io.zarrs import is_zarr, open_zarr
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, GeometryError
+
+# Those of the formats that are read but not written, each with the suffix that suits a result.
+# GDAL has more, but they are also the suffixes of sidecars, tables and texts.
+READ_SUFFIXES = {
+    f".{suffix}": result
+    for result, suffixes in {
+        ".png": "bmp gif heic heif hif apng pgm ppm pnm tga",
+        ".jpg": "jpe jfif",
+        ".tif": "svs ndpi scn bif qptiff lsm stk btf tf2 tf8 gtiff vrt jp2 j2k img asc hgt dt0 dt1 "
+        "dt2 dem bil bip bsq ntf nitf nc grb grb2 grib grib2 ers rst sdat pix",
+    }.items()
+    for suffix in suffixes.split()
+}
 
 # Files that are often given by mistake, by the way that they begin.
 _MISTAKES = {
@@ -26,10 +43,17 @@ _MISTAKES = {
 }
 
 
+def _has_gdal() -> bool:
+    return importlib.util.find_spec("rasterio") is not None
+
+
 def _refusal(file: IO[bytes], path: str) -> FormatError:
     start = os.pread(file.fileno(), 64, 0)
-    known = "a .npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP or GIF file"
-    other = f"not {known}; convert it to one of those"
+    other = "not a .npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP or GIF file"
+    if _has_gdal():
+        other += ", nor a raster that GDAL reads; convert it to one of those"
+    else:
+        other += "; the other rasters that GDAL reads need rasterio: pip install rasterio"
     return FormatError(
         f"{path} is {next((v for k, v in _MISTAKES.items() if start.startswith(k)), other)}"
     )
@@ -38,7 +62,11 @@ def _refusal(file: IO[bytes], path: str) -> FormatError:
 def _open_file(choice: Choice, spooler: Spooler) -> Any:
     path = spooler.path
     if os.path.isdir(path):
-        return open_zarr(path, choice)
+        if is_zarr(path):
+            return open_zarr(path, choice)
+        if not (raster := _has_gdal() and open_raster(choice, spooler)):
+            raise FormatError(f"{path} is a folder, and not a zarr array; name a file")
+        return raster
     if os.path.exists(path) and not os.path.isfile(path):
         raise FormatError(f"{path} is a pipe or a device; inputs are read out of order, so save it")
     file = spooler.files.enter_context(open(path, "rb"))  # noqa: SIM115
@@ -46,28 +74,10 @@ def _open_file(choice: Choice, spooler: Spooler) -> Any:
         raise FormatError(f"{path} is empty")
     if (array := open_npy(file)) is not None:
         return array
-    if raster := open_tiff(file, choice, spooler):
-        return raster
-    if not (raster := open_photo(file, path, choice, spooler)):
+    raster = open_tiff(file, choice, spooler) or open_photo(file, path, choice, spooler)
+    if not (raster := raster or (_has_gdal() and open_raster(choice, spooler))):
         raise _refusal(file, path)
     return raster
-
-
-def _with_bands(raster: Raster, bands: Sequence[int], path: str) -> Raster:
-    """An alpha that is not chosen stays the last channel of a photograph, and masks a map."""
-    every, metadata, mask = range(raster.pixels.shape[1]), raster.metadata, raster.mask
-    if not len(bands):
-        raise GeometryError("bands is empty; choose at least one, counted from 1")
-    places = [pick(every, band, "band", path, 1) for band in bands]
-    has_alpha = metadata.has_alpha and every[-1] not in places
-    if has_alpha and metadata.georeference:
-        has_alpha = False
-        if mask is None:
-            mask = per_pixel(raster.pixels, 1, bool, lambda values: values[:, -1:] > 0)
-            metadata = dataclasses.replace(metadata, masked=True)
-    places += [every[-1]] * has_alpha
-    metadata = dataclasses.replace(metadata.of_bands(places), has_alpha=has_alpha)
-    return Raster(chosen(raster.pixels, places), metadata, mask)
 
 
 def _naming_damage(array: Any, path: str) -> Lazy:
@@ -78,8 +88,48 @@ def _naming_damage(array: Any, path: str) -> Lazy:
     return Lazy(array.shape, array.dtype, read, chunks=chunks_of(array))
 
 
+def _open_checked(choice: Choice, spooler: Spooler) -> Any:
+    path = spooler.path
+    with decoding(path):
+        opened = _open_file(choice, spooler)
+    array = opened.pixels if isinstance(opened, Raster) else opened
+    if np.dtype(array.dtype).kind not in "fiub":
+        raise FormatError(f"{path} has dtype {array.dtype}; it must hold real numbers")
+    return opened.changed(_naming_damage(array, path)) if isinstance(opened, Raster) else opened
+
+
+def _masked_by_alpha(raster: Raster) -> Raster:
+    """Unless it has a mask, which comes first in GDAL too."""
+    if raster.mask is not None:
+        return raster
+    mask = per_pixel(raster.pixels, 1, bool, lambda values: values[:, -1:] > 0)
+    return dataclasses.replace(raster.changed(raster.pixels, masked=True), mask=mask)
+
+
+def _with_bands(raster: Raster, bands: Sequence[int], path: str) -> Raster:
+    """An alpha that is not chosen stays the last channel of a photograph, and masks a map."""
+    every = range(raster.pixels.shape[1])
+    places = [pick(every, band, "band", path, 1) for band in bands]
+    has_alpha = raster.metadata.has_alpha and every[-1] not in places
+    if has_alpha and raster.metadata.georeference:
+        raster, has_alpha = _masked_by_alpha(raster), False
+    mask = mask_of(raster, places)
+    places += [every[-1]] * has_alpha
+    metadata = dataclasses.replace(raster.metadata.of_bands(places), has_alpha=has_alpha)
+    return Raster(chosen(raster.pixels, places), metadata, mask)
+
+
+def _as_band_file(opened: Any, path: str) -> Raster:
+    if not isinstance(opened, Raster):
+        raise GeometryError(f"{path} is a plain array, and cannot be a band of an image")
+    if not opened.metadata.has_alpha:
+        return opened
+    masked = _masked_by_alpha(opened).changed(opened.pixels, has_alpha=False)
+    return _with_bands(masked, range(1, opened.colours + 1), path)
+
+
 def open_image(
-    path: FilePath,
+    path: FilePath | Sequence[FilePath],
     *,
     bands: Sequence[int] | None = None,
     page: int | str | None = None,
@@ -89,34 +139,44 @@ def open_image(
 ) -> Image:
     """A file as an array-like in its own type. The format is told from the content.
 
-    `bands` chooses and orders channels. `page` is required if there are several: one, "all" as a
-    batch, or "channels". `series` chooses an image of an OME file. These count from 1; a pyramid's
-    `level` counts from 0, the finest. `scratch` is the folder for the decoded pixels of a large
-    file that can only be read in order, by default the system's for temporary files.
+    Several files that lie on one grid are the bands of one image. `bands` chooses and orders
+    channels; band 1 alone of a file with a palette is its codes. `page` is required if there are
+    several: one, "all" as a batch, or "channels". `series` chooses among a file's images. These
+    count from 1; a pyramid's `level` counts from 0, the finest. `scratch` is the folder for the
+    decoded pixels of a large file, by default the system's for temporary files.
     """
-    path, choice = os.fspath(path), Choice(page, series, level)
+    paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
+    if not paths:
+        raise GeometryError("the list of files is empty")
     if isinstance(page, str) and page not in ("all", "channels"):
         raise GeometryError(f"page is {page!r}, but must be a number from 1, 'all' or 'channels'")
-    with contextlib.ExitStack() as failing, decoding(path):
+    if bands is not None and not len(bands):
+        raise GeometryError("bands is empty; choose at least one, counted from 1")
+    first, is_split = paths[0], len(paths) > 1
+    choice = Choice(
+        page, series, level, frozenset([1] if is_split else () if bands is None else bands)
+    )
+    with contextlib.ExitStack() as failing:
         files = failing.enter_context(contextlib.ExitStack())
-        spooler = Spooler(path, None if scratch is None else os.fspath(scratch), files)
-        opened = _open_file(choice, spooler)
-        array = opened.pixels if isinstance(opened, Raster) else opened
-        if np.dtype(array.dtype).kind not in "fiub":
-            raise FormatError(f"{path} has dtype {array.dtype}; it must hold real numbers")
+        folder = None if scratch is None else os.fspath(scratch)
+        spoolers = [Spooler(each, folder, files) for each in paths]
+        parts = [_open_checked(choice, spooler) for spooler in spoolers]
+        if is_split:
+            opened = from_band_files(list(map(_as_band_file, parts, paths)), paths)
+        else:
+            opened = parts[0]
         if isinstance(opened, Raster):
-            opened = opened if bands is None else _with_bands(opened, bands, path)
+            opened = opened if bands is None else _with_bands(opened, bands, ", ".join(paths))
             # The windows of an input and those of a result both ask for these, so they are kept.
-            mask = mask_of(opened)
-            mask = mask and spooler.spooled(mask)
-            pixels = _naming_damage(opened.pixels, path)
+            pixels, mask = opened.pixels, mask_of(opened)
             alpha = chosen(pixels, [opened.colours]) if opened.metadata.has_alpha else None
             if alpha is not None and max(chunks_of(pixels)[2:]) > 1:
-                alpha = spooler.spooled(alpha)
-            opened = Raster(pixels, opened.metadata, mask, alpha)
-        elif bands is not None or choice != (None, None, 0):
-            raise GeometryError(f"{path} is a plain array, with no bands, pages, series or levels")
+                alpha = spoolers[0].kept(alpha)
+            opened = Raster(pixels, opened.metadata, mask and spoolers[0].kept(mask), alpha)
+        elif choice != Choice():
+            raise GeometryError(f"{first} is a plain array, with no bands, pages, series or levels")
         batched = page == "all" or (isinstance(opened, Raster) and opened.pixels.shape[0] > 1)
-        image = Image(path, opened, "NCHW"[not batched :], files)
+        sources = (name for spooler in spoolers for name in spooler.sources)
+        image = Image(first, opened, "NCHW"[not batched :], files, sources)
         failing.pop_all()
     return image

@@ -14,11 +14,23 @@ from typing import IO, Any
 
 import numpy as np
 
-from rowband._io.arrays import Array, Lazy, Window, arranged, arranged_shape, blocks, extents
-from rowband._io.image import SMALL_BYTES, decoding
+from rowband._io.arrays import (
+    Array,
+    Lazy,
+    Window,
+    arranged,
+    arranged_shape,
+    blocks,
+    cells,
+    chunks_of,
+    extents,
+)
+from rowband._io.image import SMALL_BYTES, check_held, decoding
 from rowband._io.raw import in_file, reserve
 from rowband.machine.errors import CapacityError
 from rowband.machine.sizes import format_bytes
+
+_LARGEST_CHUNK_BYTES = 4 << 20
 
 
 def _interleaved(file: IO[bytes], offset: int, shape: Sequence[int], dtype: Any) -> Any:
@@ -53,17 +65,21 @@ class _Progress:
 
 
 class Spooler:
-    """Makes the spools of one opened file. `files` stops their threads and closes them."""
+    """Makes the spools of one opened file. `files` stops their threads and closes them.
+
+    `sources` collects the paths of all that is read for it.
+    """
 
     def __init__(self, path: str, folder: str | None, files: contextlib.ExitStack) -> None:
         self.path, self.folder, self.files = path, folder, files
+        self.sources = [path]
 
-    def _room(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
+    def _room(self, shape: Sequence[int], dtype: np.dtype[Any], is_filled: bool) -> Any:
         size_bytes = math.prod(shape) * dtype.itemsize
         if size_bytes <= SMALL_BYTES:
             return arranged(np.empty(arranged_shape(shape, "NCHW", "NHWC"), dtype), "NHWC", "NCHW")
         folder = self.folder or tempfile.gettempdir()
-        if size_bytes > (free := shutil.disk_usage(folder).free):
+        if is_filled and size_bytes > (free := shutil.disk_usage(folder).free):
             raise CapacityError(
                 f"{self.path}, of {shape[3]}x{shape[2]} pixels, is streamed through "
                 f"{format_bytes(size_bytes)} of disk, but {folder} has {format_bytes(free)} free"
@@ -71,9 +87,33 @@ class Spooler:
         file = self.files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
         return _interleaved(file, 0, shape, dtype)
 
+    def kept(self, image: Any) -> Lazy:
+        """An NCHW image of which each part is read once, when it is first needed."""
+        stored, lock = self._room(image.shape, np.dtype(image.dtype), False), threading.Lock()
+        done: set[tuple[int, ...]] = set()
+
+        def read(window: Window) -> Array:
+            with lock, decoding(self.path):
+                for cell in cells(image, window):
+                    if (corner := tuple(span.start for span in cell)) not in done:
+                        stored[cell] = image[cell]
+                        done.add(corner)
+            return np.array(stored[window])
+
+        return Lazy(image.shape, image.dtype, read)
+
+    def in_small_chunks(self, image: Any) -> Any:
+        """Under a low limit, every region would decode a large strip anew."""
+        chunk_bytes = math.prod(chunks_of(image)) * image.dtype.itemsize
+        if chunk_bytes <= _LARGEST_CHUNK_BYTES:
+            return image
+        if chunk_bytes > SMALL_BYTES:
+            check_held(f"a strip or tile of {self.path}", 2 * chunk_bytes)
+        return self.kept(image)
+
     def spooled(self, image: Any) -> Lazy:
         """An NCHW image that is read once, from top to bottom, however its spool is read."""
-        stored, progress = self._room(image.shape, np.dtype(image.dtype)), _Progress()
+        stored, progress = self._room(image.shape, np.dtype(image.dtype), True), _Progress()
         thread, jobs = ThreadPoolExecutor(1, "rowband-decode"), list[Future[None]]()
         self.files.callback(thread.shutdown)
         self.files.callback(progress.stop)

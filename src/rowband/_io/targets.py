@@ -11,18 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowband._io import maps
+from rowband._io import captions
 from rowband._io.arrays import Array, Box, Lazy, Window, arranged, blocks, nearest, within
-from rowband._io.exif import for_tiff, has_directories
+from rowband._io.exif import PNG_KEYWORDS, for_tiff, has_directories, with_texts
 from rowband._io.image import Encoding, Image, Raster, full_scale, warn
-from rowband._io.metadata import Georeference, Metadata, Stack
+from rowband._io.map_writer import create_map
+from rowband._io.metadata import PER_BAND, Georeference, Metadata, Stack, spacing_of
 from rowband._io.missing import can_hold, has_data
-from rowband._io.photo_writer import check_photo, create_photo
+from rowband._io.photo_writer import LARGEST_JPEG_DPI, check_photo, create_photo
 from rowband._io.raw import create_npy
+from rowband._io.sidecars import sidecar_paths, sidecar_texts
 from rowband._io.staging import Staged
 from rowband._io.tiff_writer import create_tiff
 from rowband._io.zarrs import create_ome_zarr, create_zarr
-from rowband.machine.documents import FilePath, write_text
+from rowband.machine.documents import FilePath
 from rowband.machine.errors import GeometryError
 
 FORMATS = {
@@ -46,25 +48,49 @@ def format_of(path: str, like: Metadata | None = None) -> str:
     stem, suffix = os.path.splitext(path.rstrip("/").lower())
     if suffix not in FORMATS:
         raise GeometryError(f"the output {path!r} must end in one of {', '.join(FORMATS)}")
-    is_ome = stem.endswith(".ome") or (like is not None and like.stack is not None)
+    stack = like.stack if like else None
+    is_ome = stem.endswith(".ome") or (stack is not None and stack.format != "TIFF")
     return "OME-Zarr" if suffix == ".zarr" and is_ome else FORMATS[suffix]
 
 
-def _carried(
-    like: Image | None, shape: tuple[int, ...], dtype: np.dtype[Any], box: Box | None, kind: str
-) -> Raster:
-    """What still holds of `like`, with its mask at the new size."""
-    own: dict[str, Any] = {"white": full_scale(dtype)}
+def output_files(path: FilePath) -> tuple[str, ...]:
+    """The absolute paths of all that `create_image` may write or remove for a path."""
+    path = os.path.abspath(path)
+    is_alone = format_of(path) in ("npy", "zarr", "OME-Zarr")
+    return (path,) if is_alone else (path, *sidecar_paths(path))
+
+
+def _as_stack(metadata: Metadata, shape: tuple[int, ...], path: str, kind: str) -> Metadata:
+    """In the axes and with the pixel size that the OME formats ask for, if it is to be of those."""
+    stack = metadata.stack
+    is_named_ome = kind == "TIFF" and os.path.splitext(path.lower())[0].endswith(".ome")
+    if stack is None and (is_named_ome or kind == "OME-Zarr"):
+        axes = "Z" * (shape[0] > 1) + "YX" + "S" * (shape[1] - metadata.has_alpha == 3)
+        stack = Stack(axes, {"Z": shape[0]} if shape[0] > 1 else {}, spacing_of(metadata.dpi))
+    if stack and kind == "OME-Zarr":
+        spacing = {"Y": (1.0, None), "X": (1.0, None), **stack.spacing}
+        stack = dataclasses.replace(stack, spacing=spacing)
+    elif stack and (is_named_ome or stack.format.startswith("OME-Zarr")):
+        stack = dataclasses.replace(stack, format="OME-TIFF")
+    return dataclasses.replace(metadata, stack=stack)
+
+
+def _carried(like: Image | None, form: Lazy, box: Box | None, path: str, kind: str) -> Raster:
+    """What still holds of `like` for an image of that NCHW form, with its mask at the new size."""
+    shape, dtype = form.shape, form.dtype
+    own: dict[str, Any] = {"white": full_scale(dtype), "indexed": False}
     if kind not in ("TIFF", "OME-Zarr"):
         own["has_alpha"] = shape[1] in (2, 4)
     if like is None or like.metadata is None:
         return Raster(None, Metadata(**own))
     box = box or (0, 0, like.shape[-2], like.shape[-1])
-    metadata, mask = like.metadata.moved(box, shape[2:]), None
+    metadata, mask = _as_stack(like.metadata, shape, path, kind).moved(box, shape[2:]), None
     if shape[1] != like.shape[-3]:
         metadata, own = metadata.of_bands(()), {"has_alpha": False, **own}
     elif dtype != like.dtype and dtype.kind != "f":
         own |= {"scales": (), "offsets": (), "units": ()}
+    if (shape[1], dtype) != (like.shape[-3], like.dtype):
+        own["palette"] = ()
     if shape[0] != math.prod(like.shape[:-3]):
         own["stack"] = metadata.stack and dataclasses.replace(
             metadata.stack, axes="ZYX", planes={"Z": shape[0]}
@@ -76,14 +102,23 @@ def _carried(
     return Raster(None, dataclasses.replace(metadata, **own), mask)
 
 
-def _stack_for(path: str, kind: str, shape: tuple[int, ...], stack: Stack | None) -> Stack | None:
-    is_named_ome = kind == "OME-Zarr" or os.path.splitext(path.lower())[0].endswith(".ome")
-    if not is_named_ome and (stack is None or stack.format == "ImageJ"):
-        return stack
-    if stack is None:
-        axes = "Z" * (shape[0] > 1) + "YX" + "S" * (shape[1] == 3)
-        stack = Stack(axes, {"Z": shape[0]} if shape[0] > 1 else {})
-    return stack if kind == "OME-Zarr" else dataclasses.replace(stack, format="OME-TIFF")
+def _check_bands(metadata: Metadata, channels: int) -> None:
+    for name in PER_BAND:
+        if len(values := getattr(metadata, name)) not in (0, channels):
+            raise GeometryError(f"{name} has {len(values)} values, for {channels} channels")
+    for entry in metadata.palette:
+        if len(entry) not in (3, 4) or not all(0 <= level <= 255 for level in entry):
+            raise GeometryError(f"the palette has {entry}, which is not RGB or RGBA from 0 to 255")
+
+
+def _palette(metadata: Metadata, form: Lazy, kind: str, encoding: Encoding) -> Any:
+    """Where the format has one for such pixels."""
+    is_imagej = metadata.stack and metadata.stack.format == "ImageJ"
+    is_exact = kind == "PNG" or (kind == "TIFF" and encoding.compression != "jpeg")
+    types = "B" if kind == "PNG" or is_imagej else "BH"
+    if not is_exact or form.shape[1] > 1 or form.dtype.char not in types:
+        return ()
+    return tuple(tuple(map(int, entry)) for entry in metadata.palette[: 256**form.dtype.itemsize])
 
 
 def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> Encoding:
@@ -102,12 +137,12 @@ def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> En
 
 
 def _needs_gdal(shape: tuple[int, ...], metadata: Metadata, encoding: Encoding) -> bool:
-    """tifffile makes no overviews, and takes compressed strips only a whole page at a time."""
-    asked = encoding.overviews or (encoding.compression != "none" and not encoding.tile)
+    """tifffile takes compressed strips only a whole page at a time."""
+    has_coded_strips = encoding.compression != "none" and not encoding.tile
     is_single = shape[0] == 1 and metadata.stack is None
-    if asked and not is_single:
-        raise GeometryError("overviews and compressed strips are for a TIFF of one plain page")
-    return is_single and bool(asked or metadata.georeference)
+    if has_coded_strips and not is_single:
+        raise GeometryError("compressed strips are for a TIFF of one plain page")
+    return is_single and bool(has_coded_strips or encoding.overviews or metadata.georeference)
 
 
 def _warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> None:
@@ -115,12 +150,29 @@ def _warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> 
     chunks, stack, place = metadata.colour_chunks, metadata.stack, metadata.georeference
     gamma = int.from_bytes(chunks.get("gAMA", b"")) or 45455
     colour = chunks.get("cICP", b"\1\15")[:2] != b"\1\15" or abs(gamma - 45455) > 1000
+    is_sized = kind in ("TIFF", "OME-Zarr") or (
+        metadata.dpi
+        and (kind == "PNG" or (kind == "JPEG" and max(metadata.dpi) < LARGEST_JPEG_DPI))
+    )
+    is_ome = stack is not None and kind in ("TIFF", "OME-Zarr") and stack.format != "TIFF"
+    kept = (
+        {}
+        if by_gdal or is_ome
+        else PNG_KEYWORDS | {"Comment": 0}
+        if kind == "JPEG"
+        else PNG_KEYWORDS
+    )
+    texts = captions.left_out(metadata.texts, metadata.texts if kind == "PNG" else kept)
     lost = {
+        f"the text {', '.join(texts)}": texts,
+        "the IPTC captions": metadata.iptc and (by_gdal or is_ome or kind in ("WebP", "AVIF")),
         "the gamma or cICP colour space": colour and kind != "PNG" and not metadata.icc,
         "the mask of missing data": metadata.masked and not by_gdal,
         "the camera's EXIF": by_gdal and metadata.exif and has_directories(metadata.exif),
         "the georeferencing": kind == "OME-Zarr" and place and place.is_placed,
-        "the microscope's pixel size": stack and stack.spacing and kind not in ("TIFF", "OME-Zarr"),
+        "the microscope's pixel size": stack
+        and any(unit for _, unit in stack.spacing.values())
+        and not is_sized,
     }
     for what in filter(lost.get, lost):
         warn(f"{path} cannot hold {what} of its source")
@@ -137,7 +189,8 @@ class Target(Image):
         writer: contextlib.ExitStack,
         sidecars: dict[str, str | None],
     ) -> None:
-        super().__init__(staged.path, content, axes, writer)
+        written = [name for name, text in sidecars.items() if text is not None]
+        super().__init__(staged.path, content, axes, writer, [staged.path, *written])
         self._staged, self._sidecars, self._write = staged, sidecars, self._store
         self._finished = self._closed = False
 
@@ -185,7 +238,7 @@ class Target(Image):
             self._finished = True
             try:
                 with self._staged.writing():
-                    self._files.close()
+                    self._opened.close()
                 self._staged.flush()
             except BaseException as error:
                 self.__exit__(type(error), error, error.__traceback__)
@@ -202,16 +255,11 @@ class Target(Image):
                 self._closed = self._finished = True
                 # What a writer says as it is abandoned would hide the cause.
                 with contextlib.suppress(Exception):
-                    self._files.__exit__(*failure)
+                    self._opened.__exit__(*failure)
                 return
             self.finish()
-            self._closed, replaces = True, os.path.exists(self.path)
-            for name, text in self._sidecars.items():
-                if text is not None:
-                    write_text(name, text)
-                elif replaces and os.path.exists(name):
-                    os.unlink(name)
-            self._staged.commit()
+            self._closed = True
+            self._staged.commit(self._sidecars)
 
 
 def _picture(
@@ -223,36 +271,40 @@ def _picture(
     writer: contextlib.ExitStack,
 ) -> tuple[Raster, dict[str, str | None]]:
     """Opens the format's writer. `form` has the NCHW shape and the type. Gives the sidecars too."""
-    path, shape, dtype, metadata = staged.path, form.shape, form.dtype, result.metadata
+    path, shape, dtype = staged.path, form.shape, form.dtype
+    metadata = _as_stack(result.metadata, shape, path, kind)
+    _check_bands(metadata, shape[1])
+    palette = _palette(metadata, form, kind, encoding)
+    if encoding.overviews and kind not in ("TIFF", "OME-Zarr"):
+        warn(f"{path} cannot hold overviews; a .tif or an .ome.zarr can")
     # Lossy coding does not keep the no-data value exactly, so a mask must mark those pixels.
     smears = kind in ("JPEG", "WebP", "AVIF") or (kind, encoding.compression) == ("TIFF", "jpeg")
+    exif = metadata.exif if kind == "PNG" else with_texts(metadata.exif, metadata.texts, path)
     metadata = dataclasses.replace(
         metadata,
-        icc=metadata.icc_for(shape[1] - metadata.has_alpha),
-        exif=for_tiff(metadata.exif, path) if kind == "TIFF" else metadata.exif,
+        dpi=(metadata.stack and metadata.stack.dpi) or metadata.dpi,
+        icc=None if palette else metadata.icc_for(shape[1] - metadata.has_alpha),
+        exif=for_tiff(exif, path) if kind == "TIFF" else exif,
         masked=(metadata.masked or smears) and result.mask is not None,
-        stack=_stack_for(path, kind, shape, metadata.stack),
         georeference=metadata.georeference or (None if metadata.nodata is None else Georeference()),
+        palette=palette,
     )
     result, by_gdal = Raster(None, metadata, result.mask), False
+    writing: contextlib.AbstractContextManager[Any]
     if kind == "OME-Zarr":
-        pixels: Any = create_ome_zarr(staged.temporary, shape, dtype, metadata, encoding.tile)
+        writing = create_ome_zarr(staged.temporary, shape, dtype, metadata, encoding)
     elif kind != "TIFF":
         check_photo(path, kind, shape, dtype, metadata.has_alpha)
-        photo = create_photo(staged.temporary, shape, dtype, metadata, kind, encoding.quality)
-        pixels = writer.enter_context(photo)
+        writing = create_photo(staged, shape, dtype, metadata, kind, encoding.quality)
     elif dtype.kind == "b":
         raise GeometryError("a TIFF is not written as bool; use uint8")
     elif by_gdal := _needs_gdal(shape, metadata, encoding := _settled(encoding, metadata, dtype)):
-        pixels = writer.enter_context(
-            maps.create_map(staged.temporary, shape, dtype, result, encoding)
-        )
+        writing = create_map(staged.temporary, shape, dtype, result, encoding)
     else:
-        pixels = writer.enter_context(
-            create_tiff(staged.temporary, shape, dtype, metadata, encoding)
-        )
+        writing = create_tiff(staged, shape, dtype, metadata, encoding)
+    pixels = writer.enter_context(writing)
     _warn_of_losses(path, kind, metadata, by_gdal)
-    beside = {} if kind == "OME-Zarr" else maps.sidecars(path, metadata, shape[1], by_gdal)
+    beside = {} if kind == "OME-Zarr" else sidecar_texts(path, metadata, shape[1], by_gdal)
     return result.changed(pixels), beside
 
 
@@ -275,7 +327,7 @@ def create_image(
     `shape` is HW, CHW or NCHW; a .npy or plain .zarr takes any, and `axes` names them for chunking.
     What still holds of `like` is carried over, and its missing pixels stay missing. The new image
     covers all of it, or `box`: top, left, height and width in its pixels. Further keywords set
-    fields of `Metadata`. `compression` and `overviews` are a TIFF's; `tile` is a zarr's too.
+    fields of `Metadata`. `compression` is a TIFF's; `tile` and `overviews` are an OME-Zarr's too.
     """
     path, shape, dtype = os.fspath(path), tuple(map(operator.index, shape)), np.dtype(dtype)
     if like is not None and not isinstance(like, Image):
@@ -297,14 +349,16 @@ def create_image(
         content: Raster | Lazy
         beside: dict[str, str | None] = {}
         if kind == "npy":
-            content = writer.enter_context(create_npy(staged.temporary, shape, dtype))
+            content = create_npy(staged.unnamed(), shape, dtype)
         elif kind == "zarr":
             axes = axes or (own_axes if 2 <= len(shape) <= 4 else None)
             content = create_zarr(staged.temporary, shape, dtype, axes, tile)
         else:
             form = Lazy((1, 1, *shape)[-4:], dtype)
-            result = _carried(like, form.shape, dtype, box, kind).changed(None, **metadata)
-            encoding = Encoding(quality, compression, tile, overviews)
+            result = _carried(like, form, box, path, kind).changed(None, **metadata)
+            usual = "nearest" if len(result.metadata.palette) else "average"
+            way = usual if overviews is True else overviews or None
+            encoding = Encoding(quality, compression, tile, way)
             content, beside = _picture(staged, kind, form, result, encoding, writer)
         target = Target(staged, content, own_axes, writer, beside)
         failing.pop_all()

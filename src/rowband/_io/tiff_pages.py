@@ -6,7 +6,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from rowband._io.alpha import as_data_unless_opacity, as_data_unless_outline
 from rowband._io.arrays import arranged, chosen, tiled
+from rowband._io.choice import Choice
 from rowband._io.colours import from_cmyk, from_palette, inverted, unmultiplied
 from rowband._io.image import Raster, full_scale
 from rowband._io.metadata import Metadata, valid_dpi
@@ -18,23 +20,31 @@ _BASE_SAMPLES = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _PALETTE: 1, CMY
 _UNCOMPRESSED, _JPEGS = 1, (6, 7, 33003, 33005, 34712)
 _MULTIPLIED_ALPHA, _ALPHA = 1, 2
 _INCHES = {2: 1.0, 3: 1 / 2.54}  # in each unit of resolution
-ICC_TAG, XMP_TAG = 34675, 700
+_PLANAR_JPEG = 7, 2, _RGB  # the compression, the planar configuration and the colours
+ICC_TAG, XMP_TAG, IPTC_TAG = 34675, 700, 33723
 
 
-def check_page(page: Any, path: str) -> None:
+def is_for_gdal(page: Any) -> bool:
+    """tifffile misreads the planar JPEG that GDAL writes, and leaves other YCbCr unconverted."""
+    if page.photometric == _YCBCR:
+        return page.compression not in _JPEGS and (page.planarconfig, page.bitspersample) == (1, 8)
+    return (page.compression, page.planarconfig, page.photometric) == _PLANAR_JPEG
+
+
+def check_page(page: Any, path: str, by_gdal: bool = False) -> None:
     if "PhotometricInterpretation" not in page.tags:
         raise FormatError(f"{path} is damaged: it does not say whether 0 is black or white")
     colour_model = getattr(page.photometric, "name", page.photometric)
-    if page.photometric not in _BASE_SAMPLES or (
-        page.photometric == _YCBCR and (page.compression not in _JPEGS or page.planarconfig != 1)
-    ):
+    becomes_rgb = is_for_gdal(page) and by_gdal
+    becomes_rgb = becomes_rgb or (page.compression in _JPEGS and page.planarconfig == 1)
+    if page.photometric not in _BASE_SAMPLES or (page.photometric == _YCBCR and not becomes_rgb):
         raise UnsupportedError(f"{path} holds {colour_model} samples; save it as gray or RGB")
     bits = page.bitspersample
     if page.dtype is None or page.dtype.kind not in "fiub" or not isinstance(bits, int):
         raise UnsupportedError(f"{path}: its samples are not real numbers of one size")
     if not {"StripOffsets", "TileOffsets", "JPEGInterchangeFormat"} & {t.name for t in page.tags}:
         raise FormatError(f"{path} is damaged: it lists no strips or tiles")
-    if page.compression != _UNCOMPRESSED:
+    if page.compression != _UNCOMPRESSED and not by_gdal:
         import_extra("imagecodecs", "imagecodecs", f"reading {path}, which is compressed,")
         if page.compression not in import_extra("tifffile", "tifffile", path).TIFF.DECOMPRESSORS:
             name = getattr(page.compression, "name", page.compression)
@@ -86,6 +96,14 @@ def pixels_per_unit(page: Any) -> tuple[float, float] | None:
     return valid_dpi(*(count / length for count, length in ratios))
 
 
+def _iptc(page: Any) -> bytes | None:
+    """Photoshop declares the bytes to be 32-bit numbers, so they are taken as they lie."""
+    if (tag := page.tags.get(IPTC_TAG)) is None:
+        return None
+    with open(page.parent.filehandle.path, "rb") as file:
+        return os.pread(file.fileno(), tag.valuebytecount, tag.valueoffset)
+
+
 def describe(page: Any, dtype: np.dtype[Any]) -> Metadata:
     inches, density = _INCHES.get(page.tags.valueof("ResolutionUnit", 2)), pixels_per_unit(page)
     bits, xmp = page.bitspersample, page.tags.valueof(XMP_TAG)
@@ -96,10 +114,22 @@ def describe(page: Any, dtype: np.dtype[Any]) -> Metadata:
         dpi=(density[0] / inches, density[1] / inches) if inches and density else None,
         icc=page.tags.valueof(ICC_TAG),
         xmp=xmp.encode() if isinstance(xmp, str) else xmp,
+        iptc=_iptc(page),
     )
 
 
-def interpreted(page: Any, raster: Raster, path: str) -> Raster:
+def _with_true_alpha(page: Any, raster: Raster, choice: Choice) -> Raster:
+    if raster.metadata.georeference:
+        return as_data_unless_outline(raster, is_outline_if_empty=True)
+    if not page.parent.flags & {"shaped", "ome", "imagej"}:
+        return raster
+    # A picture's samples are interleaved, and its colours are not run one by one.
+    if page.planarconfig != 1 or 0 < len(choice.bands) < raster.colours:
+        return as_data_unless_outline(raster, is_outline_if_empty=False)
+    return as_data_unless_opacity(raster)
+
+
+def interpreted(page: Any, raster: Raster, choice: Choice, path: str) -> Raster:
     base, count = _BASE_SAMPLES[page.photometric], raster.pixels.shape[1]
     extras = tuple(page.extrasamples)[: max(count - base, 0)]
     alphas = [base + i for i, extra in enumerate(extras) if extra in (_MULTIPLIED_ALPHA, _ALPHA)]
@@ -108,6 +138,8 @@ def interpreted(page: Any, raster: Raster, path: str) -> Raster:
         alphas = []
     order = [*(i for i in range(count) if i not in alphas[:1]), *alphas[:1]]
     raster = raster.changed(chosen(raster.pixels, order), has_alpha=bool(alphas))
+    if _MULTIPLIED_ALPHA not in extras and page.photometric in (_BLACK_IS_ZERO, _RGB):
+        raster = _with_true_alpha(page, raster, choice)
     white = raster.metadata.white
     if page.photometric in (_WHITE_IS_ZERO, _PALETTE, CMYK) and (
         raster.colours != base or white is None or page.tags.valueof("InkSet", 1) != 1
@@ -119,11 +151,7 @@ def interpreted(page: Any, raster: Raster, path: str) -> Raster:
     if alphas and _MULTIPLIED_ALPHA in extras:
         raster = unmultiplied(raster)
     if page.photometric == _PALETTE:
-        if alphas and white != 255:
-            raise UnsupportedError(
-                f"{path} has a palette with alpha of that depth; save it as RGBA"
-            )
-        return from_palette(raster, np.asarray(page.colormap))
+        return from_palette(raster, np.asarray(page.colormap), choice.codes)
     if page.photometric == CMYK:
         return from_cmyk(raster, path)
     return inverted(raster) if page.photometric == _WHITE_IS_ZERO else raster

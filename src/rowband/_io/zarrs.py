@@ -1,16 +1,21 @@
 """zarr arrays, and OME-Zarr images of versions 0.4 and 0.5."""
 
 import asyncio
+import contextlib
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from rowband._io.arrays import Array, Lazy, Window, chunks_of, stacked
-from rowband._io.image import Choice, Raster, decoding, full_scale, pick
-from rowband._io.metadata import Metadata, Stack, unit_name, unit_symbol
+from rowband._io.arrays import Array, Lazy, Window, blocks, chunks_of, stacked
+from rowband._io.choice import Choice, pick
+from rowband._io.image import Encoding, Raster, decoding, full_scale
+from rowband._io.metadata import Metadata, Stack
+from rowband._io.overviews import check_resampling, halved, level_count
+from rowband._io.units import LENGTHS, TIMES, unit_name, unit_symbol
 from rowband.machine.errors import FormatError, UnsupportedError, import_extra
 
 CHUNK_SIDE = 512
@@ -95,22 +100,25 @@ def _open_ome(group: Any, path: str, level: int) -> Raster:
         {
             name: (float(step), unit_symbol(axis.get("unit")))
             for name, step, axis in zip(names, scale, described, strict=True)
-            if name != "C" and (step != 1 or "unit" in axis)
+            if name != "C" and (step != 1 or "unit" in axis or name in "YX")
         },
         {} if shift is None else dict(zip(names, shift.tolist(), strict=True)),
         "OME-Zarr 0.5" if "ome" in group.attrs else "OME-Zarr 0.4",
     )
     pixels, channels = stacked(array, stack.axes), ome.get("omero", {}).get("channels", ())
-    labels = tuple(channel.get("label") for channel in channels)
-    labels = labels if len(labels) == pixels.shape[1] else ()
-    return Raster(
-        pixels, Metadata(full_scale(array.dtype), compressed=True, names=labels, stack=stack)
+    channels = channels if len(channels) == pixels.shape[1] else ()
+    colours = (re.fullmatch("#?([0-9a-fA-F]{6})", str(each.get("color"))) for each in channels)
+    metadata = Metadata(
+        full_scale(array.dtype),
+        compressed=True,
+        names=tuple(channel.get("label") for channel in channels),
+        tints=tuple(found and tuple(bytes.fromhex(found[1])) for found in colours),
+        stack=stack,
     )
+    return Raster(pixels, metadata)
 
 
 def open_zarr(path: str, choice: Choice) -> Raster | Lazy:
-    if not is_zarr(path):
-        raise FormatError(f"{path} is a folder, and not a zarr array; name a file")
     node = _open(path)
     if hasattr(node, "shape"):
         return _lazy(node, path)
@@ -123,9 +131,7 @@ def open_zarr(path: str, choice: Choice) -> Raster | Lazy:
         raise FormatError(
             f"{path} is a zarr group with {sorted(node.keys())}; name one image, as {path}/NAME"
         )
-    if choice.page not in (None, "all"):
-        raise UnsupportedError(f"{path} has named axes and no pages; leave out --page")
-    return _open_ome(node, path, choice.level)
+    return choice.pick_planes(_open_ome(node, path, choice.level), path)
 
 
 def _chunks(shape: Sequence[int], axes: str, tile: int | None) -> tuple[int, ...]:
@@ -152,30 +158,48 @@ def create_zarr(
     return _lazy(zarr.create_array(path, shape=shape, dtype=dtype, chunks=chunks), path)
 
 
-def create_ome_zarr(
-    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], metadata: Metadata, tile: int | None
-) -> Lazy:
-    zarr, stack = import_extra("zarr", "zarr", "writing OME-Zarr"), metadata.stack
-    assert stack is not None
-    axes, sizes = stack.layout(shape, "TCZYX")
-    described = [{"name": axis.lower(), "type": _AXIS_TYPES[axis]} for axis in axes]
-    steps = [stack.spacing.get(axis, (1.0, None)) for axis in axes]
-    for entry, (_, unit) in zip(described, steps, strict=True):
-        entry |= {"unit": unit_name(unit)} if unit else {}
-    placement = [{"type": "scale", "scale": [step for step, _ in steps]}]
+def _level(stack: Stack, axes: str, level: int) -> dict[str, Any]:
+    if level:
+        stack = stack.moved((0, 0, 1 << level, 1 << level), (1, 1))
+    placement = [{"type": "scale", "scale": [stack.spacing.get(a, (1.0,))[0] for a in axes]}]
     if stack.origin:
         shift = [stack.origin.get(axis, 0.0) for axis in axes]
         placement.append({"type": "translation", "translation": shift})
+    return {"path": str(level), "coordinateTransformations": placement}
+
+
+def _shown(metadata: Metadata, count: int) -> Iterator[dict[str, Any]]:
+    white, nothing = metadata.white or 1, [None] * count
+    for name, tint in zip(metadata.names or nothing, metadata.tints or nothing, strict=True):
+        yield {
+            "label": name or "",
+            "color": bytes(tint or (255, 255, 255)).hex().upper(),
+            "window": {"min": 0, "max": white, "start": 0, "end": white},
+        }
+
+
+@contextlib.contextmanager
+def create_ome_zarr(
+    path: str, shape: tuple[int, ...], dtype: np.dtype[Any], metadata: Metadata, encoding: Encoding
+) -> Iterator[Lazy]:
+    zarr, stack = import_extra("zarr", "zarr", "writing OME-Zarr"), metadata.stack
+    assert stack is not None
+    check_resampling(way := encoding.overviews)
+    axes, _ = stack.layout(shape, "TCZYX")
+    described = [{"name": axis.lower(), "type": _AXIS_TYPES[axis]} for axis in axes]
+    for axis, entry in zip(axes, described, strict=True):
+        unit = stack.spacing.get(axis, (1.0, None))[1]
+        is_own = stack.format.startswith("OME-Zarr") or unit in LENGTHS | TIMES
+        entry |= {"unit": unit_name(unit)} if unit and is_own else {}
+    levels = range(1 + level_count(shape) if way else 1)
     pyramid = {
         "name": "image",
         "axes": described,
-        "datasets": [{"path": "0", "coordinateTransformations": placement}],
+        "datasets": [_level(stack, axes, level) for level in levels],
     }
     ome: dict[str, Any] = {"multiscales": [pyramid]}
-    if any(metadata.names):
-        white = metadata.white or 1
-        shown = {"color": "FFFFFF", "window": {"min": 0, "max": white, "start": 0, "end": white}}
-        ome["omero"] = {"channels": [{"label": name or "", **shown} for name in metadata.names]}
+    if any(metadata.names) or any(metadata.tints):
+        ome["omero"] = {"channels": list(_shown(metadata, shape[1]))}
     settings: dict[str, Any]
     if stack.format == "OME-Zarr 0.5":
         group = zarr.create_group(path, attributes={"ome": {"version": "0.5", **ome}})
@@ -184,6 +208,16 @@ def create_ome_zarr(
         pyramid["version"] = "0.4"
         group = zarr.create_group(path, zarr_format=2, attributes=ome)
         settings = {"chunk_key_encoding": {"name": "v2", "separator": "/"}, "fill_value": 0}
-    chunks = _chunks(sizes, axes, tile)
-    array = group.create_array("0", shape=sizes, dtype=dtype, chunks=chunks, **settings)
-    return stacked(_lazy(array, path), axes, stack.plane_axes)
+
+    def create(level: int, shape: Sequence[int]) -> Lazy:
+        sizes = stack.layout(shape, "TCZYX")[1]
+        chunks = _chunks(sizes, axes, encoding.tile)
+        array = group.create_array(str(level), shape=sizes, dtype=dtype, chunks=chunks, **settings)
+        return stacked(_lazy(array, path), axes, stack.plane_axes)
+
+    yield (pixels := create(0, shape))
+    for level in levels[1:]:
+        smaller = halved(pixels, str(way))
+        pixels = create(level, smaller.shape)
+        for block in blocks(pixels):
+            pixels[block] = smaller[block]

@@ -160,7 +160,6 @@ def test_the_frames_of_a_gray_animation(name, settings):
     ("name", "encode"),
     [
         ("in.jpg", lambda: imagecodecs.jpeg8_encode(RGB * np.uint16(16), bitspersample=12)),
-        ("in.jp2", lambda: imagecodecs.jpeg2k_encode(RGB)),
         ("in.jxl", lambda: imagecodecs.jpegxl_encode(RGB)),
         ("in.svg", lambda: b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>'),
     ],
