@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import IO
+from typing import IO, Any
 
 from rowband._io.zarrs import is_one_image
 from rowband.machine.caching import LRU
@@ -130,6 +130,10 @@ class Staged:
             descriptor = os.open(self.temporary, flags | os.O_CREAT, 0o666)
         self._file = open(descriptor, "r+b")  # noqa: SIM115
         return self._file
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A cluster's workers write through copies, which own nothing."""
+        return vars(self) | {"_held": contextlib.ExitStack(), "_file": None}
 
     def __enter__(self) -> "Staged":
         return self
