@@ -3,7 +3,7 @@
 from rowband._allocation import release_memory
 from rowband._calibration import calibrate
 from rowband._layers.activations import Activation, Clip, LeakyReLU, PReLU
-from rowband._layers.channels import ChannelShuffle, ReduceChannels, SelectChannels
+from rowband._layers.channels import ArgMax, ChannelShuffle, ReduceChannels, SelectChannels
 from rowband._layers.convolution import Conv2d, ConvTranspose2d, conv2d
 from rowband._layers.model import Model, Pipeline, from_torch, load
 from rowband._layers.normalisation import (
@@ -27,6 +27,7 @@ from rowband._layers.sampling import (
     Upsample,
 )
 from rowband._layers.tensors import Input, Tensor, concat, crop_like, maximum, minimum
+from rowband._layers.values import GreaterThan, Normalize
 from rowband._recurrent import GRU, LSTM, RNN, Reserve
 from rowband.machine import Machine
 from rowband.machine.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "Activation",
+    "ArgMax",
     "AvgPool2d",
     "BatchNorm2d",
     "CapacityError",
@@ -57,6 +59,7 @@ __all__ = [
     "GeometryError",
     "GlobalAvgPool2d",
     "GlobalMaxPool2d",
+    "GreaterThan",
     "GroupNorm",
     "Input",
     "InstanceNorm2d",
@@ -66,6 +69,7 @@ __all__ = [
     "Machine",
     "MaxPool2d",
     "Model",
+    "Normalize",
     "PReLU",
     "Pad",
     "Pipeline",

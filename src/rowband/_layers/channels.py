@@ -12,7 +12,7 @@ from rowband._graph.values import Value
 from rowband._layers.layer import Layer
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
-from rowband.planner.ops.channels import Select
+from rowband.planner.ops.channels import Across, Select
 
 
 class SelectChannels(Layer):
@@ -52,3 +52,15 @@ class ReduceChannels(Layer):
     def __init__(self, mode: str, *, name: str | None = None) -> None:
         one_of(mode, f"{self._label(name)}: mode", ("sum", "mean", "max"))
         self._compose(lambda x: reduce(x, mode, [C]), name, lambda _: 1, mode=mode)
+
+
+class ArgMax(Layer):
+    """The place of each pixel's largest channel, from 0, as an image of one channel.
+
+    As in NumPy, it is the first of equal ones, and NaN counts as the largest.
+    """
+
+    _kind = "argmax"
+
+    def __init__(self, *, name: str | None = None) -> None:
+        self._define(Across(self._kind), Parameters(), name)

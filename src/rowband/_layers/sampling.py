@@ -114,7 +114,7 @@ class GlobalMaxPool2d(Layer):
 class Resize(Layer):
     """To a size, or by any factors, as torch's `interpolate`.
 
-    `mode` is "nearest", "bilinear" or "bicubic".
+    `mode` is "nearest", "bilinear" or "bicubic". With `antialias` it resamples as Pillow does.
     """
 
     _kind = "resize"
@@ -126,6 +126,7 @@ class Resize(Layer):
         mode: str = "nearest",
         align_corners: bool = False,
         *,
+        antialias: bool = False,
         name: str | None = None,
     ) -> None:
         label, kinds = (
@@ -135,8 +136,9 @@ class Resize(Layer):
         kind = kinds[one_of(mode, f"{label}: mode", list(kinds))]
         if (size is None) == (scale_factor is None):
             raise GeometryError(f"{label}: give either size or scale_factor")
-        if align_corners and kind == "nearest":
-            raise GeometryError(f"{label}: align_corners does not apply to mode='nearest'")
+        if (align_corners or antialias) and kind == "nearest":
+            option = "align_corners" if align_corners else "antialias"
+            raise GeometryError(f"{label}: {option} does not apply to mode='nearest'")
         sizes = None if size is None else pair(size, f"{label}: size")
         given = _arguments.two(
             scale_factor or 0, f"{label}: scale_factor", "a number or (rows, columns)"
@@ -148,6 +150,8 @@ class Resize(Layer):
         sampling = Sampling(
             kind, "asymmetric" if kind == "nearest" else placing, by_sizes=bool(sizes)
         )
+        if antialias:
+            sampling = sampling._replace(cubic_a=-0.5, antialias=True, exclude_outside=True)
 
         def build(x: Value) -> Value:
             scaled = (
@@ -157,7 +161,8 @@ class Resize(Layer):
             return resize(x, sampling, dict(zip((H, W), targets, strict=True)))
 
         amounts = {"size": sizes, "scale_factor": None if sizes else factors}
-        self._compose(build, name, **amounts, mode=mode, align_corners=bool(align_corners))
+        switches = {"align_corners": bool(align_corners), "antialias": bool(antialias)}
+        self._compose(build, name, **amounts, mode=mode, **switches)
 
 
 class Upsample(Layer):
