@@ -191,8 +191,12 @@ class Plan:
     def _repr_svg_(self) -> str:
         return self.to_svg()
 
+    def report(self, full: bool = False) -> str:
+        """What `print` shows. Unless it is `full`, a long one is folded to its slowest parts."""
+        return format_report(self.to_dict(), str(self.sharding or ""), full)
+
     def __str__(self) -> str:
-        return format_report(self.to_dict(), str(self.sharding or ""))
+        return self.report()
 
     def __repr__(self) -> str:
         return (

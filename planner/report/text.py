@@ -12,6 +12,9 @@ _HEADINGS = ("layer", "output", "algorithm", "band", "halo", "bytes", "time", "n
 _RIGHT_ALIGNED = range(3, 7)
 _MOST_NAMES = 6
 
+# A report of more lines is folded to its slowest stages, and to the slowest layers of those.
+_MOST_LINES, _SHOWN_STAGES, _SHOWN_LAYERS = 60, 3, 6
+
 
 def _price(part: Summary) -> str:
     return f"{format_seconds(part['predicted_seconds'])}, {format_bytes(part['workspace_bytes'])}"
@@ -92,24 +95,39 @@ def aligned(rows: Sequence[Sequence[str]], to_the_right: range) -> Iterator[str]
         yield "  ".join(cells).rstrip()
 
 
-def _table(layers: Sequence[Summary]) -> Iterator[str]:
-    rows = [_HEADINGS] + [
-        (
-            printable(layer["name"]),
-            format_shape(layer["shape"]),
-            printable(" + ".join([layer["algorithm"], *layer["fused"]])),
-            str(layer["band_rows"]),
-            str(layer["halo_rows"]),
-            format_bytes(layer["band_bytes"] + layer["halo_bytes"]),
-            format_seconds(layer["predicted_seconds"]),
-            _notes(layer),
-        )
-        for layer in layers
-    ]
+def _slowest(parts: Sequence[Summary], shown: int | None) -> tuple[list[int], list[Summary]]:
+    """The places of so many, in order, and the other parts."""
+    places = sorted(range(len(parts)), key=lambda place: -parts[place]["predicted_seconds"])
+    kept = places[:shown]
+    return sorted(kept), [parts[place] for place in places[len(kept) :]]
+
+
+def _seconds(parts: Sequence[Summary]) -> str:
+    return format_seconds(sum(part["predicted_seconds"] for part in parts))
+
+
+def _row(layer: Summary) -> tuple[str, ...]:
+    return (
+        printable(layer["name"]),
+        format_shape(layer["shape"]),
+        printable(" + ".join([layer["algorithm"], *layer["fused"]])),
+        str(layer["band_rows"]),
+        str(layer["halo_rows"]),
+        format_bytes(layer["band_bytes"] + layer["halo_bytes"]),
+        format_seconds(layer["predicted_seconds"]),
+        _notes(layer),
+    )
+
+
+def _table(layers: Sequence[Summary], full: bool) -> Iterator[str]:
+    places, rest = _slowest(layers, None if full else _SHOWN_LAYERS)
+    rows = [_HEADINGS, *(_row(layers[place]) for place in places)]
+    if rest:
+        rows.append((f"... {len(rest)} more", *[""] * 5, _seconds(rest), ""))
     return aligned(rows, _RIGHT_ALIGNED)
 
 
-def _stage(stage: Summary) -> Iterator[str]:
+def _stage(stage: Summary, full: bool) -> Iterator[str]:
     if arrival := stage["arrival"]:
         if arrival["moved_bytes"]:
             yield (
@@ -123,18 +141,31 @@ def _stage(stage: Summary) -> Iterator[str]:
         yield f"reads and writes regions of {format_shape(stage['region'])}"
     if stage["recomputes"]:
         yield f"recomputes {_names(stage['recomputes'])} instead of storing"
-    yield from _table(stage["layers"])
+    yield from _table(stage["layers"], full)
     if stage["stores"]:
         stores = [
             f"{each['name']} ({format_bytes(each['bytes'])}{' in scratch' * each['in_scratch']})"
             for each in stage["stores"]
         ]
         yield f"stores {_names(stores)}"
-    for other in stage["alternatives"]:
+    for other in stage["alternatives"] if full else ():
         yield (f"alternative: {describe_threads(other)}, {describe_bands(other)}: {_price(other)}")
 
 
-def format_report(plan: Summary, sharding: str = "") -> str:
+def _stages(stages: Sequence[Summary], full: bool) -> Iterator[str]:
+    places, rest = _slowest(stages, None if full else _SHOWN_STAGES)
+    for place in places:
+        stage = stages[place]
+        layout = f"{describe_bands(stage)}, {describe_threads(stage)}"
+        yield from ("", f"stage {place + 1}: {layout}: {_price(stage)}")
+        yield from (f"  {line}" for line in _stage(stage, full))
+    if rest:
+        yield from ("", f"... {count(len(rest), 'more stage')}: {_seconds(rest)}")
+    if not full:
+        yield from ("", "These are the slowest. --full, or report(full=True), shows all.")
+
+
+def format_report(plan: Summary, sharding: str, full: bool) -> str:
     whole = plan["layer_by_layer_bytes"]
     lines = [
         f"plan       {describe_arrays(plan)}",
@@ -154,10 +185,7 @@ def format_report(plan: Summary, sharding: str = "") -> str:
         lines.append(f"precision  fast: {count(kinds.count('int16'), 'step')} in int16")
     if sharding:
         lines += ["", sharding, "", "Each worker runs these stages; times are for all together."]
-    for number, stage in enumerate(plan["stages"], 1):
-        lines += [
-            "",
-            f"stage {number}: {describe_bands(stage)}, {describe_threads(stage)}: {_price(stage)}",
-            *(f"  {line}" for line in _stage(stage)),
-        ]
-    return "\n".join(lines)
+    stages = list(_stages(plan["stages"], True))
+    if not full and len(stages) > _MOST_LINES:
+        stages = list(_stages(plan["stages"], False))
+    return "\n".join(lines + stages)
