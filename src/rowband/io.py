@@ -3,6 +3,7 @@
 from rowband._io.image import Image, ImageWarning, StreamingWarning
 from rowband._io.metadata import Georeference, Metadata, Stack
 from rowband._io.sources import READ_SUFFIXES, open_image
+from rowband._io.statistics import moments, percentiles
 from rowband._io.targets import Target, create_image, format_of, output_files
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "Target",
     "create_image",
     "format_of",
+    "moments",
     "open_image",
     "output_files",
+    "percentiles",
 ]

@@ -58,6 +58,21 @@ def positives(text: str) -> tuple[float, ...]:
     return tuple(positive(str(value)) for value in numbers(text))
 
 
+def percentiles(text: str) -> tuple[float, ...]:
+    if len(pair := numbers(text)) != 2 or not 0 <= pair[0] < pair[1] <= 100:
+        raise argparse.ArgumentTypeError(f"{text!r} must be LOW,HIGH from 0 to 100, such as 1,99.8")
+    return pair
+
+
+def region(text: str) -> tuple[int, ...]:
+    parts = [part.strip() for part in text.strip("()[] ").split(",")]
+    if len(parts) != 4 or not all(map(str.isdecimal, parts)) or not all(map(int, parts[2:])):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} must be TOP,LEFT,HEIGHT,WIDTH in pixels, such as 0,1024,512,512"
+        )
+    return tuple(map(int, parts))
+
+
 def page(text: str) -> int | str:
     if text not in ("all", "channels") and not (text.isdecimal() and int(text)):
         raise argparse.ArgumentTypeError(f"{text!r} must be a number from 1, 'all' or 'channels'")

@@ -1,117 +1,85 @@
-"""`rowband run` on one file, or on many: which inputs there are, and where each result goes."""
+"""`rowband run` on one input, or on many."""
 
 import argparse
-import collections
+import itertools
 import os
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
+from rowband._cli.estimates import Estimate
 from rowband._cli.failures import UsageError, describe, one_line
 from rowband._cli.guards import identity
-from rowband._cli.job import Spread, input_paths, output_paths, run_one, settings
-from rowband._cli.models import load_model
+from rowband._cli.job import Job, Order, Spread, opened_job
+from rowband._cli.levels import WITHOUT_FLOATS
+from rowband._cli.listing import found_inputs, is_folder, is_writable, result_names
+from rowband._cli.models import Loaded, load_model
+from rowband._cli.opening import further_paths, output_paths
 from rowband._cli.pictures import LOSSY, check_format
 from rowband._cli.progress import Console, is_shown
-from rowband._io.zarrs import is_zarr
+from rowband._cli.settings import Settings, settings_of
 from rowband.io import format_of
 from rowband.machine.errors import GeometryError
 from rowband.planner.report.text import format_seconds
 
-# The suffixes in a folder that can only be read, and what they become.
-_READ_ONLY = dict.fromkeys((".bmp", ".gif", ".heic", ".heif", ".hif", ".apng"), ".png")
-_READ_ONLY |= dict.fromkeys((".jpe", ".jfif"), ".jpg")
-_READ_ONLY |= dict.fromkeys((".svs", ".ndpi", ".scn", ".btf", ".tf8", ".qptiff", ".gtiff"), ".tif")
-
-
-def _is_writable(name: str) -> bool:
-    try:
-        return bool(format_of(name))
-    except GeometryError:
-        return False
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) and not is_zarr(path)
+# Runs a job, or only counts it. It returns a description of the outputs.
+Action: TypeAlias = Callable[[Job, Console], str]
 
 
 def _names_folder(path: str) -> bool:
-    return not _is_writable(path) and (path.endswith(os.sep) or os.path.isdir(path))
+    return not is_writable(path) and (path.endswith(os.sep) or os.path.isdir(path))
 
 
-def _listed(folder: str, outputs: Sequence[str], console: Console) -> list[str]:
-    """The images directly in a folder. Hidden files, sidecars and the like are passed over."""
-    paths = [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if name[0] != "."]
-    inner = [p for p in paths if _is_folder(p) and os.path.realpath(p) not in outputs]
-    if inner:
-        console.say("warning", f"the folders inside {folder}, such as {inner[0]}, are left out")
-    return [
-        path
-        for path in paths
-        if not _is_folder(path)
-        and (_is_writable(path) or os.path.splitext(path)[1].lower() in _READ_ONLY)
-    ]
-
-
-def _result_names(sources: Sequence[str], wanted: str | None, lossless: bool) -> list[str]:
-    """Where a.jpg and a.png would both give a.webp, they give a.jpg.webp and a.png.webp."""
-    named = []
-    for name in (os.path.basename(source.rstrip(os.sep)) for source in sources):
-        stem, own = os.path.splitext(name)
-        suffix = own if _is_writable(name) else _READ_ONLY.get(own.lower(), ".png")
-        if wanted:
-            stem, suffix = stem.removesuffix(".ome"), f".{wanted}"
-        elif lossless and format_of(name + suffix) in LOSSY:
-            suffix = ".png"
-        named.append((name, stem + suffix, suffix))
-    takers = collections.Counter(result.lower() for _, result in {each[:2] for each in named})
-    return [
-        result if takers[result.lower()] == 1 or name == result else name + suffix
-        for name, result, suffix in named
-    ]
+def _targets(
+    order: Order, names: Sequence[str], folders: Mapping[str, str]
+) -> list[dict[str, str]]:
+    """Of each input. The folder of --scores is the last."""
+    options, finishing, columns = order.options, order.settings.finishing, []
+    for place, folder in enumerate(folders.values(), 1):
+        unfit: Sequence[str] = LOSSY if finishing.decides and not options.format else ()
+        instead = ".png"
+        is_probable = finishing.activation and not (finishing.decides or options.depth)
+        if (finishing.keeps_scores and place == len(folders)) or (
+            is_probable and not options.format
+        ):
+            unfit, instead = WITHOUT_FLOATS, ".tif"
+        results = result_names(names, options.format, unfit, instead)
+        columns.append([os.path.join(folder, name) for name in results])
+    return [dict(zip(folders, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def _run_many(
-    model: Any, folders: Mapping[str, str], options: argparse.Namespace, spread: Spread | None
+    order: Order, folders: Mapping[str, str], act: Action, console: Console
 ) -> tuple[str, int]:
     """Returns what was done, and how many inputs failed."""
-    console, found = Console(is_shown(options)), dict[str, str]()
-    places = [os.path.realpath(folder) for folder in folders.values()]
-    for given in options.inputs:
-        for path in _listed(given, places, console) if _is_folder(given) else [given]:
-            found.setdefault(os.path.abspath(path), path)
-    if not (sources := list(found.values())):
-        raise GeometryError(f"there are no pictures or arrays in {', '.join(options.inputs)}")
-    names = [port.name for port in model.get_inputs()]
-    further = list(input_paths(options, "", names).values())[1:]
-    inputs, taken = set(map(identity, (*sources, *further))), dict[str, str]()
-    jobs, skipped, failed, written = {}, 0, 0, 0
-    results = _result_names(sources, options.format, options.labels)
-    for source, name in zip(sources, results, strict=True):
-        targets = {key: os.path.join(folder, name) for key, folder in folders.items()}
+    options = order.options
+    sources = found_inputs(options.inputs, list(folders.values()), options.recursive, console)
+    _, further = further_paths(options, [port.name for port in order.models[0].model.get_inputs()])
+    inputs, taken = set(map(identity, (*sources, *further.values()))), dict[str, str]()
+    jobs, skipped, failed, written = dict[str, dict[str, str]](), 0, 0, 0
+    for source, targets in zip(sources, _targets(order, [*sources.values()], folders), strict=True):
+        wanted = {
+            k: path for k, path in targets.items() if options.overwrite or not os.path.exists(path)
+        }
         if clashes := [path for path in targets.values() if identity(path) in inputs]:
             problem = f"its result would replace the input {clashes[0]}; name another folder"
-        elif taken.setdefault(name, source) != source:
-            problem = f"its result would have the same name as that of {taken[name]}"
-        elif options.overwrite or not all(map(os.path.exists, targets.values())):
-            jobs[source] = {
-                key: path
-                for key, path in targets.items()
-                if options.overwrite or not os.path.exists(path)
-            }
-            continue
+        elif others := {taken.setdefault(path, source) for path in targets.values()} - {source}:
+            problem = f"its result would have the same name as that of {min(others)}"
         else:
-            skipped += 1
+            jobs |= {source: wanted} if wanted else {}
+            skipped += not wanted
             continue
         failed += 1
         console.say("error", f"{source}: {problem}")
-    for folder in folders.values():
+    for folder in () if options.dry_run else folders.values():
         os.makedirs(folder, exist_ok=True)
-    with console.open(len(jobs), options.memory_limit is not None):
+    with console.open(len(jobs)):
         for source, targets in jobs.items():
             try:
-                paths = input_paths(options, source, names)
-                run_one(model, paths, targets, options, console, spread)
+                for path in () if options.dry_run else targets.values():
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                with opened_job(order, [source], targets) as job:
+                    act(job, console)
                 written += 1
             except Exception as error:
                 if os.environ.get("ROWBAND_TRACEBACK"):
@@ -121,32 +89,77 @@ def _run_many(
             console.finish_file()
     done = f"{written} of {len(sources)} results to {', '.join(folders.values())}"
     notes = [f"skipped {skipped} that exist (--overwrite redoes them)"] * bool(skipped)
-    return "; ".join([done, *notes, *[f"{failed} failed"] * bool(failed)]) + ",", failed
+    return "; ".join([done, *notes, *[f"{failed} failed"] * bool(failed)]), failed
 
 
-def run(options: argparse.Namespace, spread: Spread | None) -> int:
-    start, (_, rendering) = time.perf_counter(), settings(options)
+def _run_one(order: Order, targets: Mapping[str, str], act: Action, console: Console) -> str:
+    for path in targets.values():
+        if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
+            raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}")
+    with console.open(1), opened_job(order, order.options.inputs, targets) as job:
+        written = act(job, console)
+        console.finish_file()
+    return written
+
+
+def _is_many(options: argparse.Namespace, settings: Settings) -> bool:
+    """Whether the results go into folders. It refuses what suits neither way."""
     first = options.inputs[0]
-    many = len(options.inputs) > 1 or _is_folder(first) or any(map(_names_folder, options.outputs))
+    into_folder = any(map(_names_folder, options.outputs))
+    if options.stack and (into_folder or any(map(is_folder, options.inputs))):
+        raise UsageError("--stack takes a file for each band, and -o names one file")
+    many = into_folder or is_folder(first) or (len(options.inputs) > 1 and not options.stack)
     if options.format and not many:
         raise UsageError("--format is for a folder of results, such as -o done/")
     for text in [f"result.{options.format}"] * bool(options.format) if many else options.outputs:
-        check_format(text, rendering)
-    model = load_model(options.model)
-    targets = output_paths(options.outputs, [port.name for port in model.get_outputs()])
+        check_format(text, settings.rendering)
+    if options.scores is not None and not many:
+        check_format(options.scores)
+        if format_of(options.scores) in WITHOUT_FLOATS:
+            raise UsageError(f"--scores {options.scores} cannot hold floats; write .tif or .npy")
+    return many
+
+
+def _check_folders(first: str, paths: Sequence[str]) -> None:
+    for path in paths:
+        if os.path.isfile(path) or (is_writable(path) and not is_folder(path)):
+            if is_folder(first):
+                raise GeometryError(
+                    f"{first} is a folder, so the results must name one, not {path}"
+                )
+            raise UsageError(
+                f"there are several inputs, so the results go into a folder, and not {path}; if "
+                "they are the bands of one image, give --stack"
+            )
+
+
+def _load_models(options: argparse.Namespace) -> list[Loaded]:
+    models = [load_model(path, not options.dry_run) for path in (options.model, *options.then)]
+    for earlier, later in itertools.pairwise(models):
+        if len(earlier.model.get_outputs()) > 1 or len(later.model.get_inputs()) > 1:
+            raise UsageError(
+                f"--then needs {earlier.path} to have one output, and {later.path} one input"
+            )
+    return models
+
+
+def run(options: argparse.Namespace, spread: Spread | None) -> int:
+    start, settings = time.perf_counter(), settings_of(options)
+    many, models = _is_many(options, settings), _load_models(options)
+    targets = output_paths(options, [port.name for port in models[-1].model.get_outputs()])
+    order = Order(models, options, settings, spread, options.overwrite and not many)
+    estimate, failed = Estimate(), 0
+    act = estimate.add if options.dry_run else Job.run
+    # Without a limit, nothing need stream. But a dry run tells of all that takes memory.
+    console = Console(is_shown(options), options.memory_limit is not None or options.dry_run)
     if many:
-        for path in targets.values():
-            if os.path.isfile(path) or (_is_writable(path) and not _is_folder(path)):
-                if _is_folder(first):
-                    raise GeometryError(f"{first} is a folder, so -o must name one, and not {path}")
-                raise UsageError(f"there are several inputs, so -o must name a folder, not {path}")
-        written, failed = _run_many(model, targets, options, spread)
+        _check_folders(options.inputs[0], list(targets.values()))
+        written, failed = _run_many(order, targets, act, console)
     else:
-        sources = input_paths(options, first, [port.name for port in model.get_inputs()])
-        console, failed = Console(is_shown(options)), 0
-        with console.open(1, options.memory_limit is not None):
-            written = run_one(model, sources, targets, options, console, spread)
-            console.finish_file()
-    if not options.quiet:
-        print(one_line(f"wrote {written} in {format_seconds(time.perf_counter() - start)}"))
+        written = _run_one(order, targets, act, console)
+    if options.dry_run:
+        print(*map(one_line, [f"would write {written}", *estimate.lines()]), sep="\n")
+    elif not options.quiet:
+        seconds = format_seconds(time.perf_counter() - start)
+        print(one_line(f"wrote {written}{',' * many} in {seconds}"))
     return int(failed > 0)

@@ -1,12 +1,14 @@
-"""From an opened input to the values that a model takes: axes, channels and scale."""
+"""From an opened input to what a network is given: its axes, its channels, and how it is scaled."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from rowband._cli.alpha import bled
+from rowband._cli.steps import Preparation
 from rowband._graph.bodies import Port
 from rowband._graph.image_ports import axes_of, channels_of
 from rowband._io.arrays import (
@@ -23,7 +25,9 @@ from rowband._io.arrays import (
     per_pixel,
     within,
 )
+from rowband._io.statistics import moments, percentiles
 from rowband.io import Image
+from rowband.machine.caching import CachedProperty
 from rowband.machine.errors import GeometryError
 
 LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601
@@ -43,6 +47,13 @@ class Conversion:
     bgr: bool = False
     gray: str | None = None
     channels_last: bool = False
+    percentiles: tuple[float, float] | None = None
+    zscore: bool = False
+
+    @property
+    def stretches(self) -> bool:
+        """Whether each image's own statistics take the place of black and white."""
+        return self.zscore or self.percentiles is not None
 
     @property
     def changes_values(self) -> bool:
@@ -79,6 +90,7 @@ class Picture:
         alpha, white = self.alpha, self.metadata.white
         return alpha is not None and any((alpha[block] != white).any() for block in blocks(alpha))
 
+    @CachedProperty
     def looks_gray(self) -> bool:
         if self.colours != 3:
             return self.colours == 1
@@ -98,11 +110,33 @@ class Feed:
     notes: tuple[str, ...] = ()
     stored: Any = None  # of an image: NCHW in the file's units, with the channels that are used
     white: float = 1  # in those units
+    bled: Any = None  # `values`, with visible colours spread under the transparent ones
+    preparation: Preparation | None = None
+    stretch: Callable[[], tuple[Array, Array]] | None = None  # the offsets and spreads of `stored`
+    is_per_image: bool = False  # it is no image, but has an entry for each of another feed
 
     @property
     def shape(self) -> tuple[int, ...]:
         """NCHW, of an image."""
         return arranged_shape(self.values.shape, self.model_axes or "NCHW", "NCHW")
+
+    @property
+    def has_images(self) -> bool:
+        return self.is_per_image or self.model_axes is not None
+
+    @property
+    def mask(self) -> Any:
+        return self.picture and self.picture.mask
+
+    def extra(self, role: str) -> "Feed":
+        """One of the inputs that its preparation asks for. Nothing is read yet."""
+        if role == "mask":
+            masks = per_pixel(self.mask, self.split, np.float32, lambda m: m.repeat(self.split, 1))
+            return Feed(self.path, channels_as_images(masks) if self.split > 1 else masks, "NCHW")
+        shape, stretch = (*self.shape[:2], 1, 1), self.stretch
+        assert stretch is not None
+        values = Lazy(shape, np.float32, lambda at: stretch()[role == "spread"].reshape(shape)[at])
+        return Feed(self.path, values, is_per_image=True)
 
 
 def swap_red_and_blue(values: Array) -> Array:
@@ -158,7 +192,9 @@ def _check_statistics(image: Any, white: float, conversion: Conversion) -> None:
     option, value = max(named.items(), key=lambda pair: abs(pair[1]))
     if abs(value) <= _FAR * max(abs(low), abs(high), 1):
         return
-    if dtype.kind == "f":  # its type does not say how far it goes
+    if conversion.stretches:
+        peak = white
+    elif dtype.kind == "f":  # its type does not say how far it goes
         peak = 0.0
         for block in blocks(image):
             peak = np.fmax(peak, np.fmax.reduce(abs(image[block]), axis=None))
@@ -173,30 +209,50 @@ def _check_statistics(image: Any, white: float, conversion: Conversion) -> None:
         )
 
 
-def _scaled(image: Any, white: float, conversion: Conversion, port: Port, split: int = 1) -> Any:
-    channels, (low, high) = image.shape[1] // split, conversion.range
-    mean, std = conversion.statistics(channels)
-    if conversion.bgr and channels not in (3, 4):
+def _stretch(image: Any, mask: Any, conversion: Conversion) -> tuple[Array, Array]:
+    """A channel that is flat, or has no data, is only shifted."""
+    if conversion.percentiles:
+        offset, top = percentiles(image, conversion.percentiles, mask)
+        spread = top - offset
+    else:
+        offset, spread, _ = moments(image, mask)
+    offset, spread = (each[..., None, None].astype(np.float32) for each in (offset, spread))
+    return np.nan_to_num(offset), np.where(spread > 0, spread, np.float32(1))
+
+
+def _in_model_order(image: Any, conversion: Conversion, split: int = 1) -> Any:
+    if not conversion.bgr:
+        return image
+    if (channels := image.shape[1] // split) not in (3, 4):
         raise GeometryError(f"--bgr needs a model of 3 or 4 channels, not {channels}")
-    _check_statistics(image, white, conversion)
-    dtype = port.dtype
-    if dtype.kind in "iu" and abs(high - low) <= 2:
-        raise GeometryError(f"the input {port.name!r} takes {dtype}; give --range, such as 0 255")
+    return chosen(image, [2, 1, 0, 3][:channels])
 
-    def convert(stored: Array) -> Array:
-        stored = swap_red_and_blue(stored) if conversion.bgr else stored
-        with np.errstate(all="ignore"):  # a marker of missing data may be as large as floats get
-            values: Array = stored.astype(np.float32)
-            values /= np.float32(white / (high - low))
-            if low:
-                values += np.float32(low)
-            if mean.any() or (std != 1).any():
-                values = (values - mean) / std
-        if dtype.kind in "iu":
-            return np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return values
 
-    return per_pixel(image, image.shape[1], dtype, convert)
+def _as_floats(image: Any, feed: Feed) -> Any:
+    """In the model's axes. A dry run plans for float32, and so its trace serves the run."""
+    image = image if feed.mask is None else _without_missing(image, feed.mask)
+    image = per_pixel(image, image.shape[1], np.float32, lambda values: values)
+    image = channels_as_images(image) if feed.split > 1 else image
+    return arranged(image, "NCHW", feed.model_axes or "NCHW")
+
+
+def _prepared(feed: Feed, port: Port, conversion: Conversion) -> Feed:
+    """With the values of `stored`, and the layers that scale them."""
+    stored, (low, high) = feed.stored, conversion.range
+    conversion.statistics(channels := stored.shape[1] // feed.split)
+    _check_statistics(stored, feed.white, conversion)
+    if port.dtype.kind in "iu" and abs(high - low) <= 2:
+        raise GeometryError(
+            f"the input {port.name!r} takes {port.dtype}; give --range, such as 0 255"
+        )
+    white, stretch = feed.white, None
+    if conversion.stretches:
+        stretch = functools.cache(functools.partial(_stretch, stored, feed.mask, conversion))
+    scale = conversion.range, conversion.mean, conversion.std
+    preparation = Preparation(channels, None if stretch else white, *scale, feed.mask is not None)
+    return dataclasses.replace(
+        feed, values=_as_floats(stored, feed), preparation=preparation, stretch=stretch
+    )
 
 
 def luma(values: Array) -> Array:
@@ -214,7 +270,7 @@ def _fit_channels(picture: Picture, pixels: Any, wanted: int, gray: str | None) 
         return chosen(pixels, range(colours)), colours
     if (wanted, colours, gray) == (1, 3, "luma"):
         return per_pixel(pixels, 1, np.float32, luma), 1
-    if wanted == 1 and picture.looks_gray():
+    if wanted == 1 and picture.looks_gray:
         return chosen(pixels, [0]), 1
     kind = _KINDS.get(colours, f"{colours} channels") + " with alpha" * picture.has_alpha
     advice = "; give --gray each to run it on each channel" * (wanted == 1)
@@ -225,31 +281,34 @@ def _fit_channels(picture: Picture, pixels: Any, wanted: int, gray: str | None) 
     )
 
 
-def _from_picture(picture: Picture, port: Port, conversion: Conversion, bleeds: bool) -> Feed:
+def _from_picture(picture: Picture, port: Port, conversion: Conversion) -> Feed:
     path = picture.image.path
     if len(port.shape or ()) not in (0, 4):
         raise GeometryError(
             f"{path} is a picture, but the input {port.name!r} has shape {port.shape}; give a .npy"
         )
-    white = conversion.white or picture.metadata.white
+    white = conversion.white or picture.metadata.white or (1 if conversion.stretches else None)
     if white is None:
         raise GeometryError(
             f"{path} holds {picture.dtype}, in which white has no usual value; give it with "
             "--white, or --white 1 to take the values as they are"
         )
     wanted = channels_of(port) or picture.colours
-    pixels = bled(picture.pixels, picture.alpha) if bleeds else picture.pixels
-    stored, split = _fit_channels(picture, pixels, wanted, conversion.gray)
-    image = _scaled(stored, white, conversion, port, split)
-    if picture.mask is not None:
-        image = _without_missing(image, picture.mask)
     takes_alpha = (
         picture.has_alpha and wanted in (picture.colours + 1, 4) and wanted != picture.colours
     )
-    axes = axes_of(port)
-    values = arranged(channels_as_images(image) if split > 1 else image, "NCHW", axes)
+
+    def used(pixels: Any) -> tuple[Any, int]:
+        image, split = _fit_channels(picture, pixels, wanted, conversion.gray)
+        return _in_model_order(image, conversion, split), split
+
+    axes, (stored, split) = axes_of(port), used(picture.pixels)
     file_axes = "NHWC" if conversion.channels_last else axes
-    return Feed(path, values, axes, file_axes, picture, takes_alpha, split, (), stored, white)
+    feed = Feed(path, None, axes, file_axes, picture, takes_alpha, split, (), stored, white)
+    if picture.alpha is not None:
+        spread = _as_floats(used(bled(picture.pixels, picture.alpha))[0], feed)
+        feed = dataclasses.replace(feed, bled=spread)
+    return _prepared(feed, port, conversion)
 
 
 def _array_axes(path: str, shape: tuple[int, ...], port: Port, channels_last: bool) -> str:
@@ -280,19 +339,19 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
     if conversion.gray:
         raise GeometryError(f"--gray is for pictures, but {path} is an array")
     file_axes, axes = _array_axes(path, array.shape, port, conversion.channels_last), axes_of(port)
-    values, notes = arranged(array, file_axes, axes), []
-    stored, white = arranged(array, file_axes, "NCHW"), conversion.white or 1
-    if conversion.changes_values:
-        values = arranged(_scaled(stored, white, conversion, port), "NCHW", axes)
-    if np.dtype(array.dtype).kind == "u" and not conversion.white and port.dtype.kind == "f":
+    notes, is_scaled = [], conversion.white or conversion.stretches
+    if np.dtype(array.dtype).kind == "u" and not is_scaled and port.dtype.kind == "f":
         notes.append(
             f"{path} holds {array.dtype}, and an array is not scaled; if the model takes 0 to 1, "
             f"give --white {np.iinfo(array.dtype).max}"
         )
-    return Feed(path, values, axes, file_axes, notes=tuple(notes), stored=stored, white=white)
+    stored = _in_model_order(arranged(array, file_axes, "NCHW"), conversion)
+    feed = Feed(path, arranged(array, file_axes, axes), axes, file_axes, notes=tuple(notes))
+    feed = dataclasses.replace(feed, stored=stored, white=conversion.white or 1)
+    return _prepared(feed, port, conversion) if conversion.changes_values else feed
 
 
-def make_feed(image: Image, port: Port, conversion: Conversion, bleeds: bool = False) -> Feed:
+def make_feed(image: Image, port: Port, conversion: Conversion) -> Feed:
     if image.metadata is None:
         return _from_array(image.path, image, port, conversion)
-    return _from_picture(Picture(image), port, conversion, bleeds)
+    return _from_picture(Picture(image), port, conversion)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rowband._cli.inputs import Conversion, luma, swap_red_and_blue
+from rowband._cli.inputs import Conversion, Feed, luma, swap_red_and_blue
 from rowband._cli.tally import Tally
-from rowband._io.arrays import Array
+from rowband._io.arrays import Array, Window
 from rowband.machine.errors import GeometryError
 
 DEPTHS: dict[str, np.dtype[Any]] = {
@@ -18,6 +18,7 @@ DEPTHS: dict[str, np.dtype[Any]] = {
     "float": np.dtype(np.float32),
 }
 _DEPTHS_OF = {"JPEG": ("8",), "WebP": ("8",), "PNG": ("8", "16"), "AVIF": ("8", "16")}
+WITHOUT_FLOATS = tuple(_DEPTHS_OF)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,6 @@ class Rendering:
     depth: str | None
     drop_alpha: bool
     keep_gray: bool
-    labels: bool
     encoding: Mapping[str, Any]  # for create_image
 
 
@@ -41,19 +41,20 @@ def depths_of(kind: str, rendering: Rendering) -> tuple[str, ...]:
 
 
 class Integers:
-    """Classes, counts and the like, which are written as they are."""
+    """Classes, counts and the like, which are written as they are. `marker` stands for NaN."""
 
-    def __init__(self, path: str, dtype: np.dtype[Any], takes_labels: bool) -> None:
-        self.path, self.dtype, self.takes_labels = path, dtype, takes_labels
+    def __init__(self, path: str, dtype: np.dtype[Any], marker: float | None) -> None:
+        self.path, self.dtype, self.marker = path, dtype, marker
 
-    def __call__(self, values: Array, valid: Any) -> Array:
-        if self.takes_labels:
-            if (np.isnan(values).any(1, keepdims=True) & valid).any():
+    def __call__(self, _window: Window, values: Array, valid: Any) -> Array:
+        values = np.where(valid, values, 0)
+        if values.dtype.kind == "f" and (unknown := np.isnan(values)).any():
+            if self.marker is None:
                 raise GeometryError(
                     f"some pixels have a score of NaN, and so no class for {self.path}"
                 )
-            values = values.argmax(1, keepdims=True)
-        values = np.where(valid, values, 0)
+            samples = self(_window, values, ~unknown)
+            return np.where(unknown, self.dtype.type(self.marker), samples)
         samples = values.astype(self.dtype)
         if (wrong := samples != values).any():
             raise GeometryError(
@@ -71,6 +72,7 @@ class Levels:
         dtype: np.dtype[Any],
         white: float,
         grays: bool,
+        feed: Feed,
         conversion: Conversion,
         rendering: Rendering,
     ) -> None:
@@ -80,6 +82,7 @@ class Levels:
             conversion,
             rendering,
         )
+        self.feed = feed
         self.gain = white / (rendering.range[1] - rendering.range[0])
         self.tally = Tally(white, math.inf if dtype.kind == "f" else np.iinfo(dtype).max)
 
@@ -93,7 +96,7 @@ class Levels:
         return "{:.4g} to {:.4g}".format(*values)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def __call__(self, values: Array, valid: Any) -> Array:
+    def __call__(self, window: Window, values: Array, valid: Any) -> Array:
         """`valid` is true, or is true for the pixels that have data."""
         values = values.astype(np.float32, copy=False)
         if self.rendering.denormalise:
@@ -101,6 +104,9 @@ class Levels:
             values = values * std + mean
         levels = values - np.float32(self.rendering.range[0])
         levels *= np.float32(self.gain)
+        if self.rendering.denormalise and self.feed.stretch:
+            offset, spread = (each[window[:2]] / self.feed.white for each in self.feed.stretch())
+            levels = levels * spread + offset * np.float32(self.tally.white)
         if self.conversion.bgr and levels.shape[1] in (3, 4):
             levels = swap_red_and_blue(levels)
         if self.grays:

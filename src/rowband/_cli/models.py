@@ -1,11 +1,12 @@
-"""The model named on the command line, and what every plan and call of it is told."""
+"""The models named on the command line, and what every plan and call of them is told."""
 
 import argparse
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import rowband
-from rowband._importers.torch.checkpoints import converted, is_checkpoint
+from rowband._cli.checkpoints import load_checkpoint
+from rowband._importers.torch.checkpoints import is_checkpoint
 from rowband._layers.fitted import Fitted
 
 _MOVING = (
@@ -14,12 +15,19 @@ _MOVING = (
 )
 
 
-def load_model(path: str) -> Any:
-    return rowband.load(converted(path) if is_checkpoint(path) else path)
+class Loaded(NamedTuple):
+    path: str
+    model: Any
+
+    @property
+    def files(self) -> list[str]:
+        return [self.path, *self.model._body.external_paths]
 
 
-def model_files(path: str, model: Any) -> list[str]:
-    return [path, *model._body.external_paths]
+def load_model(path: str, may_write: bool = True) -> Loaded:
+    return Loaded(
+        path, load_checkpoint(path, may_write) if is_checkpoint(path) else rowband.load(path)
+    )
 
 
 @functools.lru_cache(8)
@@ -33,7 +41,7 @@ def last_step(model: Any, output: str) -> str | None:
     return node and node.op
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(8)
 def fitted(model: Any, mode: str | None, full_size: bool) -> Fitted:
     """The same one for each file of a folder, so that it keeps its traces."""
     return Fitted(model, mode or ("replicate" if full_size else "reflect"), full_size)

@@ -3,12 +3,14 @@
 A model does not say either, so they are read from its shapes.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import TypeAlias
 
 from rowband._io.arrays import Box
 from rowband._layers.fitting import is_scaled
+from rowband.machine.caching import CachedProperty
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -25,7 +27,7 @@ def _size(shape: Shape, axes: str) -> tuple[int, int]:
     return shape[axes.index("H")], shape[axes.index("W")]
 
 
-def result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> str | None:
+def _result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> str | None:
     """`image` is the input's NCHW shape. None if the result is not an image."""
     images, _, height, width = image
 
@@ -53,7 +55,7 @@ def result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> st
     return min(orders, key=lambda axes: distortion(axes) + (axes != model_axes))
 
 
-def covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | None:
+def _covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | None:
     """The middle of the input that is left if a model loses a border, or None if it loses none.
 
     `before` is the input's rows and columns, and `after` the result's shape in `axes`.
@@ -76,3 +78,25 @@ def covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | N
     if all(abs(2 * margin * scale) < 1 for margin, scale in zip(margins, scales, strict=True)):
         return None
     return *margins, height, width
+
+
+@dataclasses.dataclass
+class Outline:
+    """Each is worked out only if it is asked for, since a probe may cost a trace."""
+
+    shape: Shape
+    image: Shape | None  # the input's NCHW shape, if it is an image
+    model_axes: str
+    probe: Probe
+
+    @CachedProperty
+    def axes(self) -> str | None:
+        if self.image is None:
+            return "NCHW" if len(self.shape) == 4 else None
+        return _result_axes(self.shape, self.image, self.model_axes, self.probe)
+
+    @CachedProperty
+    def box(self) -> Box | None:
+        if self.image is None or self.axes is None or 0 in self.shape:
+            return None
+        return _covered_box(self.image[2:], self.shape, self.axes, self.probe)

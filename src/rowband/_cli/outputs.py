@@ -4,13 +4,13 @@ import abc
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rowband._cli.inputs import Conversion, Feed, channels_as_images
 from rowband._cli.levels import Integers, Rendering
-from rowband._cli.outline import Probe, covered_box, result_axes
+from rowband._cli.results import Result
 from rowband._io.arrays import (
     ALL,
     Array,
@@ -26,17 +26,8 @@ from rowband._io.arrays import (
     within,
 )
 from rowband._io.zarrs import has_strips
-from rowband.io import Target, create_image
+from rowband.io import Stack, Target, create_image
 from rowband.machine.errors import GeometryError
-
-
-class Result(NamedTuple):
-    """One output of a planned model."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    probe: Probe
-    last_step: str | None = None  # as ONNX names it
 
 
 class Output(abc.ABC):
@@ -50,31 +41,25 @@ class Output(abc.ABC):
     def __init__(
         self, path: str, result: Result, feed: Feed, conversion: Conversion, rendering: Rendering
     ) -> None:
-        shape, self.dtype, probe, self._last_step = result
-        self.path, self.feed, self.source = path, feed, feed.picture
+        self.path, self.result, self.feed, self.source = path, result, feed, feed.picture
         self.conversion, self.rendering, self.notes = conversion, rendering, list[str]()
-        # Of an integer result, the model has taken the labels itself.
-        self._takes_labels = rendering.labels and self.dtype.kind == "f"
-        needs_image = self._takes_labels or not self._is_array
-        self.axes = "NCHW" if len(shape) == 4 else None
-        if feed.model_axes and (len(shape) == 4 or needs_image):
-            self.axes = result_axes(shape, feed.shape, feed.model_axes, probe)
+        shape, self.dtype = result.shape, result.dtype
+        needs_image = result.classes or not self._is_array
+        self.axes = result.outline.axes if len(shape) == 4 or needs_image else None
         if needs_image and (self.axes is None or 0 in shape):
-            advice = "write .npy" + " without --labels" * rendering.labels
-            raise GeometryError(f"a result of shape {shape} is not a picture; {advice}")
+            raise GeometryError(f"a result of shape {shape} is not a picture; write .npy")
         self.shape = arranged_shape(shape, self.axes, "NCHW") if self.axes else shape
-        if self._takes_labels and self.shape[1] == 1:
-            raise GeometryError("--labels needs a channel for each class, but the result has one")
         self._joined = feed.split > 1 and self.axes and self.shape[:2] == (feed.shape[0], 1)
         if self._joined:
             self.shape = (self.shape[0] // feed.split, feed.split, *self.shape[2:])
-        self._box = self._mask = None
+        # These three are of the whole result, of which the file may hold a region.
+        self._size, self._box, self._mask = result.whole_size or self.shape[2:], None, None
         source = self.source
         if source and self.axes and self.shape[0] == source.pixels.shape[0] and 0 not in shape:
             if not self._is_array or source.mask is not None:
-                self._box = covered_box(source.pixels.shape[2:], shape, self.axes, probe)
-            if source.mask is not None and min(self.shape[2:]) > 1:
-                self._mask = nearest(source.mask, self.shape[2:], self._box)
+                self._box = result.outline.box
+            if source.mask is not None and min(self._size) > 1:
+                self._mask = nearest(source.mask, self._size, self._box)
         self._describe()
 
     @abc.abstractmethod
@@ -87,12 +72,27 @@ class Output(abc.ABC):
 
     @abc.abstractmethod
     def _converted(self, window: Window, values: Array, valid: Any) -> Array:
-        """The file's samples for a small window. `valid` is true, or is where there is data."""
+        """The file's samples for a small window of the whole result.
+
+        `valid` is true, or is where there is data.
+        """
+
+    @property
+    @abc.abstractmethod
+    def file_bytes(self) -> int:
+        """Before any compression."""
+
+    @property
+    def spool_bytes(self) -> int:
+        return 0
+
+    def check(self) -> None:  # noqa: B027
+        """For a dry run: what `open` would refuse."""
 
     @property
     def _label_type(self) -> np.dtype[Any]:
         """With room for a value that is no class."""
-        return np.min_scalar_type(self.shape[1])
+        return np.min_scalar_type(self.result.classes or 0)
 
     @property
     def _zarr_tile(self) -> int | None:
@@ -105,18 +105,28 @@ class Output(abc.ABC):
         image = channels_as_images(image) if self._joined else image
         return arranged(image, "NCHW", self.axes or "NCHW")
 
+    def _in_whole(self, window: Window) -> Window:
+        sides = zip(window[2:], self.result.corner, strict=True)
+        return *window[:2], *(slice(span.start + n, span.stop + n) for span, n in sides)
+
     def _converting(self, image: Any) -> Lazy:
         """The result as NCHW. It is converted in small parts, and written in whole chunks."""
         together, _, *sides = chunks_of(image)
         unchunked = Lazy(self.shape, self.dtype)
 
         def write_block(block: Window, values: Array) -> None:
-            valid = None if self._mask is None else self._mask[block[0], ALL, *block[2:]]
+            valid = (
+                None
+                if self._mask is None
+                else self._mask[block[0], ALL, *self._in_whole(block)[2:]]
+            )
             samples, (images, _, rows, columns) = None, extents(block)
             for part in blocks(unchunked, block):
                 own = within(part, block)
                 pixels = own[0], ALL, *own[2:]
-                made = self._converted(part, values[own], True if valid is None else valid[pixels])
+                made = self._converted(
+                    self._in_whole(part), values[own], True if valid is None else valid[pixels]
+                )
                 if samples is None:
                     samples = np.empty((images, made.shape[1], rows, columns), self._depth)
                 samples[pixels] = made
@@ -140,15 +150,17 @@ class ArrayOutput(Output):
     _samples: Integers | None = None
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.target.dtype}, shape {self.target.shape})"
+        return f"{self.path} ({self._depth}, shape {self._layout[1]})"
 
     def _describe(self) -> None:
         source, path = self.source, self.path
-        self._depth = self._label_type if self._takes_labels else self.dtype
+        self._depth = self._label_type if self.result.classes else self.dtype
         self._marker: Any = np.nan if self._depth.kind == "f" else None
-        if self._takes_labels:
+        if self.result.classes:
             self._marker = np.iinfo(self._depth).max
-            self._samples = Integers(path, self._depth, takes_labels=True)
+            self._samples = Integers(
+                path, self._depth, None if self._mask is None else self._marker
+            )
         if source is not None and source.mask is not None:
             marked = self._mask is not None and self._marker is not None
             fate = f"are {self._marker} in {path}" if marked else "reach the model as 0"
@@ -158,24 +170,26 @@ class ArrayOutput(Output):
             lost = f"{path} lacks the alpha of {self.feed.path}, which the model does not take"
             self.notes += [lost] * source.is_transparent()
 
-    def open(self, files: contextlib.ExitStack) -> Any:
-        if self.axes is None:
-            self.target = files.enter_context(create_image(self.path, self.shape, self.dtype))
-            return self.target
-        images, channels, *size = self.shape
-        image = self._create((images, 1 if self._takes_labels else channels, *size), files)
-        is_plain = self._samples is None and self._mask is None
-        return self._as_result(image if is_plain else self._converting(image))
+    @property
+    def file_bytes(self) -> int:
+        return math.prod(self.shape) * self._depth.itemsize
 
-    def _create(self, shape: tuple[int, ...], files: contextlib.ExitStack) -> Any:
-        """The file as NCHW. Its own axes are the input's, as far as they hold the result."""
-        feed, last = self.feed, self.conversion.channels_last
-        stack = self.source and self.source.metadata.stack
-        if stack and not last and 1 < shape[0] == math.prod(stack.planes.values()):
-            axes, sizes = stack.layout(shape)
-            self.target = files.enter_context(create_image(self.path, sizes, self._depth))
-            return stacked(self.target, axes.replace("S", "C"))
-        axes, own = feed.file_axes, self.axes or ""
+    @property
+    def _stack(self) -> Stack | None:
+        """The input's named axes, if the file is to have them."""
+        stack = self.source.metadata.stack if self.source else None
+        has_planes = stack and 1 < self.shape[0] == math.prod(stack.planes.values())
+        return stack if has_planes and not self.conversion.channels_last else None
+
+    @property
+    def _layout(self) -> tuple[str, tuple[int, ...]]:
+        """The file's axes and shape. Its axes are the input's, as far as they hold the result."""
+        feed, last, shape = self.feed, self.conversion.channels_last, self.shape
+        if self.axes is None:
+            return "", shape
+        if self._stack:
+            return self._stack.layout(shape)
+        axes, own = feed.file_axes, self.axes
         # A model that changes the order of the axes is meant to.
         if len(own) == 4 and own != (feed.model_axes or "NCHW") and not last:
             axes, last = "".join(axis for axis in own if axis in axes), own == "NHWC"
@@ -183,11 +197,21 @@ class ArrayOutput(Output):
             axes = "HWC" if last else "CHW"
         if "N" not in axes and shape[0] != 1:
             axes = f"N{axes}"
-        sizes = arranged_shape(shape, "NCHW", axes)
-        target = create_image(self.path, sizes, self._depth, axes=axes, tile=self._zarr_tile)
-        self.target = files.enter_context(target)
-        return arranged(self.target, axes, "NCHW")
+        return axes, arranged_shape(shape, "NCHW", axes)
+
+    def open(self, files: contextlib.ExitStack) -> Any:
+        axes, sizes = self._layout
+        chunking: Any = {"axes": axes, "tile": self._zarr_tile} if axes and not self._stack else {}
+        self.target = files.enter_context(create_image(self.path, sizes, self._depth, **chunking))
+        if not axes:
+            return self.target
+        if self._stack:
+            image = stacked(self.target, axes.replace("S", "C"))
+        else:
+            image = arranged(self.target, axes, "NCHW")
+        is_plain = self._samples is None and self._mask is None
+        return self._as_result(image if is_plain else self._converting(image))
 
     def _converted(self, window: Window, values: Array, valid: Any) -> Array:
-        values = self._samples(values, valid) if self._samples else values
+        values = self._samples(window, values, valid) if self._samples else values
         return np.where(valid, values, self._depth.type(self._marker))

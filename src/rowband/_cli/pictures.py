@@ -1,6 +1,8 @@
 """A model's result as a picture: its depth, its alpha and its marker of missing data."""
 
+import colorsys
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,24 +13,36 @@ from rowband._cli.failures import UsageError
 from rowband._cli.levels import DEPTHS, Integers, Rendering, depths_of
 from rowband._cli.outputs import Output
 from rowband._cli.scales import Scale
-from rowband._io.arrays import ALL, Array, Window
-from rowband._io.missing import can_hold
+from rowband._io.arrays import ALL, Array, Box, Window
+from rowband._io.metadata import PER_BAND
+from rowband._io.missing import can_hold, is_ordinary
+from rowband._io.photo_writer import check_photo
 from rowband._layers.fitting import is_scaled
 from rowband.io import create_image, format_of
 from rowband.machine.errors import GeometryError
 
 LOSSY = ("JPEG", "AVIF")  # whatever the quality
 _NO_UNITS: dict[str, Any] = {"scales": (), "offsets": (), "units": ()}
-_OTHER_BANDS: dict[str, Any] = {**_NO_UNITS, "names": (), "icc": None, "colour_chunks": {}}
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_MOST_GUESSED_CLASSES = 256  # of a model that takes the labels itself
 
 
-def check_format(path: str, rendering: Rendering) -> None:
+def check_format(path: str, rendering: Rendering | None = None) -> None:
     try:
         kind = format_of(path)
     except GeometryError as error:
         raise UsageError(str(error)) from None
-    if rendering.depth and rendering.depth not in depths_of(kind, rendering):
+    if rendering and rendering.depth and rendering.depth not in depths_of(kind, rendering):
         raise UsageError(f"{kind} has no --depth {rendering.depth}; write .tif")
+
+
+def _legend(classes: int, depth: np.dtype[Any]) -> list[tuple[int, ...]]:
+    """Class 0 is mostly the background. Hues that step by the golden ratio stay far apart."""
+    colours = (
+        colorsys.hsv_to_rgb((n - 1) * _GOLDEN % 1, (0.85, 0.55)[n // 8 % 2], (1, 0.7)[n // 4 % 2])
+        for n in range(1, min(classes, np.iinfo(depth).max + 1))
+    )
+    return [(0, 0, 0), *(tuple(round(255 * share) for share in colour) for colour in colours)]
 
 
 class PictureOutput(Output):
@@ -42,20 +56,22 @@ class PictureOutput(Output):
         super().__init__(*arguments)
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.shape[3]}x{self.shape[2]}, {self.target.dtype})"
+        return f"{self.path} ({self.shape[3]}x{self.shape[2]}, {self._depth})"
 
     def _describe(self) -> None:
         source, feed, rendering = self.source, self.feed, self.rendering
         self.kind = format_of(self.path, source.metadata if source else None)
-        channels = 1 if self._takes_labels else self.shape[1]
+        result, channels = self.result, self.shape[1]
+        self._is_decided = result.is_labels or result.classes is not None
         self._gives_alpha = feed.takes_alpha and channels == feed.shape[1] and channels > 1
         # A model may also give a picture in integers, which options then say how to render.
         is_rendered = (rendering.has_own_range or rendering.denormalise) or (
             channels - self._gives_alpha == 3 and (self.conversion.bgr or rendering.keep_gray)
         )
         scale = None
-        if not rendering.labels and (self.dtype.kind == "f" or is_rendered):
-            said = 1 if self._joined else channels, self._last_step, self._is_picture
+        self._gives_alpha &= not self._is_decided
+        if not self._is_decided and (self.dtype.kind == "f" or is_rendered):
+            said = 1 if self._joined else channels, result.last_step, self._is_picture
             scale = Scale(self.path, self.kind, feed, self.conversion, rendering, *said)
             self._gives_alpha &= not (scale.keeps_values or scale.has_probabilities)
         self._has_alpha = self._keeps_alpha()
@@ -68,7 +84,7 @@ class PictureOutput(Output):
             self._describe_scale(scale)
         else:
             self._describe_integers()
-        self._keeps_size = source is not None and self.shape[2:] == source.pixels.shape[2:]
+        self._keeps_size = source is not None and self._size == source.pixels.shape[2:]
         self._keeps_form = source is not None and (
             self._keeps_size and (self._depth, self._channels) == (source.dtype, source.channels)
         )
@@ -81,8 +97,18 @@ class PictureOutput(Output):
                 f"the model loses a border, so {self.path} is placed on the middle of {feed.path}"
             )
 
+    @property
+    def _other_bands(self) -> dict[str, Any]:
+        """The settings for channels that are not the input's: nothing said of those holds."""
+        roles = ("gray", *["undefined"] * (self._channels - self._has_alpha - 1))
+        return dict.fromkeys((*PER_BAND, "palette"), ()) | {
+            "interpretations": (*roles, *["alpha"] * self._has_alpha),
+            "icc": None,
+            "colour_chunks": {},
+        }
+
     def _integer_depth(self) -> np.dtype[Any]:
-        own = self._label_type if self._takes_labels else self.dtype
+        own = self._label_type if self.result.classes else self.dtype
         stack = self.source and self.source.metadata.stack
         if self.rendering.depth:
             return DEPTHS[self.rendering.depth]
@@ -98,30 +124,35 @@ class PictureOutput(Output):
         is_lossy = self.kind in LOSSY or settings["compression"] == "jpeg"
         is_gray = self._channels - self._has_alpha == 1
         # Bytes may be a picture, but wider integers in one channel are classes or counts.
-        if is_lossy and (self.rendering.labels or (is_gray and self.dtype != np.uint8)):
+        if is_lossy and (self._is_decided or (is_gray and self.dtype != np.uint8)):
             raise GeometryError(f"{self.path} is lossy, which would mix the labels; write .png")
         settings |= {**_NO_UNITS, "names": ()}
-        if is_gray:
-            settings |= {**_OTHER_BANDS, "quality": 100}
+        if is_gray or self._is_decided:
+            settings |= {**self._other_bands, "quality": 100}
             settings["overviews"] = settings["overviews"] and "nearest"
-        if self.source and self._mask is not None:
-            nodata = self.source.metadata.nodata
+        if self.result.is_labels and self._channels == 1 and depth.kind == "u":
+            settings["palette"] = _legend(self.result.classes or _MOST_GUESSED_CLASSES, depth)
+        source, classes, nodata = self.source, self.result.classes, None
+        # Where a map of floats has NaN, its scores have, and then there is no class.
+        may_lack = classes and source and source.metadata.georeference and source.dtype.kind == "f"
+        if source and (self._mask is not None or may_lack):
+            nodata = source.metadata.nodata
             # The input's marker may well be a class.
             if (
                 nodata is None
-                or 0 <= nodata < max(self.shape[1], 255)
+                or 0 <= nodata < max(classes or 0, 255)
                 or not can_hold(depth, nodata)
             ):
-                is_spare = self._takes_labels or depth.itemsize > 1
+                is_spare = classes or depth.itemsize > 1
                 nodata = np.nan if depth.kind == "f" else np.iinfo(depth).max if is_spare else None
             settings |= {"nodata": nodata} | ({"masked": True} if nodata is None else {})
-        self._depth, self._samples = depth, Integers(self.path, depth, self._takes_labels)
+        self._depth, self._samples = depth, Integers(self.path, depth, nodata)
 
     def _describe_scale(self, scale: Scale) -> None:
         source, self._depth, self._samples = self.source, scale.depth, scale
         if scale.keeps_values or scale.has_probabilities:
             # The input's marker may well be among the values.
-            self._settings |= _OTHER_BANDS
+            self._settings |= self._other_bands
             if source and source.mask is not None:
                 marks = (
                     {"nodata": np.nan} if scale.keeps_values else {"nodata": None, "masked": True}
@@ -140,9 +171,7 @@ class PictureOutput(Output):
         if self.feed.takes_alpha and not self._gives_alpha:
             return False
         before = source.pixels.shape
-        covers = is_scaled(before[2:], self.shape[2:]) or (
-            not self._box and min(self.shape[2:]) > 1
-        )
+        covers = is_scaled(before[2:], self._size) or (not self._box and min(self._size) > 1)
         if self.kind != "JPEG" and (self._gives_alpha or (covers and self.shape[0] == before[0])):
             return True
         if self._gives_alpha or source.is_transparent():
@@ -153,10 +182,39 @@ class PictureOutput(Output):
             )
         return False
 
+    @property
+    def _file_shape(self) -> tuple[int, ...]:
+        return self.shape[0], self._channels, *self.shape[2:]
+
+    @property
+    def file_bytes(self) -> int:
+        return math.prod(self._file_shape) * self._depth.itemsize
+
+    @property
+    def spool_bytes(self) -> int:
+        said, asked = self.source and self.source.metadata, self._settings["compression"]
+        is_compressed = asked != "none" and (asked or (said and said.compressed))
+        is_spooled = self.kind == "TIFF" and is_compressed and not (said and said.georeference)
+        return self.file_bytes * bool(is_spooled or self.kind not in ("TIFF", "OME-Zarr"))
+
+    def check(self) -> None:
+        if self.kind not in ("TIFF", "OME-Zarr"):
+            check_photo(self.path, self.kind, self._file_shape, self._depth, self._has_alpha)
+
+    def _covered(self) -> Box | None:
+        """The part of the input that the file covers."""
+        if not (self.source and self.result.whole_size):
+            return self._box
+        top, left, height, width = self._box or (0, 0, *self.source.pixels.shape[2:])
+        down, across = height / self._size[0], width / self._size[1]
+        (row, column), (rows, columns) = self.result.corner, self.shape[2:]
+        return top + row * down, left + column * across, rows * down, columns * across
+
     def open(self, files: contextlib.ExitStack) -> Any:
-        shape = self.shape[0], self._channels, *self.shape[2:]
-        like = self.source.image if self.source else None
-        target = create_image(self.path, shape, self._depth, like, box=self._box, **self._settings)
+        like, box = self.source.image if self.source else None, self._covered()
+        target = create_image(
+            self.path, self._file_shape, self._depth, like, box=box, **self._settings
+        )
         self.target = files.enter_context(target)
         return self._as_result(self._converting(target))
 
@@ -168,9 +226,10 @@ class PictureOutput(Output):
 
     def _avoid_nodata(self, window: Window, colours: Array, valid: Any) -> None:
         """As gdalwarp does, a value that would turn into no-data is moved by one step."""
+        assert self._nodata is not None
         marker = self._depth.type(self._nodata)
         same = (colours == marker) & valid
-        if self._keeps_form and self._depth == np.uint8 and same.any():
+        if self._keeps_form and is_ordinary(self._nodata, self._depth) and same.any():
             same &= self._stored(window, colours.shape[1]) != marker
         self._moved += int(np.count_nonzero(same))
         if self._depth.kind == "f":
@@ -179,14 +238,14 @@ class PictureOutput(Output):
             colours[same] = marker - 1 if marker else 1
 
     def _converted(self, window: Window, values: Array, valid: Any) -> Array:
-        source, depth, samples = self.source, self._depth, self._samples(values, valid)
+        source, depth, samples = self.source, self._depth, self._samples(window, values, valid)
         if self._nodata is not None:
             self._avoid_nodata(window, samples[:, : self._channels - self._has_alpha], valid)
         if self._gives_alpha:
             return samples[:, : self._channels]
         if source is None or not self._has_alpha:
             return samples
-        cover = alpha.resampled(source.alpha, window, self.shape[2:])
+        cover = alpha.resampled(source.alpha, window, self._size)
         is_picture = isinstance(self._samples, Scale) and not self._samples.has_probabilities
         if self._keeps_form and is_picture and alpha.near_edge(source.alpha, window):
             # Where the model was given colours that were spread, the ground is put back.

@@ -7,7 +7,7 @@ import os
 from rowband._cli import arguments
 from rowband._cli.failures import Subparsers, UsageError
 from rowband._cli.guards import check_spared
-from rowband._cli.models import call_keywords, fitted, load_model, model_files
+from rowband._cli.models import call_keywords, fitted, load_model
 from rowband.machine.documents import check_writable
 
 
@@ -56,6 +56,7 @@ def add_parser(subparsers: Subparsers) -> None:
         help="plan for N workers, or for a grid of them, each like the machine",
     )
     form = parser.add_mutually_exclusive_group()
+    form.add_argument("--full", action="store_true", help="print every line of a long plan")
     form.add_argument("--json", action="store_true", help="print the plan as JSON")
     form.add_argument("--svg", metavar="FILE", help="draw the plan in this file instead")
     parser.set_defaults(handler=_plan)
@@ -77,9 +78,9 @@ def _shapes(options: argparse.Namespace, declared: dict[str, list[object]]) -> d
 
 
 def _plan(options: argparse.Namespace) -> None:
-    model = load_model(options.model)
+    _, model = loaded = load_model(options.model)
     if options.svg:
-        read = [*model_files(options.model, model), options.machine, options.costs]
+        read = [*loaded.files, options.machine, options.costs]
         check_spared([options.svg], filter(None, read), "--svg does not overwrite it")
     if options.pad_to_fit or options.full_size:
         model = fitted(model, options.pad_to_fit, options.full_size)
@@ -93,7 +94,7 @@ def _plan(options: argparse.Namespace) -> None:
         mesh=options.mesh,
     )
     if options.svg is None:
-        print(json.dumps(plan.to_dict(), indent=2) if options.json else plan)
+        print(json.dumps(plan.to_dict(), indent=2) if options.json else plan.report(options.full))
         return
     check_writable(options.svg)
     plan.to_svg(options.svg)

@@ -26,7 +26,8 @@ def is_shown(options: argparse.Namespace) -> bool:
 class Console:
     """The bar appears with the first work, so that a job which is refused shows none."""
 
-    def __init__(self, shown: bool) -> None:
+    def __init__(self, shown: bool, tells_of_memory: bool) -> None:
+        self._tells_of_memory = tells_of_memory
         self._bars = import_extra("tqdm", "tqdm", "a progress bar").tqdm if shown else None
         self._bar: Any = None
         self._files, self._finished, self._said = 1, 0, set[str]()
@@ -58,13 +59,13 @@ class Console:
             (print if self._bar is None else self._bar.write)(line, file=sys.stderr)
 
     @contextlib.contextmanager
-    def open(self, files: int, has_limit: bool) -> Iterator[None]:
-        """Within this, Python's warnings become lines. Without a limit, nothing need stream."""
+    def open(self, files: int) -> Iterator[None]:
+        """Within this, Python's warnings become lines."""
         self._files = files
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="PIL|rasterio|tifffile|zarr|affine")
             warnings.simplefilter("always", ImageWarning)
-            warnings.simplefilter("always" if has_limit else "ignore", StreamingWarning)
+            warnings.simplefilter("always" if self._tells_of_memory else "ignore", StreamingWarning)
             warnings.showwarning = lambda message, *_, **__: self.say("warning", str(message))
             try:
                 yield

@@ -1,6 +1,7 @@
 """`rowband run`: the options."""
 
 import argparse
+from typing import Any
 
 from rowband._cli import arguments, cluster
 from rowband._cli.failures import Subparsers
@@ -16,8 +17,9 @@ appears only when it is complete, so a failed run leaves an old one intact."""
 _EXAMPLES = """\
 examples:
   rowband run denoiser.onnx photo.jpg -o clean.png
-  rowband run upscaler.onnx photos/ -o large/ --format webp --memory-limit 256MiB
-  rowband run landcover.onnx scene.tif -o classes.tif --bands 3,2,1 --labels
+  rowband run denoiser.onnx photos/ --then 4x.pth --scale 2 -o large/ --recursive --dry-run
+  rowband run landcover.onnx B4.jp2 B3.jp2 B2.jp2 --stack --white 1e4 --labels -o classes.tif
+  rowband run nuclei.onnx cells.ome.tif --percentiles 1,99.8 --sigmoid --threshold .5 -o mask.tif
   rowband run resnet.onnx cat.png -o scores.npy --mean .485,.456,.406 --std .229,.224,.225
   rowband run two.onnx left.npy --input right=right.npy -o depth=d.npy -o mask=m.png"""
 
@@ -29,7 +31,14 @@ def _quality(text: str) -> int:
 
 
 def _add_input_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what the model is given").add_argument
+    group = parser.add_argument_group("what the model is given")
+    add = group.add_argument
+    add(
+        "--stack",
+        "--separate",
+        action="store_true",
+        help="the INPUTs are the bands of one image, in this order",
+    )
     add(
         "--range",
         type=arguments.number,
@@ -44,6 +53,18 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         metavar="VALUE",
         help="the value of white in the input, such as 4095 for 12 bits stored in 16 (default: "
         "the full depth of a picture; 1 for floats and arrays)",
+    )
+    stretch = group.add_mutually_exclusive_group().add_argument
+    stretch(
+        "--percentiles",
+        type=arguments.percentiles,
+        metavar="LOW,HIGH",
+        help="these percentiles of each channel of each image are black and white, such as 1,99.8",
+    )
+    stretch(
+        "--zscore",
+        action="store_true",
+        help="each channel of each image gets a mean of 0 and a deviation of 1",
     )
     add(
         "--mean",
@@ -100,6 +121,40 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_steps(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("steps after the model, in this order")
+    add = group.add_argument
+    add(
+        "--then",
+        action="append",
+        default=[],
+        metavar="MODEL",
+        help="a further model, on the result",
+    )
+    add(
+        "--scale",
+        type=arguments.positive,
+        metavar="FACTOR",
+        help="resample the result to this many times the input's size",
+    )
+    activation = group.add_mutually_exclusive_group().add_argument
+    for name, what in ("softmax", "each pixel's channels"), ("sigmoid", "each value"):
+        settings: dict[str, Any] = {"dest": "activation", "action": "store_const", "const": name}
+        activation(f"--{name}", **settings, help=f"turn {what} into probabilities")
+    add("--scores", metavar="FILE", help="also write the values that labels or a mask came from")
+    decision = group.add_mutually_exclusive_group().add_argument
+    decision(
+        "--labels", action="store_true", help="write the number of each pixel's largest channel"
+    )
+    decision("--threshold", type=arguments.number, metavar="T", help="write 1 where over T, else 0")
+    add(
+        "--region",
+        type=arguments.region,
+        metavar="TOP,LEFT,HEIGHT,WIDTH",
+        help="compute only this part of the result, given in the input's pixels",
+    )
+
+
 def _add_output_options(parser: argparse.ArgumentParser) -> None:
     title = "how a picture is written (an array takes the model's values as they are)"
     add = parser.add_argument_group(title).add_argument
@@ -110,11 +165,15 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         metavar=("BLACK", "WHITE"),
         help="the scale of the model's result (default: that of --range)",
     )
-    add("--denormalise", "--denormalize", action="store_true", help="first undo --mean and --std")
+    add(
+        "--denormalise",
+        "--denormalize",
+        action="store_true",
+        help="first undo --mean, --std, --percentiles and --zscore",
+    )
     add("--depth", choices=tuple(DEPTHS), help="bits per sample (default: the input's)")
     add("--drop-alpha", action="store_true", help="leave out the input's transparency")
     add("--keep-gray", action="store_true", help="a gray picture comes out of a colour model gray")
-    add("--labels", action="store_true", help="write the number of each pixel's largest channel")
     add(
         "--quality",
         type=_quality,
@@ -151,7 +210,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help=".npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP or GIF, or a folder of them",
+        help=".npy, .zarr, a picture, any raster that GDAL reads, or a folder of them",
     )
     parser.add_argument(
         "-o",
@@ -170,7 +229,18 @@ def add_parser(subparsers: Subparsers) -> None:
         help="of the results in a folder, such as webp or ome.tif (default: each input's own)",
     )
     parser.add_argument(
-        "--overwrite", action="store_true", help="in a folder, do not skip results that exist"
+        "--overwrite",
+        action="store_true",
+        help="let OUTPUT replace an input; in a folder, do not skip results that exist",
+    )
+    parser.add_argument(
+        "-r", "--recursive", action="store_true", help="take inner folders too, and keep their tree"
+    )
+    parser.add_argument(
+        "-n",
+        "--dry-run",
+        action="store_true",
+        help="print the time, memory and disk; write nothing",
     )
     arguments.add_limits(parser)
     arguments.add_padding(parser)
@@ -181,6 +251,7 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     _add_input_options(parser)
+    _add_steps(parser)
     _add_output_options(parser)
     cluster.add_options(parser)
     parser.set_defaults(handler=lambda options: run(options, cluster.spread(options)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from rowband._cli.inputs import Conversion, Feed
 from rowband._cli.levels import DEPTHS, Levels, Rendering, depths_of
-from rowband._io.arrays import Array
+from rowband._io.arrays import Array, Window
 from rowband._io.image import full_scale
 from rowband._io.statistics import moments
 from rowband.machine.errors import GeometryError
@@ -43,23 +43,27 @@ class Scale:
         is_picture = self.is_picture
         if is_picture is None:
             is_picture = self._is_chosen or rendering.denormalise or not self._holds_floats
-            is_picture = is_picture or (self._is_like_input and not self.has_probabilities)
+            is_other = self.has_probabilities or self.conversion.stretches
+            is_picture = is_picture or (self._is_like_input and not is_other)
         self.keeps_values = not is_picture and not rendering.denormalise
         if rendering.denormalise:
             self.conversion.statistics(self.channels)
+            if self.feed.stretch and self.channels != self.feed.shape[1]:
+                raise GeometryError("--denormalise needs a result with the input's channels")
         if self.has_probabilities and is_picture and not (self._is_chosen or self._is_usual):
             raise self._refusal("holds probabilities", "--depth 8 for a picture of them")
         depth = DEPTHS["float"] if rendering.denormalise and not is_picture else self._depth()
         self.depth = DEPTHS["float"] if self.keeps_values else depth
         self.grays = rendering.keep_gray and is_picture and not self.has_probabilities
         self.grays &= self.channels - self.feed.takes_alpha == 3 and source is not None
-        self.grays = self.grays and source is not None and source.looks_gray()
+        self.grays = self.grays and source is not None and source.looks_gray
         conversion, white = self.conversion, self._white(depth)
         if self.has_probabilities:
             conversion, white = Conversion(), full_scale(depth) or 1
             rendering = dataclasses.replace(rendering, range=conversion.range)
         self.keeps_units = white == self.feed.white and rendering.range == self.conversion.range
-        self._levels = Levels(depth, white, self.grays, conversion, rendering)
+        self.keeps_units &= rendering.denormalise or not self.conversion.stretches
+        self._levels = Levels(depth, white, self.grays, self.feed, conversion, rendering)
 
     @property
     def _is_measured(self) -> bool:
@@ -133,13 +137,13 @@ class Scale:
             "--output-range BLACK WHITE for a picture of it",
         )
 
-    def __call__(self, values: Array, valid: Any) -> Array:
+    def __call__(self, window: Window, values: Array, valid: Any) -> Array:
         tally = self._levels.tally
         if self.keeps_values:
             if self.is_picture is None and tally.may_be_whole and not self.has_probabilities:
-                self._levels(values, valid)
+                self._levels(window, values, valid)
             return values.astype(np.float32)
-        samples = self._levels(values, valid)
+        samples = self._levels(window, values, valid)
         if self.depth.kind != "f" and (tally.has_nan or (tally.is_far_out and not self._is_chosen)):
             self._reject()
         return samples
@@ -155,10 +159,10 @@ class Scale:
         if self._is_chosen or self.is_picture is not None or self.has_probabilities:
             return
         if self.keeps_values:
-            if tally.is_copy:
+            if tally.is_copy and not feed.stretch:
                 raise MisjudgedError(self.path, True)
             return
-        given = functools.partial(moments, feed.stored, feed.picture and feed.picture.mask)
-        is_compared = feed.stored is not None and not self.rendering.denormalise
+        given = functools.partial(moments, feed.stored, feed.mask)
+        is_compared = feed.stored is not None and not (self.rendering.denormalise or feed.stretch)
         if clips or (is_compared and tally.is_unlike(given, feed.white, levels.gain)):
             self._reject()

@@ -1,5 +1,6 @@
-"""Statistics of each channel of each image, read by blocks. Missing pixels, NaN and infinities do
-not count. Results are float64 and broadcast over NCHW; a channel with no data has NaN.
+"""Statistics of each channel of each image, read by blocks.
+
+Missing pixels, NaN and infinities do not count. Results are float64, with NaN for no data at all.
 """
 
 import math
@@ -8,9 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._io.arrays import ALL, Array, blocks
+from rowband._io.arrays import ALL, Array, arranged, blocks
+from rowband._io.image import Image
+from rowband.machine.errors import GeometryError
 
 _HISTOGRAM_BYTES = 16 << 20  # of one image's together
+
+
+def _batched(image: Any, mask: Any) -> tuple[Any, Any]:
+    if (rank := len(image.shape)) not in (3, 4):
+        raise GeometryError(f"the image has shape {image.shape}; it must be CHW or NCHW")
+    if mask is None and isinstance(image, Image):
+        mask = image.mask
+    if mask is not None and tuple(mask.shape) != (
+        shape := (*image.shape[:-3], 1, *image.shape[-2:])
+    ):
+        raise GeometryError(f"the mask has shape {mask.shape}; it must be {shape}")
+    axes = "NCHW"[-rank:]
+    return arranged(image, axes, "NCHW"), None if mask is None else arranged(mask, axes, "NCHW")
 
 
 def _samples(image: Any, mask: Any, number: int) -> Iterator[tuple[int, Array]]:
@@ -18,7 +34,7 @@ def _samples(image: Any, mask: Any, number: int) -> Iterator[tuple[int, Array]]:
     whole = slice(number, number + 1), *(slice(0, size) for size in image.shape[1:])
     for block in blocks(image, whole):
         stored = image[block]
-        valid = None if mask is None else mask[block[0], ALL, *block[2:]]
+        valid = None if mask is None else mask[block[0], ALL, *block[2:]].astype(bool)
         for _, _, *sides in blocks(stored):  # a single chunk may be large
             for channel, plane in enumerate(stored[0, ALL, *sides]):
                 values = plane.ravel() if valid is None else plane[valid[0, 0, *sides]]
@@ -34,7 +50,11 @@ class Moments(NamedTuple):
 
 
 def moments(image: Any, mask: Any = None) -> Moments:
-    """`image` is NCHW, and `mask` is N1HW and true where there is data."""
+    """Of a CHW or NCHW array-like, in the shape C or NC.
+
+    `mask` has one channel, which is true where there is data. An opened image brings its own.
+    """
+    shape, (image, mask) = image.shape[:-2], _batched(image, mask)
     count, mean, squares = np.zeros((3, *image.shape[:2]))
     lowest = np.full(image.shape[:2], np.nan)
     for number in range(image.shape[0]):
@@ -46,7 +66,7 @@ def moments(image: Any, mask: Any = None) -> Moments:
             squares[at] += np.square(values - own).sum() + gap**2 * before * values.size / count[at]
             lowest[at] = np.fmin(lowest[at], values.min())
     mean[count == 0] = count[count == 0] = np.nan
-    return Moments(*(each[..., None, None] for each in (mean, np.sqrt(squares / count), lowest)))
+    return Moments(*(each.reshape(shape) for each in (mean, np.sqrt(squares / count), lowest)))
 
 
 def _keys(values: Array) -> Array:
@@ -103,7 +123,10 @@ def _image_percentiles(image: Any, mask: Any, number: int, shares: Array) -> Arr
 
 
 def percentiles(image: Any, wanted: Sequence[float], mask: Any = None) -> Array:
-    """As `numpy.percentile`, exactly. The result's first axis is that of `wanted`."""
+    """Exactly as `numpy.percentile` over the rows and columns. The rest is as for `moments`."""
     shares = np.array(wanted, float) / 100
+    if shares.ndim != 1 or not shares.size or not ((shares >= 0) & (shares <= 1)).all():
+        raise GeometryError(f"the percentiles {wanted} must be a list of numbers from 0 to 100")
+    shape, (image, mask) = image.shape[:-2], _batched(image, mask)
     found = [_image_percentiles(image, mask, number, shares) for number in range(image.shape[0])]
-    return np.reshape(found, (*image.shape[:2], len(shares), 1, 1)).transpose(2, 0, 1, 3, 4)
+    return np.moveaxis(np.reshape(found, (*shape, len(shares))), -1, 0)

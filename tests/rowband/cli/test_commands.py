@@ -170,3 +170,12 @@ def test_a_saved_machine_and_saved_prices_are_planned_with():
     assert plan["machine"] == profile
     fails(f"{PLAN} --machine costs.json", "machine")
     fails(f"{PLAN} --costs absent.json", "absent.json")
+
+
+def test_a_long_plan_folds_unless_it_is_asked_for_in_full():
+    nodes = [make_node("Conv", [f"x{n}", "w"], [f"x{n + 1}"], pads=[1] * 4) for n in range(90)]
+    save_model("deep.onnx", nodes, {"x0": [1, 8, 64, 64]}, ["x90"], w=noise(8, 8, 3, 3))
+    folded, full = succeeds("plan deep.onnx"), succeeds("plan deep.onnx --full")
+    assert len(folded.splitlines()) < 45 and "--full" in folded and "more" in folded
+    assert all(f" x{n} " in full for n in range(1, 91))
+    assert full == rb.load("deep.onnx").plan((1, 8, 64, 64)).report(full=True) + "\n"

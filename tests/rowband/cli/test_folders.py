@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from commands import command, contents, fails, levels, pixels_of, save_mixer, succeeds
 from numpy.testing import assert_array_equal
@@ -116,3 +117,39 @@ def test_a_missing_library_is_named(folder, monkeypatch, module, line, words):
     monkeypatch.setitem(sys.modules, module, None)
     fails(f"run same3.onnx {line}", words)
     assert contents(folder) == before
+
+
+def test_recursive_keeps_the_tree_and_leaves_out_its_own_results():
+    os.makedirs("photos/2024/may"), os.mkdir("photos/.cache")
+    for name in "2024/a.png", "2024/may/a.png", ".cache/a.png":
+        Image.fromarray(levels(len(name), 9, 3)).save(f"photos/{name}")
+    os.symlink("..", "photos/2024/up"), os.symlink("may", "photos/2024/best")
+    for said in "6 of 6", "skipped 6":
+        assert said in succeeds("run reverse.onnx photos -o photos/done/ --recursive")
+    found = [str(path.relative_to("photos/done")) for path in Path("photos/done").rglob("*.*")]
+    assert sorted(found) == ["2024/a.png", "2024/may/a.png", *NAMES]
+    assert_array_equal(pixels_of("photos/done/2024/may/a.png"), levels(14, 9, 3)[..., ::-1])
+
+
+def test_scores_go_into_a_folder_of_their_own_as_floats():
+    line = "run same3.onnx photos/a.png photos/c.tif -o done/ --labels --softmax --scores"
+    fails(f"{line} p.tif", "folder", status=2)
+    succeeds(f"{line} scores/")
+    assert sorted(os.listdir("scores")) == ["a.tif", "c.tif"]
+    os.unlink("scores/a.tif")
+    assert "1 of 2" in succeeds(f"{line} scores/")
+    assert_array_equal(tifffile.imread("scores/a.tif").argmax(2), pixels_of("done/a.png"))
+
+
+@pytest.mark.usefixtures("enlarger")
+def test_a_dry_run_counts_what_is_left_to_do_and_writes_nothing(folder):
+    os.mkdir("photos/inner")
+    Image.fromarray(levels(100, 200, 3)).save("photos/inner/a.png")
+    before = contents(folder)
+    lines = succeeds("run double.onnx photos -o done/deep --recursive --dry-run").splitlines()
+    assert contents(folder) == before
+    assert [line.split()[0] for line in lines] == ["would", "time", "memory", "disk"]
+    assert "5 of 5" in lines[0] and "results 245.2 KiB" in lines[3]
+    assert "400x200" in succeeds("run double.onnx photos/inner/a.png -o out.png --dry-run")
+    save_mixer("five.onnx", np.ones((5, 3)))
+    fails("run five.onnx photos/a.png -o out.png --dry-run", "does not fit PNG")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import rasterio.shutil
 import tifffile
 import zarr
 from commands import STREAMED, command, contents, fails, levels, save_mixer, save_model, succeeds
@@ -15,6 +16,8 @@ from onnx.helper import make_node
 from scaffold import noise
 
 from rowband._cli.planned import Planned
+
+pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
 RGB = levels(40, 50, 3)
 
@@ -41,6 +44,19 @@ def test_a_zarr_and_a_further_input_are_inputs_too():
     fails("run same3.onnx in.zarr/ -o in.zarr", "--overwrite", status=2)
     save_model("two.onnx", [make_node("Sub", ["a", "b"], ["y"])], {n: [1, 3, 40, 50] for n in "ab"})
     fails("run two.onnx in.zarr --input b=in.npy -o in.npy", "--overwrite", status=2)
+
+
+def test_the_files_behind_and_beside_an_input_are_inputs_too(folder):
+    Path("in.tfw").write_text("1\n0\n0\n-1\n100\n200\n")
+    rasterio.shutil.copy("in.tif", "scene.vrt", driver="VRT")
+    before = contents(folder)
+    fails("run same3.onnx in.tif -o in.tiff --scale 2", "in.tfw", "--overwrite", status=2)
+    fails("run reverse.onnx scene.vrt -o in.tif", "--overwrite", status=2)
+    assert command("run reverse.onnx scene.vrt -o ./ --format tif").status == 0
+    os.unlink("scene.tif"), os.rename("scene.vrt", "in.vrt")
+    assert command("run reverse.onnx in.vrt -o ./ --overwrite").status == 1
+    os.rename("in.vrt", "scene.vrt")
+    assert contents(folder) == before
 
 
 def test_the_model_and_its_weights_are_never_replaced(folder):
@@ -85,6 +101,12 @@ def test_an_input_that_changes_fails_the_run(folder, monkeypatch, output, path, 
     status, _, err = command(f"run same3.onnx {path.split('/')[0]} -o {output} {STREAMED}")
     assert status == 1 and "changed while it was read" in err
     assert contents(folder / "done") == {folder / "done/in.npy": b"old"}
+
+
+def test_a_mosaic_s_source_that_changes_fails_the_run(monkeypatch):
+    rasterio.shutil.copy("in.tif", "scene.vrt", driver="VRT")
+    meanwhile(monkeypatch, lambda: overwrite("in.tif"))
+    fails("run same3.onnx scene.vrt -o out.tif", "in.tif changed")
 
 
 def test_a_backup_s_link_is_no_change(monkeypatch):
