@@ -152,6 +152,10 @@ class Job:
                     "note",
                     f"up to {size} that do not fit the limit go to scratch in {self.scratch}",
                 )
+            # Here a signal can end these passes, which it could not on a reader's thread.
+            for each in self.feeds.values():
+                if each.stretch:
+                    each.stretch()
             if self.order.spread:
                 (target,) = arrays.values()
                 self.order.spread(planned.network, feed.values, target, console.progress())

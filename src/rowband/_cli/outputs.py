@@ -42,7 +42,7 @@ class Output(abc.ABC):
         self, path: str, result: Result, feed: Feed, conversion: Conversion, rendering: Rendering
     ) -> None:
         self.path, self.result, self.feed, self.source = path, result, feed, feed.picture
-        self.conversion, self.rendering, self.notes = conversion, rendering, list[str]()
+        self.conversion, self.rendering, self.notes = conversion, rendering, list(result.notes)
         shape, self.dtype = result.shape, result.dtype
         needs_image = result.classes or not self._is_array
         self.axes = result.outline.axes if len(shape) == 4 or needs_image else None

@@ -23,6 +23,7 @@ from rowband.machine.errors import GeometryError
 
 LOSSY = ("JPEG", "AVIF")  # whatever the quality
 _NO_UNITS: dict[str, Any] = {"scales": (), "offsets": (), "units": ()}
+_DECIDING = "ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _MOST_GUESSED_CLASSES = 256  # of a model that takes the labels itself
 
@@ -71,7 +72,8 @@ class PictureOutput(Output):
         scale = None
         self._gives_alpha &= not self._is_decided
         if not self._is_decided and (self.dtype.kind == "f" or is_rendered):
-            said = 1 if self._joined else channels, result.last_step, self._is_picture
+            region = self._covered() if result.whole_size else None
+            said = 1 if self._joined else channels, region, result.last_step, self._is_picture
             scale = Scale(self.path, self.kind, feed, self.conversion, rendering, *said)
             self._gives_alpha &= not (scale.keeps_values or scale.has_probabilities)
         self._has_alpha = self._keeps_alpha()
@@ -124,7 +126,8 @@ class PictureOutput(Output):
         is_lossy = self.kind in LOSSY or settings["compression"] == "jpeg"
         is_gray = self._channels - self._has_alpha == 1
         # Bytes may be a picture, but wider integers in one channel are classes or counts.
-        if is_lossy and (self._is_decided or (is_gray and self.dtype != np.uint8)):
+        is_counted = self.dtype != np.uint8 or self.result.last_step in _DECIDING
+        if is_lossy and (self._is_decided or (is_gray and is_counted)):
             raise GeometryError(f"{self.path} is lossy, which would mix the labels; write .png")
         settings |= {**_NO_UNITS, "names": ()}
         if is_gray or self._is_decided:

@@ -29,6 +29,7 @@ class Result:
     is_scores: bool = False  # that go with those
     whole_size: tuple[int, int] | None = None  # if it is a region
     corner: tuple[int, int] = (0, 0)  # of a region, in the whole result
+    notes: tuple[str, ...] = ()
 
 
 def _part(region: tuple[int, ...], image: tuple[int, ...], box: Box, size: Any) -> Any:
@@ -89,9 +90,12 @@ def _finish(result: Result, finishing: Finishing) -> tuple[Finish, Result]:
     labels, threshold = finishing.labels and is_float, finishing.threshold
     resized = size if size != tuple(own) else None
     steps = resized, resampling, activation, labels, threshold, finishing.keeps_scores, part
+    is_twice = activation is not None and result.last_step in ("Sigmoid", "Softmax")
+    twice = f"the model gives probabilities already, and --{activation} changes them"
     return Finish(axes, *steps), dataclasses.replace(
         result,
         last_step=f"--{activation}" if activation else result.last_step,
+        notes=(twice,) * is_twice,
         is_labels=finishing.labels,
         classes=channels if labels else None if threshold is None else 2,
         whole_size=part and size,

@@ -4,7 +4,7 @@ A first guess is made from the model and the options. If the values belie it, th
 """
 
 import dataclasses
-import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,9 +12,9 @@ import numpy as np
 
 from rowband._cli.inputs import Conversion, Feed
 from rowband._cli.levels import DEPTHS, Levels, Rendering, depths_of
-from rowband._io.arrays import Array, Window
+from rowband._io.arrays import Array, Box, Window, nearest
 from rowband._io.image import full_scale
-from rowband._io.statistics import moments
+from rowband._io.statistics import Moments, moments
 from rowband.machine.errors import GeometryError
 
 
@@ -31,6 +31,7 @@ class Scale:
     conversion: Conversion
     rendering: Rendering
     channels: int  # of each image that the model gives
+    region: Box | None  # of the input, if only that is used
     last_step: str | None
     is_picture: bool | None  # if an earlier attempt has shown it
 
@@ -148,6 +149,13 @@ class Scale:
             self._reject()
         return samples
 
+    def _given(self) -> Moments:
+        image, mask = self.feed.stored, self.feed.mask
+        if box := self.region:
+            size = math.ceil(box[2]), math.ceil(box[3])
+            image, mask = nearest(image, size, box), mask and nearest(mask, size, box)
+        return moments(image, mask)
+
     def review(self) -> Iterator[str]:
         levels, tally, feed = self._levels, self._levels.tally, self.feed
         clips = self.depth.kind != "f" and tally.overshoots
@@ -162,7 +170,6 @@ class Scale:
             if tally.is_copy and not feed.stretch:
                 raise MisjudgedError(self.path, True)
             return
-        given = functools.partial(moments, feed.stored, feed.mask)
         is_compared = feed.stored is not None and not (self.rendering.denormalise or feed.stretch)
-        if clips or (is_compared and tally.is_unlike(given, feed.white, levels.gain)):
+        if clips or (is_compared and tally.is_unlike(self._given, feed.white, levels.gain)):
             self._reject()
