@@ -87,8 +87,12 @@ class Levels:
         self.tally = Tally(white, math.inf if dtype.kind == "f" else np.iinfo(dtype).max)
 
     @property
-    def changes_values(self) -> bool:
-        return self.dtype.kind != "f" or (self.gain, self.rendering.range[0]) != (1, 0)
+    def _is_judged(self) -> bool:
+        """Floats that are not scaled stay the same either way, unless they are taken for bands."""
+        said = self.feed.picture and self.feed.picture.metadata
+        has_bands = said and (any(said.names) or (said.georeference and self.feed.shape[1] > 1))
+        is_plain = self.dtype.kind == "f" and (self.gain, self.rendering.range[0]) == (1, 0)
+        return bool(not is_plain or has_bands or self.conversion.bgr)
 
     def spelled(self, low: float, high: float) -> str:
         """Two levels, as the model's values."""
@@ -111,7 +115,7 @@ class Levels:
             levels = swap_red_and_blue(levels)
         if self.grays:
             levels = np.concatenate([luma(levels), levels[:, 3:]], axis=1, dtype=np.float32)
-        if self.changes_values:
+        if self._is_judged:
             self.tally.add(levels, valid)
         if self.dtype.kind == "f":
             return levels

@@ -5,7 +5,6 @@ import functools
 from typing import Any, NamedTuple
 
 import rowband
-from rowband._cli.checkpoints import load_checkpoint
 from rowband._importers.torch.checkpoints import is_checkpoint
 from rowband._layers.fitted import Fitted
 
@@ -25,9 +24,11 @@ class Loaded(NamedTuple):
 
 
 def load_model(path: str, may_write: bool = True) -> Loaded:
-    return Loaded(
-        path, load_checkpoint(path, may_write) if is_checkpoint(path) else rowband.load(path)
-    )
+    if not is_checkpoint(path):
+        return Loaded(path, rowband.load(path))
+    from rowband._cli.checkpoints import load_checkpoint  # whose imports take a while
+
+    return Loaded(path, load_checkpoint(path, may_write))
 
 
 @functools.lru_cache(8)

@@ -97,7 +97,7 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         metavar="N|all|channels",
         help="of a file with several pages: page N, from 1; all, as a batch; or as channels",
     )
-    add("--series", type=arguments.count, metavar="N", help="of an OME file with several, from 1")
+    add("--series", type=arguments.count, metavar="N", help="of a file with several, from 1")
     add(
         "--level",
         type=arguments.index,
@@ -193,7 +193,7 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the side of tiles or chunks, or 0 for strips (default: 256 for a compressed TIFF)",
     )
-    add("--overviews", action="store_true", help="add smaller levels to a TIFF, for a GIS")
+    add("--overviews", action="store_true", help="add smaller levels to a TIFF or an OME-Zarr")
 
 
 def add_parser(subparsers: Subparsers) -> None:

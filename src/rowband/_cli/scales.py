@@ -133,9 +133,12 @@ class Scale:
                 "or a .tif with --depth float"
             )
         span = self._levels.spelled(tally.lowest, tally.highest)
+        own = self.conversion
+        is_normalised = own.stretches or (own.mean, own.std) != (Conversion.mean, Conversion.std)
+        undoes = is_normalised and not self.rendering.denormalise
         raise self._refusal(
             f"has values from {span}, so it is no picture on the input's scale",
-            "--output-range BLACK WHITE for a picture of it",
+            "--denormalise or " * undoes + "--output-range BLACK WHITE for a picture of it",
         )
 
     def __call__(self, window: Window, values: Array, valid: Any) -> Array:

@@ -69,7 +69,7 @@ class Preparation(NamedTuple):
             self.is_masked and shifts
         )
 
-    def model(self) -> rb.Model:
+    def model(self) -> Any:
         (low, high), extras = self.range, {role: rb.Input(name=role) for role in self.roles}
         stored = rb.Input()
         x: Any = stored

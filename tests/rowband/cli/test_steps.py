@@ -66,6 +66,26 @@ def test_labels_with_their_scores(limit):
         assert len({classes.colormap(1)[label] for label in range(3)}) == 3
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_logits_as_many_as_the_bands_are_not_those_bands(dtype):
+    save_map("in.tif", (BANDS if dtype == np.uint16 else BANDS / 65535).astype(dtype), nodata=0)
+    save_mixer("net.onnx", matrix := 9 * (np.eye(3) - 1 / 3))
+    succeeds("run net.onnx in.tif -o out.tif")
+    with rasterio.open("out.tif") as file:
+        assert_allclose(file.read(), np.tensordot(matrix, BANDS / 65535, 1), atol=1e-6)
+        assert not any(file.descriptions) and ColorInterp.red not in file.colorinterp
+        assert np.isnan(file.nodata)
+
+
+def test_water_that_is_0_in_one_band_stays_so():
+    bands = BANDS.copy()
+    bands[2][HOLE] = 0
+    save_map("in.tif", bands, nodata=0)
+    succeeds("run same3.onnx in.tif -o out.tif")
+    with rasterio.open("out.tif") as file:
+        assert_array_equal(file.read(), bands)
+
+
 def test_labels_in_a_png_have_a_palette():
     Image.fromarray(RGB).save("in.png")
     succeeds("run same3.onnx in.png --labels -o out.png")

@@ -30,6 +30,12 @@ def test_a_model_s_classes_are_written_unscaled(keepdims, result):
     assert_array_equal(pixels_of(result.split()[0]), RGB.argmax(2))
 
 
+def test_a_model_s_classes_are_refused_by_a_lossy_format():
+    tifffile.imwrite("in.tif", RGB)
+    save_typed("classes.onnx", helper.make_node("ArgMax", ["x"], ["y"], axis=1), TensorProto.INT64)
+    fails("run classes.onnx in.tif -o out.jpg", "lossy")
+
+
 def test_integers_are_scaled_only_on_request_and_never_wrap():
     np.save("in.npy", np.array([[0, 1, 2, 300]], np.float32).repeat(2, 0))
     save_typed("cast.onnx", helper.make_node("Cast", ["x"], ["y"], to=6), TensorProto.INT32)
