@@ -5,6 +5,7 @@ Every function here takes a NumPy array or a `Lazy` alike.
 
 import bisect
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -219,7 +220,7 @@ def concatenated(arrays: Sequence[Any], axis: int) -> Lazy:
         return values
 
     shape = *arrays[0].shape[:axis], starts[-1], *arrays[0].shape[axis + 1 :]
-    return Lazy(shape, dtype, read, chunks=np.max(list(map(chunks_of, arrays)), 0).tolist())
+    return Lazy(shape, dtype, read, chunks=max(map(chunks_of, arrays), key=math.prod))
 
 
 def per_pixel(

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any
 
 from rowband._io.image import warn
@@ -99,9 +99,3 @@ def for_jpeg(metadata: Metadata) -> bytes:
     iptc = _as_resource(metadata.iptc) if metadata.iptc else b""
     comment = metadata.texts.get("Comment", "").encode()
     return b"".join([*segments(0xFFED, _PHOTOSHOP, iptc), *segments(0xFFFE, b"", comment)])
-
-
-def left_out(texts: Mapping[str, str], kept: Mapping[str, Any]) -> list[str]:
-    """The keywords of those that are not kept, other than what programs note for themselves."""
-    own = "Software", "Creation Time", "date:", "exif:", "icc:", "png:"
-    return [key for key in texts if key not in kept and not key.startswith(own)]

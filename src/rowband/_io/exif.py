@@ -11,7 +11,6 @@ from rowband.machine.errors import import_extra
 # the make, the model, the time, the artist and the copyright.
 _DESCRIPTION = 270
 _TEXT_TAGS = (_DESCRIPTION, 271, 272, 306, 315, 33432)
-PNG_KEYWORDS = {"Description": _DESCRIPTION, "Author": 315, "Copyright": 33432}
 _DIRECTORIES = {34665: "ExifTag", 34853: "GPSTag"}
 _FIRST_OFFSET = 8  # the lowest that tifffile takes for a pointer
 _STALE_TAGS = (40962, 40963, 40965)  # the picture's size, and a pointer into the old file
@@ -56,9 +55,11 @@ def for_tiff(data: bytes | None, path: str) -> bytes | None:
     return data and _portable(path, lambda exif: exif.load(data))
 
 
-def with_texts(data: bytes | None, texts: Mapping[str, str], path: str) -> bytes | None:
-    """With those of a PNG's texts that EXIF has a tag for, and does not hold yet."""
-    if not (tags := {code: texts[key] for key, code in PNG_KEYWORDS.items() if key in texts}):
+def with_texts(
+    data: bytes | None, texts: Mapping[str, str], codes: Mapping[str, int], path: str
+) -> bytes | None:
+    """With the texts whose keyword has a tag in `codes`, unless it holds that tag already."""
+    if not (tags := {code: texts[key] for key, code in codes.items() if key in texts}):
         return data
 
     def load(exif: Any) -> None:
@@ -79,10 +80,14 @@ def has_directories(data: bytes) -> bool:
     return any(map(_parsed(data).get_ifd, _DIRECTORIES))
 
 
+def texts_of(data: bytes) -> dict[int, bytes]:
+    exif = _parsed(data)
+    return {code: _stored_text(exif[code]) for code in _TEXT_TAGS if code in exif}
+
+
 def exif_tags(data: bytes) -> list[tuple[Any, ...]]:
     """For tifffile to write. The pointers among them are set by `append_directories`."""
-    exif = _parsed(data)
-    texts = {code: _stored_text(exif[code]) for code in _TEXT_TAGS if code in exif}
+    exif, texts = _parsed(data), texts_of(data)
     pointers = [
         (name, "I", 1, _FIRST_OFFSET, True)
         for code, name in _DIRECTORIES.items()

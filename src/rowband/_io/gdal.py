@@ -37,9 +37,10 @@ def gdal(cache_bytes: int = _CACHE_BYTES) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def quiet_gdal() -> Iterator[Any]:
-    """As `gdal`, without rasterio's warning of a raster that lies nowhere."""
+    """As `gdal`, without rasterio's warnings of no place, and of no-data beside an alpha."""
     with gdal() as rasterio, warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
+        warnings.simplefilter("ignore", rasterio.errors.NodataShadowWarning)
         yield rasterio
 
 
@@ -93,9 +94,12 @@ def pixels_of(dataset: Any, block: Sequence[int] | None = None) -> Lazy:
 def masks_of(dataset: Any, count: int, block: Sequence[int] | None = None) -> Lazy:
     """Of the first bands, as NCHW: true where GDAL sees data."""
 
+    with gdal():
+        is_shadowed = dataset.colorinterp[-1].name == "alpha"
+
     def read(window: Window) -> Array:
-        with quiet_gdal() as rasterio:
-            warnings.simplefilter("ignore", rasterio.errors.NodataShadowWarning)
+        # Filters are the whole process's, so they are left alone where rasterio has no warning.
+        with quiet_gdal() if is_shadowed else gdal():
             return np.asarray(dataset.read_masks(**_span(window))[None] > 0)
 
     return Lazy((1, count, *dataset.shape), bool, read, chunks=_chunks(dataset, count, block))

@@ -92,6 +92,7 @@ def from_band_files(parts: Sequence[Raster], paths: Sequence[str]) -> Raster:
                 "image; resample them to one grid first, as gdalwarp and gdalbuildvrt do"
             )
         if part.colours == 1 and not any(part.metadata.names):
-            part = part.changed(part.pixels, names=(os.path.splitext(os.path.basename(path))[0],))
+            stem = os.path.splitext(os.path.basename(path.rstrip(os.sep)))[0]
+            part = part.changed(part.pixels, names=(stem.removesuffix(".ome"),))
         named.append(part)
     return as_bands(named)

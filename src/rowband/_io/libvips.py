@@ -22,10 +22,10 @@ _ARGUMENTS = b"rowband", b"--vips-tile-height=16", b"--vips-fatstrip-height=8"
 
 @functools.cache
 def _set_up(vips: Any) -> None:
-    vips.concurrency_set(min(vips.concurrency_get(), _THREADS))
     # libvips takes those heights only as options of a command line, and pyvips passes none.
     name = sys.modules["_libvips"].__file__ if vips.API_mode else ctypes.util.find_library("vips")
     library, pointer = ctypes.CDLL(name), ctypes.c_void_p
+    library.vips_concurrency_set(min(library.vips_concurrency_get(), _THREADS))
     library.g_option_context_new.restype = library.g_option_group_new.restype = pointer
     context = pointer(library.g_option_context_new(None))
     group = pointer(library.g_option_group_new(b"vips", b"", b"", None, None))

@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 
 from rowband._io.arrays import Lazy, blocks
+from rowband._io.exif import texts_of
 from rowband._io.gdal import gdal, open_dataset, pixels_of
 from rowband._io.image import DEFLATE_LEVEL, Encoding, Raster
 from rowband._io.metadata import RGB, Georeference, Metadata, tiff_resolution
 from rowband._io.overviews import level_count
-from rowband.machine.errors import import_extra
+from rowband._io.tiff_pages import strictly
+from rowband.machine.errors import FormatError, import_extra
 
 # Overviews are made from rows of blocks, once the network is done.
 _OVERVIEW_CACHE_BYTES = 12 << 20
+_TEXT_TAGS = {270: "IMAGEDESCRIPTION", 306: "DATETIME", 315: "ARTIST", 33432: "COPYRIGHT"}
 
 
 def _creation_options(
@@ -67,7 +70,13 @@ def _describe(dataset: Any, metadata: Metadata, rasterio: Any) -> None:
             setattr(dataset, own, [value or "" for value in values])
     if metadata.scales:
         dataset.scales, dataset.offsets = metadata.scales, metadata.offsets
-    tags = dict(metadata.georeference.tags if metadata.georeference else {})
+    texts = texts_of(metadata.exif) if metadata.exif else {}
+    tags = {
+        f"TIFFTAG_{name}": texts[code].decode(errors="replace")
+        for code, name in _TEXT_TAGS.items()
+        if code in texts
+    }
+    tags |= metadata.georeference.tags if metadata.georeference else {}
     if metadata.dpi:
         keys = "TIFFTAG_XRESOLUTION", "TIFFTAG_YRESOLUTION", "TIFFTAG_RESOLUTIONUNIT"
         tags |= dict(zip(keys, map(str, tiff_resolution(metadata.dpi)), strict=True))
@@ -81,7 +90,11 @@ def _describe(dataset: Any, metadata: Metadata, rasterio: Any) -> None:
 def _check_written(path: str) -> None:
     """GDAL writes the last blocks as it closes a file, and rasterio drops an error then."""
     tifffile, size = import_extra("tifffile", "tifffile", "writing TIFF"), os.path.getsize(path)
-    with contextlib.suppress(tifffile.TiffFileError), tifffile.TiffFile(path) as tiff:
+    with (
+        contextlib.suppress(tifffile.TiffFileError, FormatError),
+        strictly(path),
+        tifffile.TiffFile(path) as tiff,
+    ):
         spans = [s for p in tiff.pages for s in zip(p.dataoffsets, p.databytecounts, strict=True)]
         if spans and all(count and offset + count <= size for offset, count in spans):
             return

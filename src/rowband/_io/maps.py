@@ -2,8 +2,10 @@
 
 import dataclasses
 import errno
+import math
 import os
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 from xml.etree import ElementTree
@@ -17,15 +19,16 @@ from rowband._io.gdal import gdal, masks_of, open_dataset, pixels_of, quiet_gdal
 from rowband._io.image import Marks, Raster, full_scale, warn
 from rowband._io.metadata import Georeference, Metadata
 from rowband._io.missing import is_ordinary
+from rowband._io.raw import check_length
 from rowband._io.sidecars import found_beside, has_world_file
 from rowband._io.spools import Spooler
-from rowband.machine.errors import UnsupportedError
+from rowband.machine.errors import FormatError, UnsupportedError
 
 # These describe how a file is stored or what its values come to, which is not so of a result.
-_STALE_TAGS = (
-    *("EXIF_", "STATISTICS_", "NODATA_VALUES", "_FillValue", "missing_value", "NETCDF_"),
-    *("scale_factor", "add_offset", "valid_", "actual_range"),
-    *(f"TIFFTAG_{start}" for start in ("XRES", "YRES", "RES", "SOFT", "MIN", "MAX")),
+_STALE_TAG = re.compile(
+    r"EXIF_|STATISTICS_|NODATA_VALUES|TIFFTAG_([XY]?RES|SOFT|MIN|MAX)|Band_\d+$"
+    r"|(?!NC_GLOBAL).*#|_FillValue|missing_value|scale_factor|add_offset|valid_|actual_range"
+    r"|NETCDF_|grid_mapping"
 )
 # Those that say how the samples are coded, and not what a band shows.
 _CODINGS = ("alpha", "palette", "Y", "Cb", "Cr")
@@ -59,7 +62,18 @@ def open_level(name: str, drivers: Sequence[str], level: int, spooler: Spooler) 
 
 
 def _fresh(tags: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in tags.items() if not key.startswith(_STALE_TAGS)}
+    return {key: value for key, value in tags.items() if not _STALE_TAG.match(key)}
+
+
+def _transform(dataset: Any) -> Any:
+    """Only its warning tells that there is none: some drivers then leave the six numbers unset."""
+    with gdal() as rasterio, warnings.catch_warnings():
+        warnings.simplefilter("error", absent := rasterio.errors.NotGeoreferencedWarning)
+        try:
+            transform = rasterio.Affine.from_gdal(*dataset.read_transform())
+        except absent:
+            return None
+    return None if transform.is_identity else transform
 
 
 def place_of(
@@ -67,15 +81,16 @@ def place_of(
 ) -> Georeference:
     """Of a picture of that size which covers the dataset."""
     with quiet_gdal():
-        (gcps, gcps_crs), transform, tags = dataset.gcps, dataset.transform, _fresh(dataset.tags())
+        (gcps, gcps_crs), tags = dataset.gcps, _fresh(dataset.tags())
         if not has_caption:
             tags.pop("TIFFTAG_IMAGEDESCRIPTION", None)
         if gcps:
             # GDAL has counted them from the corner, and under this tag would move them once more.
             tags.pop("AREA_OR_POINT", None)
-        transform = None if transform.is_identity else transform
         crs = dataset.crs or gcps_crs
-        place = Georeference(crs, transform, gcps, dataset.rpcs, tags, has_world_file(path))
+        place = Georeference(
+            crs, _transform(dataset), gcps, dataset.rpcs, tags, has_world_file(path)
+        )
     if place.has_world_file and not place.is_placed:
         warn(f"the world file of {path} is not six plain numbers, and is left out")
     return place.moved((0, 0, dataset.height, dataset.width), size)
@@ -123,14 +138,17 @@ def _vrt_sources(path: str, found: dict[str, None]) -> None:
     if not os.path.isfile(path):
         return
     with open(path, "rb") as file:
-        if b"<VRTDataset" not in file.read(1024):
+        if (start := file.read(1024).find(b"<VRTDataset")) < 0:
             return
-    root = ElementTree.parse(path).getroot()
+        # To GDAL, a name is bytes in no particular encoding, which Latin-1 hands on unchanged.
+        file.seek(start)
+        root = ElementTree.parse(file, ElementTree.XMLParser(encoding="latin-1")).getroot()
     raw = root.findall(".//*[@subClass='VRTRawRasterBand']/*")
     for element in root.iter():
         if element.tag.lower() not in ("sourcefilename", "sourcedataset") or not element.text:
             continue
-        name, said = element.text, {key.lower(): value for key, value in element.items()}
+        name = os.fsdecode(element.text.strip().encode("latin-1", "replace"))
+        said = {key.lower(): value for key, value in element.items()}
         if _ADDRESS.search(name):
             raise UnsupportedError(
                 f"{path} draws on {name}, which is no local file; fetch it first"
@@ -187,6 +205,16 @@ def _as_raster(whole: Any, level: Any, block: Any, choice: Choice, spooler: Spoo
     return raster
 
 
+def _check_envi(dataset: Any, path: str) -> None:
+    """GDAL takes a short file for a sparse one, and gives zeros."""
+    with gdal():
+        header = dataset.tags(ns="ENVI")
+    size_bytes = dataset.count * math.prod(dataset.shape) * np.dtype(dataset.dtypes[0]).itemsize
+    if header.get("file_compression", "0") == "0":
+        with open(path, "rb") as file:
+            check_length(file, int(header.get("header_offset", 0)) + size_bytes)
+
+
 def open_raster(choice: Choice, spooler: Spooler) -> Raster | None:
     """Any other format that GDAL reads. None if it knows none for the file."""
     path, drivers = os.path.abspath(spooler.path), _local_drivers()
@@ -199,7 +227,7 @@ def open_raster(choice: Choice, spooler: Spooler) -> Raster | None:
         except rasterio.errors.RasterioIOError as error:
             if "not recognized as" in str(error):
                 return None
-            raise
+            raise FormatError(f"GDAL cannot open {spooler.path}: {error}") from error
         parts = whole.tags(ns="SUBDATASETS")
     names = [name for key, name in parts.items() if key.endswith("_NAME")]
     if not names:
@@ -210,6 +238,8 @@ def open_raster(choice: Choice, spooler: Spooler) -> Raster | None:
         whole, level = open_level(name, [whole.driver, "HDF5Image"], choice.level, spooler)
     if not whole.count:
         raise UnsupportedError(f"{spooler.path} holds no raster")
+    if whole.driver == "ENVI":
+        _check_envi(whole, spooler.path)
     block = _source_block(list(sources), drivers, level.width)
     raster = _as_raster(whole, level, block, choice, spooler)
     return choice.pick_pages(1, lambda _: raster, spooler.path)

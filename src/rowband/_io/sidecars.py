@@ -25,10 +25,19 @@ def has_world_file(path: str) -> bool:
     return bool(_existing(_world_files(path)))
 
 
+def _is_georeferencing(path: str) -> bool:
+    """MapInfo's and ERDAS's, whose suffixes other programs use too."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(16).lower().startswith((b"!table", b"ehfa_header_tag"))
+
+
 def found_beside(path: str) -> list[str]:
     stem = os.path.splitext(path)[0]
-    others = [stem + end for end in (".rpb", "_rpc.txt", "_RPC.txt", ".tab", ".aux")]
-    return _existing([*_world_files(path), *(path + end for end in _APPENDED), *others])
+    rpcs = [stem + end for end in (".rpb", "_rpc.txt", "_RPC.txt")]
+    others = filter(_is_georeferencing, _existing([f"{stem}.tab", f"{stem}.aux"]))
+    return [*_existing([*_world_files(path), *(path + end for end in _APPENDED), *rpcs]), *others]
 
 
 def sidecar_paths(path: str) -> list[str]:

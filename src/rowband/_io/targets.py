@@ -1,7 +1,6 @@
 """`create_image`: what is carried over from another image, and which writer a file goes to."""
 
 import contextlib
-import dataclasses
 import math
 import operator
 import os
@@ -11,14 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowband._io import captions
-from rowband._io.arrays import Array, Box, Lazy, Window, arranged, blocks, nearest, within
-from rowband._io.exif import PNG_KEYWORDS, for_tiff, has_directories, with_texts
-from rowband._io.image import Encoding, Image, Raster, full_scale, warn
+from rowband._io.arrays import Array, Box, Lazy, Window, blocks, within
+from rowband._io.carrying import carried, fitted, warn_of_losses
+from rowband._io.image import Encoding, Image, Raster, warn
 from rowband._io.map_writer import create_map
-from rowband._io.metadata import PER_BAND, Georeference, Metadata, Stack, spacing_of
-from rowband._io.missing import can_hold, has_data
-from rowband._io.photo_writer import LARGEST_JPEG_DPI, check_photo, create_photo
+from rowband._io.metadata import Metadata
+from rowband._io.missing import has_data
+from rowband._io.photo_writer import check_photo, create_photo
 from rowband._io.raw import create_npy
 from rowband._io.sidecars import sidecar_paths, sidecar_texts
 from rowband._io.staging import Staged
@@ -60,67 +58,6 @@ def output_files(path: FilePath) -> tuple[str, ...]:
     return (path,) if is_alone else (path, *sidecar_paths(path))
 
 
-def _as_stack(metadata: Metadata, shape: tuple[int, ...], path: str, kind: str) -> Metadata:
-    """In the axes and with the pixel size that the OME formats ask for, if it is to be of those."""
-    stack = metadata.stack
-    is_named_ome = kind == "TIFF" and os.path.splitext(path.lower())[0].endswith(".ome")
-    if stack is None and (is_named_ome or kind == "OME-Zarr"):
-        axes = "Z" * (shape[0] > 1) + "YX" + "S" * (shape[1] - metadata.has_alpha == 3)
-        stack = Stack(axes, {"Z": shape[0]} if shape[0] > 1 else {}, spacing_of(metadata.dpi))
-    if stack and kind == "OME-Zarr":
-        spacing = {"Y": (1.0, None), "X": (1.0, None), **stack.spacing}
-        stack = dataclasses.replace(stack, spacing=spacing)
-    elif stack and (is_named_ome or stack.format.startswith("OME-Zarr")):
-        stack = dataclasses.replace(stack, format="OME-TIFF")
-    return dataclasses.replace(metadata, stack=stack)
-
-
-def _carried(like: Image | None, form: Lazy, box: Box | None, path: str, kind: str) -> Raster:
-    """What still holds of `like` for an image of that NCHW form, with its mask at the new size."""
-    shape, dtype = form.shape, form.dtype
-    own: dict[str, Any] = {"white": full_scale(dtype), "indexed": False}
-    if kind not in ("TIFF", "OME-Zarr"):
-        own["has_alpha"] = shape[1] in (2, 4)
-    if like is None or like.metadata is None:
-        return Raster(None, Metadata(**own))
-    box = box or (0, 0, like.shape[-2], like.shape[-1])
-    metadata, mask = _as_stack(like.metadata, shape, path, kind).moved(box, shape[2:]), None
-    if shape[1] != like.shape[-3]:
-        metadata, own = metadata.of_bands(()), {"has_alpha": False, **own}
-    elif dtype != like.dtype and dtype.kind != "f":
-        own |= {"scales": (), "offsets": (), "units": ()}
-    if (shape[1], dtype) != (like.shape[-3], like.dtype):
-        own["palette"] = ()
-    if shape[0] != math.prod(like.shape[:-3]):
-        own["stack"] = metadata.stack and dataclasses.replace(
-            metadata.stack, axes="ZYX", planes={"Z": shape[0]}
-        )
-    elif like.mask is not None:
-        mask = nearest(arranged(like.mask, "NCHW"[-like.ndim :], "NCHW"), shape[2:], box)
-    if metadata.nodata is not None and not can_hold(dtype, metadata.nodata):
-        own |= {"nodata": None, "masked": True}
-    return Raster(None, dataclasses.replace(metadata, **own), mask)
-
-
-def _check_bands(metadata: Metadata, channels: int) -> None:
-    for name in PER_BAND:
-        if len(values := getattr(metadata, name)) not in (0, channels):
-            raise GeometryError(f"{name} has {len(values)} values, for {channels} channels")
-    for entry in metadata.palette:
-        if len(entry) not in (3, 4) or not all(0 <= level <= 255 for level in entry):
-            raise GeometryError(f"the palette has {entry}, which is not RGB or RGBA from 0 to 255")
-
-
-def _palette(metadata: Metadata, form: Lazy, kind: str, encoding: Encoding) -> Any:
-    """Where the format has one for such pixels."""
-    is_imagej = metadata.stack and metadata.stack.format == "ImageJ"
-    is_exact = kind == "PNG" or (kind == "TIFF" and encoding.compression != "jpeg")
-    types = "B" if kind == "PNG" or is_imagej else "BH"
-    if not is_exact or form.shape[1] > 1 or form.dtype.char not in types:
-        return ()
-    return tuple(tuple(map(int, entry)) for entry in metadata.palette[: 256**form.dtype.itemsize])
-
-
 def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> Encoding:
     """With a TIFF's compression and tile filled in."""
     compression, tile = encoding.compression, encoding.tile
@@ -139,43 +76,11 @@ def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> En
 def _needs_gdal(shape: tuple[int, ...], metadata: Metadata, encoding: Encoding) -> bool:
     """tifffile takes compressed strips only a whole page at a time."""
     has_coded_strips = encoding.compression != "none" and not encoding.tile
-    is_single = shape[0] == 1 and metadata.stack is None
+    is_plain = metadata.stack is None or (has_coded_strips and metadata.stack.format == "TIFF")
+    is_single = shape[0] == 1 and is_plain
     if has_coded_strips and not is_single:
         raise GeometryError("compressed strips are for a TIFF of one plain page")
     return is_single and bool(has_coded_strips or encoding.overviews or metadata.georeference)
-
-
-def _warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> None:
-    # Of PNG's colour chunks, only these two say more than that the picture is about sRGB.
-    chunks, stack, place = metadata.colour_chunks, metadata.stack, metadata.georeference
-    gamma = int.from_bytes(chunks.get("gAMA", b"")) or 45455
-    colour = chunks.get("cICP", b"\1\15")[:2] != b"\1\15" or abs(gamma - 45455) > 1000
-    is_sized = kind in ("TIFF", "OME-Zarr") or (
-        metadata.dpi
-        and (kind == "PNG" or (kind == "JPEG" and max(metadata.dpi) < LARGEST_JPEG_DPI))
-    )
-    is_ome = stack is not None and kind in ("TIFF", "OME-Zarr") and stack.format != "TIFF"
-    kept = (
-        {}
-        if by_gdal or is_ome
-        else PNG_KEYWORDS | {"Comment": 0}
-        if kind == "JPEG"
-        else PNG_KEYWORDS
-    )
-    texts = captions.left_out(metadata.texts, metadata.texts if kind == "PNG" else kept)
-    lost = {
-        f"the text {', '.join(texts)}": texts,
-        "the IPTC captions": metadata.iptc and (by_gdal or is_ome or kind in ("WebP", "AVIF")),
-        "the gamma or cICP colour space": colour and kind != "PNG" and not metadata.icc,
-        "the mask of missing data": metadata.masked and not by_gdal,
-        "the camera's EXIF": by_gdal and metadata.exif and has_directories(metadata.exif),
-        "the georeferencing": kind == "OME-Zarr" and place and place.is_placed,
-        "the microscope's pixel size": stack
-        and any(unit for _, unit in stack.spacing.values())
-        and not is_sized,
-    }
-    for what in filter(lost.get, lost):
-        warn(f"{path} cannot hold {what} of its source")
 
 
 class Target(Image):
@@ -203,9 +108,9 @@ class Target(Image):
         fits = (whole >= limits.min) & (whole <= limits.max)
         if not fits.all():
             warn(f"{self.path} holds {limits.min} to {limits.max}, and other values were clipped")
-        fitted = np.where(fits, whole, 0).astype(self.dtype)
-        fitted[whole < limits.min], fitted[whole > limits.max] = limits.min, limits.max
-        return fitted
+        samples = np.where(fits, whole, 0).astype(self.dtype)
+        samples[whole < limits.min], samples[whole > limits.max] = limits.min, limits.max
+        return samples
 
     def _marked(self, result: Raster, block: Window, values: Array) -> Array:
         """With the no-data value where the source has no data."""
@@ -272,23 +177,9 @@ def _picture(
 ) -> tuple[Raster, dict[str, str | None]]:
     """Opens the format's writer. `form` has the NCHW shape and the type. Gives the sidecars too."""
     path, shape, dtype = staged.path, form.shape, form.dtype
-    metadata = _as_stack(result.metadata, shape, path, kind)
-    _check_bands(metadata, shape[1])
-    palette = _palette(metadata, form, kind, encoding)
+    metadata = fitted(result, form, path, kind, encoding)
     if encoding.overviews and kind not in ("TIFF", "OME-Zarr"):
         warn(f"{path} cannot hold overviews; a .tif or an .ome.zarr can")
-    # Lossy coding does not keep the no-data value exactly, so a mask must mark those pixels.
-    smears = kind in ("JPEG", "WebP", "AVIF") or (kind, encoding.compression) == ("TIFF", "jpeg")
-    exif = metadata.exif if kind == "PNG" else with_texts(metadata.exif, metadata.texts, path)
-    metadata = dataclasses.replace(
-        metadata,
-        dpi=(metadata.stack and metadata.stack.dpi) or metadata.dpi,
-        icc=None if palette else metadata.icc_for(shape[1] - metadata.has_alpha),
-        exif=for_tiff(exif, path) if kind == "TIFF" else exif,
-        masked=(metadata.masked or smears) and result.mask is not None,
-        georeference=metadata.georeference or (None if metadata.nodata is None else Georeference()),
-        palette=palette,
-    )
     result, by_gdal = Raster(None, metadata, result.mask), False
     writing: contextlib.AbstractContextManager[Any]
     if kind == "OME-Zarr":
@@ -303,7 +194,7 @@ def _picture(
     else:
         writing = create_tiff(staged, shape, dtype, metadata, encoding)
     pixels = writer.enter_context(writing)
-    _warn_of_losses(path, kind, metadata, by_gdal)
+    warn_of_losses(path, kind, metadata, by_gdal)
     beside = {} if kind == "OME-Zarr" else sidecar_texts(path, metadata, shape[1], by_gdal)
     return result.changed(pixels), beside
 
@@ -338,6 +229,8 @@ def create_image(
         raise GeometryError(f"quality is {quality}, but must be from 1 to 100")
     if tile and (tile < 0 or tile % _TILE_UNIT):
         raise GeometryError(f"the tile is {tile}, but must be a multiple of 16, or 0 for strips")
+    if box is not None and not (len(box) == 4 and all(0 < side < math.inf for side in box[2:])):
+        raise GeometryError(f"box is {box}, but must be a top, a left, a height and a width")
     kind = format_of(path, None if like is None else like.metadata)
     is_array, dtype = kind in ("npy", "zarr"), dtype.newbyteorder("=")
     if min(shape, default=1) < (not is_array) or not (is_array or 2 <= len(shape) <= 4):
@@ -355,7 +248,7 @@ def create_image(
             content = create_zarr(staged.temporary, shape, dtype, axes, tile)
         else:
             form = Lazy((1, 1, *shape)[-4:], dtype)
-            result = _carried(like, form, box, path, kind).changed(None, **metadata)
+            result = carried(like, form, box, path, kind).changed(None, **metadata)
             usual = "nearest" if len(result.metadata.palette) else "average"
             way = usual if overviews is True else overviews or None
             encoding = Encoding(quality, compression, tile, way)

@@ -1,7 +1,10 @@
 """One page of a TIFF: its samples, which stay in the file, and what they mean."""
 
+import contextlib
+import logging
 import math
 import os
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -22,6 +25,28 @@ _MULTIPLIED_ALPHA, _ALPHA = 1, 2
 _INCHES = {2: 1.0, 3: 1 / 2.54}  # in each unit of resolution
 _PLANAR_JPEG = 7, 2, _RGB  # the compression, the planar configuration and the colours
 ICC_TAG, XMP_TAG, IPTC_TAG = 34675, 700, 33723
+
+
+class _Complaints(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def strictly(path: str) -> Iterator[None]:
+    """tifffile only logs a broken chain of pages, among remarks that a user need not see."""
+    complaints, logger = _Complaints(), logging.getLogger("tifffile")
+    logger.addHandler(complaints)
+    try:
+        yield
+    finally:
+        logger.removeHandler(complaints)
+    if lost := [message for message in complaints.messages if "TiffPages" in message]:
+        raise FormatError(f"{path} is damaged: {lost[0]}")
 
 
 def is_for_gdal(page: Any) -> bool:
@@ -141,6 +166,8 @@ def interpreted(page: Any, raster: Raster, choice: Choice, path: str) -> Raster:
     if _MULTIPLIED_ALPHA not in extras and page.photometric in (_BLACK_IS_ZERO, _RGB):
         raster = _with_true_alpha(page, raster, choice)
     white = raster.metadata.white
+    if page.photometric == _PALETTE and raster.colours > 1:
+        return raster  # bands of data, of which the first has a legend
     if page.photometric in (_WHITE_IS_ZERO, _PALETTE, CMYK) and (
         raster.colours != base or white is None or page.tags.valueof("InkSet", 1) != 1
     ):

@@ -33,8 +33,10 @@ def _chosen_series(tiff: Any, choice: Choice, path: str) -> int:
     every, kind = range(len(tiff.series)), tiff.series[0].kind
     if choice.series is None and kind in _PICTURE_FIRST:
         return 0
-    if choice.series is None and kind == "scn" and len(scans := vendors.leica_scans(tiff)) == 1:
-        return scans[0]
+    pictures = [index for index in every if not tiff.series[index].keyframe.is_reduced]
+    pictures = vendors.leica_scans(tiff) if kind == "scn" else pictures
+    if choice.series is None and len(pictures) == 1:
+        return pictures[0]
     names = [f"{each.name} {each.shape}".strip() for each in tiff.series]
     return choice.pick_series(every, path, names)
 
@@ -73,6 +75,9 @@ def _samples(series: Any, sizes: dict[str, int], file: IO[bytes], path: str) -> 
     names = dict(zip(inner, long_axes[len(outer) :], strict=True))
     own_axes = "n" + "".join(names.get(axis, axis.lower()) for axis in "SYX")
 
+    def of(frame: Any, opened: IO[bytes]) -> Any:
+        return arranged(samples_of(frame, opened), own_axes, "".join(sizes))
+
     @functools.lru_cache(_HELD_PAGES)
     def plane(place: tuple[int, ...]) -> Any:
         at = [index for axis, index in zip(sizes, place, strict=True) if axis in outer]
@@ -81,21 +86,17 @@ def _samples(series: Any, sizes: dict[str, int], file: IO[bytes], path: str) -> 
         if _is_missing(frame):
             raise FormatError(f"{path} lacks a plane, or the file that holds it")
         if frame.parent.filehandle.path == series.parent.filehandle.path:
-            return arranged(samples_of(frame, file), own_axes, "".join(sizes))
-
-        def of(other: IO[bytes]) -> Any:
-            return arranged(samples_of(frame, other), own_axes, "".join(sizes))
+            return of(frame, file)
 
         def read(window: Window) -> Array:
             with open(frame.parent.filehandle.path, "rb") as other:
-                return np.asarray(of(other)[window])
+                return np.asarray(of(frame, other)[window])
 
-        with open(frame.parent.filehandle.path, "rb") as other:
-            form = of(other)
-        return Lazy(form.shape, form.dtype, read, chunks=chunks_of(form))
+        return Lazy(form.shape, form.dtype, read)
 
-    first = plane((0,) * len(shape))
-    return tiled(shape, first.dtype, first.shape, plane, chunks_of(first))
+    with open(page.parent.filehandle.path, "rb") as first:
+        form = of(page, first)
+    return tiled(shape, form.dtype, form.shape, plane, chunks_of(form))
 
 
 def _is_missing(frame: Any) -> bool:

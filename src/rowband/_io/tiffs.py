@@ -1,9 +1,7 @@
 """Opening a TIFF: a stack or a slide by tifffile's series, a map by GDAL, and others by pages."""
 
-import contextlib
-import logging
 import os
-from collections.abc import Iterator
+import re
 from typing import IO, Any
 
 from rowband._io import maps
@@ -22,6 +20,7 @@ from rowband._io.tiff_pages import (
     interpreted,
     is_for_gdal,
     samples_of,
+    strictly,
 )
 from rowband._io.tiff_stacks import UNNAMED_AXES, open_series
 from rowband.machine.errors import FormatError, import_extra
@@ -29,29 +28,6 @@ from rowband.machine.errors import FormatError, import_extra
 # GeoTIFF's, then GDAL's for metadata and no-data, then that of RPCs.
 _MAP_TAGS = (33550, 33922, 34264, 34735, 42112, 42113, 50844)
 _UNDESCRIBED = "generic", "uniform", "nih"
-
-
-class _Complaints(logging.Handler):
-    """tifffile logs a broken chain of pages, and carries on without the rest."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.ERROR)
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.messages.append(record.getMessage())
-
-
-@contextlib.contextmanager
-def _strictly(path: str) -> Iterator[None]:
-    complaints, logger = _Complaints(), logging.getLogger("tifffile")
-    logger.addHandler(complaints)
-    try:
-        yield
-    finally:
-        logger.removeHandler(complaints)
-    if lost := [message for message in complaints.messages if "TiffPages" in message]:
-        raise FormatError(f"{path} is damaged: {lost[0]}")
 
 
 def _is_tagged(page: Any) -> bool:
@@ -112,37 +88,51 @@ def _open_page(levels: list[Any], choice: Choice, file: IO[bytes], spooler: Spoo
     return upright(interpreted(page, raster, choice, path), page.tags.valueof("Orientation"))
 
 
+def _are_named(axes: str) -> bool:
+    return set("YX") <= set(axes.upper()) and not set(axes.upper()) <= set(f"YXS{UNNAMED_AXES}")
+
+
+def _has_shaped_series(tiff: Any, path: str) -> bool:
+    first, is_alone = tiff.pages.first, not tiff.pages.is_multipage
+    # Its series take quadratic time if each page is one, so the first description is asked first.
+    said = re.search(r'"axes": *"(\w+)"', first.shaped_description)
+    if not (is_alone or (said and _are_named(said[1]))) or (is_alone and found_beside(path)):
+        return False
+    try:
+        every = tiff.series
+    except ValueError:  # a caption that only looks like its description
+        return False
+    if every[0].size > len(tiff.pages) * first.size:
+        # Unless the rest follows, a program has saved one page with the description of its stack.
+        has_rest = first.dataoffsets[0] + every[0].nbytes <= tiff.filehandle.size
+        return has_rest or "truncated" in first.shaped_description
+    return _are_named(every[0].axes) and all(set("YX") <= set(s.axes.upper()) for s in every)
+
+
 def _has_series(tiff: Any, path: str) -> bool:
     """Whether tifffile knows more of the file than that it has pages."""
     first = tiff.pages.first
     if _is_tagged(first) and not tiff.is_ome:
         return False
-    every = tiff.series
     if first.imagedepth > 1:
         return True
-    if every[0].kind in _UNDESCRIBED:
-        if len(tiff.pages) < (tiff.imagej_metadata or {}).get("images", 1):
-            raise FormatError(f"{path} is truncated: it lacks some of its planes")
-        is_pyramid = len(every) == 1 and every[0].is_pyramidal and first.is_tiled
-        return is_pyramid and not every[0].levels[1].keyframe.is_reduced
-    if every[0].kind != "shaped":
+    if first.is_shaped:
+        return _has_shaped_series(tiff, path)
+    series, *others = tiff.series
+    if series.kind not in _UNDESCRIBED:
         return True
-    if sum(series.size for series in every) > sum(len(tiff.pages) * s.keyframe.size for s in every):
-        # Unless it says so, it is a page that a program has saved with the description of a stack.
-        return bool(tiff.shaped_metadata[0].get("truncated"))
-    if len(tiff.pages) == 1 and found_beside(path):
-        return False
-    letters = [set(series.axes.upper()) for series in every]
-    return all(set("YX") <= each for each in letters) and any(
-        each - set(f"YXS{UNNAMED_AXES}") for each in letters
-    )
+    if len(tiff.pages) < (tiff.imagej_metadata or {}).get("images", 1):
+        raise FormatError(f"{path} is truncated: it lacks some of its planes")
+    # Tiled pages of falling sizes are a slide's levels, even if no flag says so.
+    is_slide = series.is_pyramidal and first.is_tiled and not others and not found_beside(path)
+    return is_slide and not series.levels[1].keyframe.is_reduced
 
 
 def open_tiff(file: IO[bytes], choice: Choice, spooler: Spooler) -> Raster | None:
     """None if the file is of another format."""
     path = spooler.path
     tifffile = import_extra("tifffile", "tifffile", f"reading {path}")
-    with _strictly(path):
+    with strictly(path):
         try:
             tiff = spooler.files.enter_context(tifffile.TiffFile(path))
         except tifffile.TiffFileError as error:

@@ -10,12 +10,12 @@ import tifffile
 from commands import (
     STREAMED,
     fails,
-    levels,
     save_convolution,
     save_enlarger,
     save_mixer,
     succeeds,
 )
+from gis import BANDS, BYTES, HOLE, PLACE, save_map
 from numpy.testing import assert_allclose, assert_array_equal
 from rasterio.control import GroundControlPoint
 from rasterio.enums import ColorInterp
@@ -25,22 +25,6 @@ from rasterio.transform import RPCTransformer
 pytestmark = pytest.mark.filterwarnings(
     "ignore::rasterio.errors.NotGeoreferencedWarning", "ignore:Use `@`"
 )
-
-BANDS = levels(3, 40, 50, dtype=np.uint16) // 8 + 1
-BYTES = (BANDS % 250 + 1).astype(np.uint8)
-PLACE = {"crs": "EPSG:32633", "transform": rasterio.Affine(10, 0, 5e5, 0, -10, 5e6)}
-HOLE = np.zeros((40, 50), bool)
-HOLE[5:20, 30:] = True
-
-
-def save_map(path, bands, place=PLACE, mask=None, said=(), **options):
-    form = dict(zip(("count", "height", "width"), bands.shape, strict=True), dtype=bands.dtype)
-    with rasterio.open(path, "w", **form, **place, **options) as file:
-        file.write(bands)
-        if mask is not None:
-            file.write_mask(mask)
-        for key, value in dict(said).items():
-            setattr(file, key, value)
 
 
 def doubled(values):

@@ -4,6 +4,7 @@ import struct
 import zlib
 from pathlib import Path
 
+import imagecodecs
 import numpy as np
 import pytest
 import tifffile
@@ -282,3 +283,16 @@ def test_a_picture_too_large_to_decode_is_refused_from_its_header():
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
     Path("in.png").write_bytes(data)
     fails("run same3.onnx in.png -o out.npy", "2000000x2000000", "streamed")
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_an_animated_png_keeps_all_16_bits(channels):
+    frames = levels(3, 9, 8, channels, dtype=np.uint16)
+    colours = {"photometric": "rgb" if channels > 2 else "gray"}
+    Path("in.png").write_bytes(imagecodecs.apng_encode(frames.squeeze(), **colours))
+    assert_seen("in.png", frames[1] / 65535, "--page 2")
+
+
+def test_uncompressed_ycbcr():
+    Image.fromarray(RGB).convert("YCbCr").save("in.tif")
+    assert_allclose(seen_by_model("in.tif", 3), RGB / 255, atol=0.02)

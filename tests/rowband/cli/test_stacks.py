@@ -1,5 +1,7 @@
 """A microscope's images, made and read back with their formats' own libraries."""
 
+import os
+
 import numpy as np
 import ome_types
 import pytest
@@ -12,6 +14,8 @@ from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
 from ome_zarr.writer import write_multiscale
 from onnx.helper import make_node
+
+from rowband.io import create_image, open_image
 
 TCZYX = levels(2, 3, 4, 18, 22, dtype=np.uint16)
 NAMES = ["DAPI", "<GFP> & µ", "RFP"]
@@ -155,3 +159,167 @@ def test_from_one_format_to_the_other():
 def test_a_group_that_is_no_image_lists_its_members():
     zarr.create_group("in.zarr").create_array("raw", data=TCZYX[0, 0])
     fails("run same3.onnx in.zarr -o out.zarr", "raw", without="damaged")
+
+
+@pytest.mark.parametrize("name", ["in.ome.tif", "in.zarr"])
+def test_a_page_of_a_stack_is_a_plane_with_its_channels(name):
+    save_ome_tiff("TZCYX") if name.endswith("tif") else save_ome_zarr(FormatV04())
+    succeeds(f"run same1.onnx {name} -o out.ome.tif --bands 1 --page 6")
+    assert_array_equal(tifffile.imread("out.ome.tif"), TCZYX[1, 0, 1])
+    said = ome_types.from_tiff("out.ome.tif").images[0].pixels
+    assert (said.physical_size_x, said.planes[0].position_z) == (0.5, 2)
+    fails(f"run same1.onnx {name} -o out.tif --page 9", "has 8", "--bands")
+    fails(f"run same1.onnx {name} -o out.tif --page channels", "channels of its own")
+
+
+def test_slices_can_be_taken_as_channels():
+    tifffile.imwrite("in.tif", TCZYX[0, :, 0], imagej=True, metadata={"axes": "ZYX"})
+    succeeds("run same3.onnx in.tif -o out.tif --page channels")
+    with tifffile.TiffFile("out.tif") as tiff:
+        assert tiff.series[0].axes == "CYX"
+        assert_array_equal(tiff.asarray(), TCZYX[0, :, 0])
+
+
+def placement(path, level=0):
+    steps = zarr.open(path).attrs["multiscales"][0]["datasets"][level]["coordinateTransformations"]
+    return [step[step["type"]][-2:] for step in steps]
+
+
+def make_like(source, result, size, box=None):
+    with (
+        open_image(source) as like,
+        create_image(result, (*like.shape[:-2], *size), like.dtype, like, box=box) as target,
+    ):
+        target[...] = 1
+
+
+def test_an_ome_zarr_lies_where_its_box_does():
+    save_ome_zarr(FormatV04())
+    make_like("in.zarr", "crop.zarr", (4, 6), (8, 10, 4, 6))
+    assert placement("crop.zarr") == [[0.25, 0.5], [2, 5]]
+    make_like("crop.zarr", "large.zarr", (8, 12))
+    assert placement("large.zarr") == [[0.125, 0.25], [2 - 0.0625, 5 - 0.125]]
+    tifffile.imwrite("plain.tif", TCZYX[0, 0, 0])
+    make_like("plain.tif", "plain.ome.zarr", (8, 12), (8, 10, 4, 6))
+    assert placement("plain.ome.zarr") == [[0.5, 0.5], [7.75, 9.75]]
+
+
+def test_an_ome_tiff_lies_where_its_box_does():
+    planes = {"PositionX": [1.5] * 3, "PositionXUnit": ["mm"] * 3, "PositionZ": [7, 9, 11]}
+    tifffile.imwrite(
+        "in.ome.tif",
+        TCZYX[0, :, 0],
+        photometric="minisblack",
+        metadata={"axes": "ZYX", **SIZES, "Plane": planes},
+    )
+    make_like("in.ome.tif", "out.ome.tif", (8, 12), (8, 10, 4, 6))
+    planes = ome_types.from_tiff("out.ome.tif").images[0].pixels.planes
+    places = [(each.position_x, each.position_y, each.position_z) for each in planes]
+    assert_allclose(places, [(1505, 2, z) for z in (7, 9, 11)])
+
+
+@pytest.mark.parametrize("name", ["out.ome.zarr", "out.ome.tif"])
+@pytest.mark.parametrize("way", ["average", "nearest"])
+def test_overviews_of_a_stack(name, way):
+    values = levels(2, 2, 516, 600, dtype=np.uint16)
+    tifffile.imwrite("in.ome.tif", values, metadata={"axes": "ZCYX", **SIZES})
+    with (
+        open_image("in.ome.tif") as like,
+        create_image(name, like.shape, like.dtype, like, overviews=way) as target,
+    ):
+        target[...] = values
+    means = values.reshape(2, 2, 129, 4, 150, 4).mean((3, 5))
+    if name.endswith("zarr"):
+        smallest = next(iter(Reader(parse_url(name))())).data[-1].swapaxes(0, 1)
+        assert placement(name, 2) == [[1, 2], [0.375, 0.75]]
+    else:
+        smallest = tifffile.imread(name, level=2)
+    assert_allclose(smallest, means if way == "average" else values[..., ::4, ::4], atol=1)
+
+
+def test_imagej_s_calibration(enlarger):
+    said = {"axes": "ZCYX", "unit": "nm", "xorigin": 4, "mode": "composite", "fps": 5}
+    said |= {"cf": 0, "c0": -32768, "c1": 1, "vunit": "HU", "Labels": NAMES * 4}
+    tables = [np.outer(tint, np.arange(256)).astype(np.uint8) for tint in np.eye(3)[::-1]]
+    values = TCZYX[0].swapaxes(0, 1)
+    tifffile.imwrite(
+        "in.tif", values, imagej=True, resolution=(2, 2), metadata=said | {"LUTs": tables}
+    )
+    succeeds("run double.onnx in.tif -o out.tif")
+    with tifffile.TiffFile("out.tif") as tiff:
+        del said["axes"]
+        assert (said | {"xorigin": 8}).items() <= tiff.imagej_metadata.items()
+        assert_array_equal(tiff.imagej_metadata["LUTs"], tables)
+    succeeds("run double.onnx in.tif -o out.ome.tif")
+    pixels = ome_types.from_tiff("out.ome.tif").images[0].pixels
+    assert (pixels.physical_size_z, pixels.physical_size_z_unit.value) == (1, "nm")
+    assert pixels.planes[0].position_x == -2
+    assert pixels.channels[0].color.as_rgb_tuple() == (0, 0, 255)
+
+
+@pytest.mark.parametrize(
+    ("written", "symbol", "name"),
+    [
+        ("micron", "µm", "micrometer"),
+        ("\\u00B5m", "µm", "micrometer"),
+        ("Microns", "µm", "micrometer"),
+        ("inch", "in", "inch"),
+        ("\\u00C5", "Å", "angstrom"),
+        ("km", "km", "kilometer"),
+        ("cells", "pixel", None),
+    ],
+)
+def test_units_across_formats(written, symbol, name):
+    tifffile.imwrite(
+        "in.tif", TCZYX[0, 0, 0], imagej=True, resolution=(4, 4), metadata={"unit": written}
+    )
+    for source, result in ("in.tif", "a.ome.zarr"), ("a.ome.zarr", "b.ome.tif"):
+        succeeds(f"run same1.onnx {source} -o {result}")
+    assert read_ome_zarr("a.ome.zarr")[1][-1].get("unit") == name
+    pixels = ome_types.from_tiff("b.ome.tif").images[0].pixels
+    assert (pixels.physical_size_x, pixels.physical_size_x_unit.value) == (0.25, symbol)
+
+
+def test_a_channel_s_colour_and_wavelength_follow_it():
+    channels = {
+        "Name": NAMES,
+        "Color": [65535, 16711935, -16776961],
+        "EmissionWavelength": [1, 2, 3],
+    }
+    said = {"axes": "CYX", "Channel": channels}
+    tifffile.imwrite("in.ome.tif", TCZYX[0, :, 0], photometric="minisblack", metadata=said)
+    for name in "out.ome.tif", "out.ome.zarr":
+        succeeds(f"run same2.onnx in.ome.tif -o {name} --bands 3,1")
+    first = ome_types.from_tiff("out.ome.tif").images[0].pixels.channels[0]
+    assert (first.color.as_rgb_tuple(), first.emission_wavelength) == ((255, 0, 0), 3)
+    shown = zarr.open("out.ome.zarr").attrs["omero"]["channels"]
+    assert [each["color"] for each in shown] == ["FF0000", "0000FF"]
+
+
+def test_floats_have_no_predictor_that_bio_formats_lacks():
+    save_ome_tiff(compression="zlib")
+    succeeds("run same3.onnx in.ome.tif -o out.ome.tif --depth float")
+    with tifffile.TiffFile("out.ome.tif") as tiff:
+        assert (tiff.pages[0].compression, tiff.pages[0].predictor) == (8, 1)
+
+
+def test_a_stack_in_several_files():
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0">'
+        f'<UUID FileName="{z}.ome.tif">urn:uuid:{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    for z in range(2):
+        said = (
+            f'<OME xmlns="http://www.openmicroscopy.org/Schemas/OME/2016-06" UUID="urn:uuid:{z}">'
+            '<Image><Pixels DimensionOrder="XYZCT" Type="uint16" SizeX="22" SizeY="18" SizeZ="2" '
+            f'SizeC="1" SizeT="1">{planes}</Pixels></Image></OME>'
+        )
+        tifffile.imwrite(f"{z}.ome.tif", TCZYX[0, 0, z], description=said, metadata=None)
+    with open_image("1.ome.tif") as image:
+        assert_array_equal(image[:, 0], TCZYX[0, 0, :2])
+        assert sorted(map(os.path.basename, image.files)) == ["0.ome.tif", "1.ome.tif"]
+    os.unlink("0.ome.tif")
+    fails("run same1.onnx 1.ome.tif -o out.tif", "lacks 1 of its 2 planes")
+    succeeds("run same1.onnx 1.ome.tif -o out.tif --page 2")
+    assert_array_equal(tifffile.imread("out.tif"), TCZYX[0, 0, 1])
