@@ -178,8 +178,7 @@ def test_wide_compressed_pictures_are_never_held():
     pixels = np.tile(HWC, (20, 150, 1))
     tifffile.imwrite("0.tif", pixels, tile=(256, 256), compression="zstd")
     code = """
-        from rowband._io.staging import Staged
-from rowband.io import create_image, open_image
+        from rowband.io import create_image, open_image
         def copy(old, new, rows):
             shape = 3, rows, 13500
             with open_image(old) as source, create_image(new, shape, "uint8", source) as target:

@@ -55,7 +55,8 @@ def open_dataset(name: str, mode: str = "r", **options: Any) -> Iterator[Any]:
     try:
         yield dataset
     finally:
-        with gdal():
+        # An image that was left open ends as Python does, when nothing can be imported.
+        with _LOCK if mode == "r" else gdal():
             dataset.close()
 
 

@@ -71,8 +71,10 @@ def _transform(dataset: Any) -> Any:
         warnings.simplefilter("error", absent := rasterio.errors.NotGeoreferencedWarning)
         try:
             transform = rasterio.Affine.from_gdal(*dataset.read_transform())
-        except absent:
-            return None
+        except absent:  # a TIFF's are set, and may hold a pixel size without a place
+            transform = (
+                dataset.transform if dataset.driver == "GTiff" else rasterio.Affine.identity()
+            )
     return None if transform.is_identity else transform
 
 

@@ -66,10 +66,14 @@ def open_with_pillow(file: IO[bytes], choice: Choice, spooler: Spooler, kind: st
     """It is decoded whole. None if the file is of another format."""
     path = spooler.path
     plugin = import_extra(f"PIL.{kind}ImagePlugin", "pillow", f"reading {path}")
+    # Asked first, since the plugin for AVIF reads a file whole to tell that it is no AVIF.
+    open_file, accepts = plugin.Image.OPEN[kind.upper()]
+    if not accepts(os.pread(file.fileno(), 16, 0)):
+        return None
     file.seek(0)
     try:
-        image = getattr(plugin, f"{kind}ImageFile")(file)
-    except SyntaxError:  # Pillow's way to say that a file is of another format
+        image = open_file(file)
+    except SyntaxError:  # Pillow's way to say that a file is of another format after all
         return None
     count, mode = getattr(image, "n_frames", 1), "RGBA" if image.has_transparency_data else "RGB"
     indexed, palette = image.mode == "P", tuple[Any, ...]()

@@ -119,13 +119,15 @@ def _with_bands(raster: Raster, bands: Sequence[int], path: str) -> Raster:
     return Raster(chosen(raster.pixels, places), metadata, mask)
 
 
-def _as_band_file(opened: Any, path: str) -> Raster:
+def _as_band_file(opened: Any, spooler: Spooler, count: int) -> Raster:
+    path = spooler.path
     if not isinstance(opened, Raster):
         raise GeometryError(f"{path} is a plain array, and cannot be a band of an image")
-    if not opened.metadata.has_alpha:
-        return opened
-    masked = _masked_by_alpha(opened).changed(opened.pixels, has_alpha=False)
-    return _with_bands(masked, range(1, opened.colours + 1), path)
+    raster = opened.changed(spooler.in_small_chunks(opened.pixels, count))
+    if not raster.metadata.has_alpha:
+        return raster
+    masked = _masked_by_alpha(raster).changed(raster.pixels, has_alpha=False)
+    return _with_bands(masked, range(1, raster.colours + 1), path)
 
 
 def open_image(
@@ -162,7 +164,8 @@ def open_image(
         spoolers = [Spooler(each, folder, files) for each in paths]
         parts = [_open_checked(choice, spooler) for spooler in spoolers]
         if is_split:
-            opened = from_band_files(list(map(_as_band_file, parts, paths)), paths)
+            pairs = zip(parts, spoolers, strict=True)
+            opened = from_band_files([_as_band_file(*pair, len(paths)) for pair in pairs], paths)
         else:
             opened = parts[0]
         if isinstance(opened, Raster):

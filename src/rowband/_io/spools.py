@@ -24,6 +24,7 @@ from rowband._io.arrays import (
     cells,
     chunks_of,
     extents,
+    within,
 )
 from rowband._io.image import SMALL_BYTES, check_held, decoding
 from rowband._io.raw import in_file, reserve
@@ -96,16 +97,21 @@ class Spooler:
             with lock, decoding(self.path):
                 for cell in cells(image, window):
                     if (corner := tuple(span.start for span in cell)) not in done:
-                        stored[cell] = image[cell]
+                        values = image[cell]
+                        for block in blocks(stored, cell):  # a cell may be one large chunk
+                            stored[block] = values[within(block, cell)]
                         done.add(corner)
             return np.array(stored[window])
 
         return Lazy(image.shape, image.dtype, read)
 
-    def in_small_chunks(self, image: Any) -> Any:
-        """Under a low limit, every region would decode a large strip anew."""
+    def in_small_chunks(self, image: Any, count: int = 1) -> Any:
+        """Under a low limit, every region would decode a large strip anew.
+
+        `count` is how many such images are read side by side.
+        """
         chunk_bytes = math.prod(chunks_of(image)) * image.dtype.itemsize
-        if chunk_bytes <= _LARGEST_CHUNK_BYTES:
+        if count * chunk_bytes <= _LARGEST_CHUNK_BYTES:
             return image
         if chunk_bytes > SMALL_BYTES:
             check_held(f"a strip or tile of {self.path}", 2 * chunk_bytes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,12 @@ def described(
         axes, stored = dataclasses.replace(stack, axes=own).layout(shape)
         options = _plain_options(dataclasses.replace(metadata, exif=None, iptc=None))
         samples = axes[:-1] + "S" if axes.endswith("C") else axes
+        if stored[-1] == 1:  # given the metadata, tifffile would drop that axis from its pages
+            return (
+                axes,
+                stored,
+                options | {"description": json.dumps({"shape": stored, "axes": axes})},
+            )
         return samples, stored, options | {"metadata": {"axes": axes}}
     is_imagej = stack.format == "ImageJ"
     is_rgb = channels - metadata.has_alpha == 3 and (dtype == np.uint8 or not is_imagej)

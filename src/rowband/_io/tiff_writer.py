@@ -103,11 +103,6 @@ def create_tiff(
         *density, unit = tiff_resolution(metadata.dpi)
         said |= {"resolution": density, "resolutionunit": unit}
     coding = {"dtype": dtype, "software": "rowband", **_colours(samples, dtype, metadata)}
-    # tifffile takes a last axis of one for the samples, unless one more follows.
-    last = (1,) * (stored[-1] == 1 and not (is_ome or is_imagej))
-    if last:
-        coding["planarconfig"] = "contig"
-        said["metadata"] = said["metadata"] and {"axes": f"{axes}S"}
     size_bytes = dtype.itemsize * math.prod(shape) * (4 / 3 if way else 1)
     is_big = not is_imagej and size_bytes > _LARGEST_CLASSIC_BYTES[bool(encoding.tile)]
     file = staged.unnamed()
@@ -131,7 +126,7 @@ def create_tiff(
                 for _ in range(1 + count):
                     sizes["Y"], sizes["X"] = pixels.shape[2:]
                     tiles = _tiles(pixels, sizes, order, side)
-                    tiff.write(tiles, shape=(*sizes.values(), *last), **coding, **options)
+                    tiff.write(tiles, shape=tuple(sizes.values()), **coding, **options)
                     pixels = halved(pixels, str(way))
                     options = {"subfiletype": 1, "metadata": None if is_ome else said["metadata"]}
 
@@ -141,7 +136,7 @@ def create_tiff(
         rows = max(1, _STRIP_BYTES // (shape[3] * samples * dtype.itemsize))
         with writer() as tiff:
             offset, _ = tiff.write(
-                shape=stored + last, rowsperstrip=rows, returnoffset=True, **coding, **said
+                shape=stored, rowsperstrip=rows, returnoffset=True, **coding, **said
             )
         file.flush()
         reserve(file, os.fstat(file.fileno()).st_size)

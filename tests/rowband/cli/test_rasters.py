@@ -13,6 +13,7 @@ from commands import STREAMED, fails, succeeds
 from gis import BANDS, BYTES, HOLE, PLACE, save_map
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
+from scaffold import run_python
 
 import rowband as rb
 from rowband.io import create_image, open_image, output_files
@@ -106,6 +107,18 @@ def test_a_short_envi_file_is_not_filled_with_zeros():
     save_map("in.dat", BANDS, driver="ENVI")
     os.truncate("in.dat", 9000)
     fails("run same3.onnx in.dat -o out.tif", "in.dat is truncated")
+
+
+@pytest.mark.resident
+def test_a_large_raster_is_not_read_to_tell_its_format():
+    save_map("in.img", np.ones((1, 8000, 8000), np.uint8))
+    save_map("small.img", BYTES)
+    code = """
+        from rowband.io import open_image
+        open_image("small.img").close()
+        print(peak_growth(lambda: open_image("in.img").close()))
+    """
+    assert int(run_python(code)) < 16 << 20
 
 
 def test_subdatasets_are_series():

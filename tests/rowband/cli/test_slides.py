@@ -27,7 +27,8 @@ def save_leica(*views):
     """Each view is its width on the glass in nanometres, with an image of two levels."""
     images = "".join(
         f'<image name="scan{i}"><pixels sizeX="96" sizeY="64">'
-        f'<dimension r="0" ifd="{2 * i}"/><dimension r="1" ifd="{2 * i + 1}"/></pixels>'
+        f'<dimension r="0" sizeX="96" sizeY="64" ifd="{2 * i}"/>'
+        f'<dimension r="1" sizeX="48" sizeY="32" ifd="{2 * i + 1}"/></pixels>'
         f'<view sizeX="{width}" sizeY="{width * 2 // 3}" offsetX="0" offsetY="0"/></image>'
         for i, width in enumerate(views)
     )
