@@ -174,5 +174,6 @@ class Scale:
                 raise MisjudgedError(self.path, True)
             return
         is_compared = feed.stored is not None and not (self.rendering.denormalise or feed.stretch)
-        if clips or (is_compared and tally.is_unlike(self._given, feed.white, levels.gain)):
+        said = self._given, feed.white, levels.gain, self._holds_floats
+        if clips or (is_compared and tally.is_unlike(*said)):
             self._reject()

@@ -46,7 +46,7 @@ def _arranging(name: str, have: str, want: str) -> Link:
     return Link(functools.partial(_arranged, have, want), [name], [name])
 
 
-def _as_type(dtype: np.dtype[Any], x: Value) -> Value:
+def _rounded(x: Value, dtype: np.dtype[Any]) -> Value:
     limits = np.iinfo(dtype)
     return cast(activate(x, "nearest", low=float(limits.min), high=float(limits.max)), dtype)
 
@@ -95,7 +95,7 @@ def prepared(model: Any, preparations: tuple[tuple[str, Preparation], ...]) -> A
             _arranging(name, "NCHW", axes_of(port)),
         ]
         if port.dtype.kind in "iu":
-            links.append(Link(functools.partial(_as_type, port.dtype), [name], [name]))
+            links.append(Link(functools.partial(_rounded, dtype=port.dtype), [name], [name]))
     return (
         Chain(list(ports.values()), [*links, whole(model)], model.get_outputs()) if links else model
     )
@@ -148,7 +148,9 @@ class Finish(NamedTuple):
             links.append(Link(rb.Pipeline(layers), [name], [name]))
         if decides or self.activation:
             port = Port(name, [])
-        links.append(Link(functools.partial(cast, dtype=port.dtype), [name], [name]))
+        rounds = self.size and self.resampling != "nearest" and port.dtype.kind != "f"
+        typed = functools.partial(_rounded if rounds else cast, dtype=port.dtype)
+        links.append(Link(typed, [name], [name]))
         if self.part:
             spans = dict(zip((2, 3), self.part, strict=True))
             links.append(Link(functools.partial(sliced, kept=spans), [name], [name]))

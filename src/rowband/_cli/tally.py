@@ -17,6 +17,8 @@ from rowband._io.statistics import Moments
 _MOST_CLIPPED_SHARE, _NOISE_LEVELS = 0.25, 2
 # ...or if so many of the values lie this share of the scale beyond it.
 _MOST_STRAYS, _STRAY_SHARE = 0.1, 0.25
+# But a denoiser's error may be most of a night picture. It stays within this share of white.
+_ERROR_SHARE = 0.05
 
 # A result this much darker than its input is lost in rounding if it keeps to a few levels or,
 # where a level is a whole unit of the model's, to some tens of them.
@@ -80,29 +82,41 @@ class Tally:
         return lost > _MOST_CLIPPED_SHARE * (self._sum + 2 * self._below)
 
     @property
-    def overshoots(self) -> bool:
+    def _mean_clipped(self) -> float:
+        """In levels, if that is much of the result, and otherwise 0."""
         clipped = self._below + self._above
         is_much = self._is_much(clipped) and clipped > _NOISE_LEVELS * self._count
-        return self.is_far_out or is_much or self._strays > _MOST_STRAYS * self._count
+        return clipped / self._count if is_much else 0
 
-    def is_unlike(self, given: Callable[[], Moments], given_white: float, gain: float) -> bool:
+    @property
+    def overshoots(self) -> bool:
+        strays = self._strays > _MOST_STRAYS * self._count
+        return self.is_far_out or strays or self._mean_clipped > _ERROR_SHARE * self.top
+
+    def is_unlike(
+        self, given: Callable[[], Moments], given_white: float, gain: float, holds_floats: bool
+    ) -> bool:
         """`given` reads the input, if need be. `gain` is the levels in a unit of the model's."""
-        mean = (self._sum + 2 * self._below) / max(self._count, 1)
+        size = (self._sum + 2 * self._below) / max(self._count, 1)
         is_rounded = math.isfinite(self.top)
-        is_faint = mean < _FEW_UNITS if abs(gain) <= 1 else self.highest < _FEW_LEVELS
+        is_faint = size < _FEW_UNITS if abs(gain) <= 1 else self.highest < _FEW_LEVELS
         is_faint = is_faint and is_rounded and not self._is_whole
-        is_negative = not is_rounded and self._is_much(self._below)
-        if not (is_faint or is_negative or mean > _BRIGHTER * self.white):
+        is_negative = self._mean_clipped > 0 if is_rounded else self._is_much(self._below)
+        # Dim data of 16 bits is no night picture: all of it may lie within that share of white.
+        if is_negative and holds_floats and 255 < self.top < math.inf:
+            return True
+        if not (is_faint or is_negative or size > _BRIGHTER * self.white):
             return False
         own = given()
-        known = ~np.isnan(own.mean)
-        if not known.any():
+        if not (known := ~np.isnan(own.mean)).any():
             return False
+        mean, deviation, lowest = (each[known] * self.white / given_white for each in own)
         # The root of the mean square, for an input whose values have both signs.
-        sizes = np.where(own.lowest < 0, np.hypot(own.mean, own.deviation), own.mean)[known]
-        sizes /= given_white
+        sizes = np.where(lowest < 0, np.hypot(mean, deviation), mean)
+        error = _ERROR_SHARE * self.white
+        is_moved = abs(self._sum / self._count - mean.mean()) > error
         return bool(
-            (is_faint and mean * _DARKER < sizes.mean() * self.white)
-            or (is_negative and own.lowest[known].min() >= 0)
-            or mean > _BRIGHTER * self.white * max(sizes.max(), 1)
+            (is_faint and sizes.mean() > max(size * _DARKER, min(_FEW_LEVELS, error)))
+            or (is_negative and (is_moved if is_rounded else lowest.min() >= 0))
+            or size > _BRIGHTER * max(sizes.max(), self.white)
         )

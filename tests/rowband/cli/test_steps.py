@@ -186,6 +186,14 @@ def test_each_model_of_a_chain_is_padded_for_itself():
     assert_allclose(np.load("out.npy"), np.load("blurred.npy"), atol=1e-6)
 
 
+def test_a_scaled_picture_of_bytes_does_not_wrap():
+    save_text("net.onnx", "(uint8[1,3,H,W] x) => (uint8[1,3,H,W] y)", "y = Identity(x)")
+    Image.fromarray(RGB).save("in.png")
+    succeeds("run net.onnx in.png --range 0 255 --scale 1.5 -o out.png")
+    red = Image.fromarray(np.float32(RGB[..., 0])).resize((135, 105), Image.Resampling.BICUBIC)
+    assert_allclose(pixels_of("out.png")[..., 0], np.clip(red, 0, 255), atol=0.501)
+
+
 def test_scaled_classes_are_not_blended():
     save_text(
         "net.onnx", "(float[1,3,H,W] x) => (int64[1,H,W] y)", "y = ArgMax<axis=1, keepdims=0>(x)"

@@ -8,7 +8,7 @@ from commands import STREAMED, fails, levels, pixels_of, save_mixer, save_model,
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto, helper
 from PIL import Image
-from scaffold import noise
+from scaffold import ROOT, noise
 
 RGB = levels(41, 54, 3, dtype=np.uint16)
 
@@ -138,6 +138,15 @@ def test_a_little_overshoot_is_still_a_picture(picture, line, suffix):
     save_line("net.onnx", *line if picture != "night" or line[0] != 1.3 else (1.3, -0.03))
     succeeds(f"run net.onnx in.png -o out.{suffix}")
     assert pixels_of(f"out.{suffix}").dtype == np.uint8
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize("stars", [0, 0.01])
+def test_a_denoised_night_sky_is_a_picture(stars, dtype):
+    sky = (levels(60, 70, 1) < 256 * stars).repeat(3, 2) * np.iinfo(dtype).max
+    tifffile.imwrite("in.tif", sky.astype(dtype))
+    succeeds(f"run {ROOT / 'examples/denoiser.onnx'} in.tif -o out.png")
+    assert np.median(pixels_of("out.png")) == 0
 
 
 def test_a_depth_or_an_output_range_is_the_user_s_choice():
