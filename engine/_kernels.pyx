@@ -12,12 +12,13 @@ from rowband.engine.kernels.elementwise cimport choose, combine
 from rowband.engine.kernels.parts cimport Side, cut_window
 from rowband.engine.kernels.reorder cimport Filters, reorder_filters
 from rowband.engine.kernels.stencil cimport convolve_stencil
+from rowband.engine.kernels.tolerance cimport coherence_of
 from rowband.engine.kernels.unfolded cimport convolve_unfolded, unfolded_scratch_bytes
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
 from rowband.engine.simd cimport (
     KERNEL_MODE, LANES, REGISTERS, cpu_has_vnni, get_mode, has_vnni, set_mode,
 )
-from rowband.engine.structs cimport FLOATS, Step, Window, X, Y
+from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, Y
 
 has_vnni = cpu_has_vnni()
 lanes = LANES
@@ -77,11 +78,15 @@ def scratch_bytes(size_t step_address):
 
 
 def reorder(size_t weights, size_t packed, size_t spare, size_t factors, shape, step):
-    """Reorder contiguous OIHW weights of the given shape; see kernels/reorder.pxd."""
+    """Reorder contiguous OIHW weights of the given shape; see kernels/reorder.pxd.
+
+    Returns their coherence, if the step has a use for it.
+    """
     cdef Filters f
     cdef Side sides[2]
     cdef Window window
     cdef uint64_t mode
+    cdef float coherence = 0
     method = step.method
     f.weights, f.packed = <const float*>weights, <float*>packed
     f.spare, f.factors = <float*>spare, <const float*>factors
@@ -99,4 +104,7 @@ def reorder(size_t weights, size_t packed, size_t spare, size_t factors, shape, 
         mode = get_mode()
         set_mode(KERNEL_MODE)
         reorder_filters(&f)
+        if f.sides != NULL and f.arithmetic != INTEGERS:
+            coherence = coherence_of(f.weights, f.groups * f.outputs, f.inputs, f.rows * f.columns)
         set_mode(mode)
+    return coherence

@@ -103,7 +103,7 @@ cdef void lower_step(Program program, Step* step, planned, attached, dict addres
     step.arithmetic, step.panel_channels = method.arithmetic, method.panel_channels
     step.weights = attach(program, attached.weights)
     step.raw_weights = attach(program, attached.raw_weights)
-    step.bias = attach(program, attached.bias)
+    step.bias, step.coherence = attach(program, attached.bias), attached.coherence
     lower_activation(program, step, spec.activation, attached)
 
 

@@ -18,7 +18,7 @@ class KernelSet(Protocol):
 
     def reorder(
         self, weights: int, packed: int, spare: int, factors: int, shape: Sequence[int], step: Step
-    ) -> None: ...
+    ) -> float: ...
 
 
 kernels = cast(KernelSet, importlib.import_module(f"rowband.engine._kernels_{loaded_isa()}"))

@@ -180,6 +180,21 @@ HELPER vec even_lanes(vec a, vec b) { return (vec){a[0], a[2], b[0], b[2]}; }
 HELPER vec odd_lanes(vec a, vec b) { return (vec){a[1], a[3], b[1], b[3]}; }
 #endif
 
+/* Whether a lane of a is NaN, or at least that of b. */
+HELPER int any_reaches(vec a, vec b) {
+#if LANES == 16
+    return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ) != 0;
+#else
+    return any_nan((vec)~(a < b));
+#endif
+}
+
+/* With zeros from lane n on. */
+HELPER vec first_of(vec v, int64_t n) {
+    static const float numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return where_less(load(numbers), splat(n), v, splat(0));
+}
+
 /* Four terms in turn, for the two tiles of 12 sums. On AVX2, compilers spill those once they are
  * unrolled, so they are spelled out. The address sanitizer cannot see into that, and goes without.
  */
@@ -273,6 +288,27 @@ HELPER void transpose(vec *v) {
 #endif
     }
 }
+
+/* The largest lane, which may pass over a NaN; or the sum of the lanes. */
+HELPER float join_lanes(int largest, vec v) {
+#define JOIN(other) v = largest ? at_least(v, other) : v + (other)
+#if LANES == 16
+    JOIN(_mm512_shuffle_f32x4(v, v, 0x4e));
+    JOIN(_mm512_shuffle_f32x4(v, v, 0xb1));
+#elif LANES == 8
+    JOIN(_mm256_permute2f128_ps(v, v, 1));
+#endif
+#ifdef X86
+    JOIN(X86(shuffle_ps)(v, v, 0x4e));
+    JOIN(X86(shuffle_ps)(v, v, 0xb1));
+#else
+    JOIN(vextq_f32(v, v, 2));
+    JOIN(vrev64q_f32(v));
+#endif
+    return v[0];
+}
+HELPER float largest_lane(vec v) { return join_lanes(1, v); }
+HELPER float sum_of_lanes(vec v) { return join_lanes(0, v); }
 
 HELPER vec square_root(vec v) {
 #ifdef X86

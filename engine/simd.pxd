@@ -39,6 +39,10 @@ cdef extern from "simd.h" nogil:
     vec odd_lanes(vec a, vec b)
     vec in_order(vec v)
     bint any_nan(vec v)
+    bint any_reaches(vec a, vec b)
+    vec first_of(vec v, int64_t n)
+    float largest_lane(vec v)
+    float sum_of_lanes(vec v)
     void transpose(vec* v)
     vec square_root(vec v)
 

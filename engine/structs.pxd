@@ -186,6 +186,7 @@ cdef struct Step:
     i64 tile[2]  # Winograd's outputs, or 0
     i64 taps[2]  # of each of its parts
     i64 panel_channels, block_sites, block_terms, fold
+    float coherence  # of its weights: see kernels/tolerance.pxd
     const float* weights
     const float* raw_weights
     const float* bias

@@ -42,6 +42,7 @@ class Attachment(NamedTuple):
     slopes: Held | None = None
     function: object = None
     c_function: Held | None = None
+    coherence: float = 0.0
 
 
 def _hold(array: NDArray[Any]) -> Held:
@@ -125,11 +126,12 @@ class Parameters:
             if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
                 whole -= int(step.fill) * filters.sum((1, 2, 3), np.float64).astype(np.int64)
             bias = _per_channel(whole.astype(np.int32), channels, np.int32)
-        kernels.reorder(
+        coherence = kernels.reorder(
             raw.address, packed.address, spare.address, factors.address, filters.shape, step
         )
         repairs = method.arithmetic == ROUNDED or (method.tile and method.arithmetic == FLOATS)
-        return Attachment(Held(packed.address, packed), raw if repairs else None, bias)
+        held = Held(packed.address, packed)
+        return Attachment(held, raw if repairs else None, bias, coherence=coherence)
 
     def prepared(self, step: Step) -> Attachment:
         # Racing threads do the work twice and keep one result. A lock could be held at a fork.

@@ -10,8 +10,8 @@ from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport exponential
 from rowband.engine.kernels.shares cimport share_pixels
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, square_root, store,
-    store_first, transpose, vec, where_less,
+    LANES, any_reaches, first_of, fmadd, inlined, load, load_first, maximum, outlined, splat,
+    square_root, store, store_first, transpose, vec, where_less,
 )
 from rowband.engine.structs cimport Box, Job, Mode, Step, View, i64, input_step, input_view, pixel
 
@@ -25,7 +25,8 @@ cdef struct Lines:
 
 cdef enum Term:
     LARGEST
-    VALUES
+    VALUES  # which take no centre
+    DISTANCES
     SQUARES
     EXPONENTIALS
     KEPT_EXPONENTIALS  # which are also written to the target
@@ -103,9 +104,7 @@ cdef inline vec _logarithm(vec x) noexcept nogil:
 
 
 cdef inline vec _finished(Mode mode, vec x, vec centre, vec factor) noexcept nogil:
-    if mode == s.SOFTMAX:
-        return x * factor
-    return (x - centre) * factor if mode == s.STANDARDISE else x - centre - factor
+    return x * factor if mode == s.SOFTMAX else x - centre - factor
 
 
 cdef inline inlined _finish(
@@ -134,28 +133,56 @@ cdef inline inlined _finish(
             c += 1 if planar else LANES
 
 
-cdef inline inlined _standardise(
-    bint planar, const Step* step, const Lines* lines, vec centre, vec factor
+cdef struct Moments:
+    vec centre, rest  # the mean is their sum
+    vec variance
+
+
+cdef inline vec _offset_ratio(const Moments* m, float epsilon) noexcept nogil:
+    """From 1 on, the mean is so far beyond the spread that its rounding shows in the result."""
+    return m.centre * m.centre / (splat(4) * (m.variance + splat(epsilon)))
+
+
+cdef inline outlined _refine(
+    bint planar, const Lines* lines, float epsilon, Moments* m
 ) noexcept nogil:
-    """With the step's scale and shift for each channel."""
+    """Only the lines that need it change, so that none has its bits from its neighbours."""
+    cdef vec length = splat(lines.length), ratio = _offset_ratio(m, epsilon), rest, centre
+    rest = _reduce(planar, DISTANCES, lines, m.centre) / length
+    rest = where_less(ratio, splat(1), splat(0), rest)
+    centre = m.centre + rest
+    m.centre, m.rest = centre, m.centre - centre + rest
+    m.variance = _reduce(planar, SQUARES, lines, centre) / length - m.rest * m.rest
+
+
+cdef inline inlined _standardise(
+    bint planar, bint scaled, const Step* step, const Lines* lines, const Moments* m
+) noexcept nogil:
+    """If it is `scaled`, the step has a scale and a shift for each channel."""
     cdef float centres[16]
     cdef float factors[16]
-    cdef vec x, scale, shift
+    cdef float rests[16]
+    cdef vec centre = m.centre, factor = splat(1) / square_root(m.variance + splat(step.fill))
+    cdef vec rest = -m.rest * factor, scale = splat(1), shift = splat(0), x
     cdef i64 c = 0, n
     cdef int i
     store(centres, centre)
     store(factors, factor)
+    store(rests, rest)
     while c < lines.length and planar:
-        x = (load(lines.sources[0] + c * lines.source_stride) - centre) * factor
-        x = fmadd(x, splat(step.weights[c]), splat(step.bias[c]))
+        x = fmadd(load(lines.sources[0] + c * lines.source_stride) - centre, factor, rest)
+        if scaled:
+            x = fmadd(x, splat(step.weights[c]), splat(step.bias[c]))
         store_first(lines.targets[0] + c * lines.target_stride, x, lines.count)
         c += 1
     while c < lines.length:
-        scale, shift = load(step.weights + c), load(step.bias + c)
+        if scaled:
+            scale, shift = load(step.weights + c), load(step.bias + c)
         n = min(LANES, lines.length - c)
         for i in range(lines.count):
-            x = (load_first(lines.sources[i] + c, n) - splat(centres[i])) * splat(factors[i])
-            store_first(lines.targets[i] + c, fmadd(x, scale, shift), n)
+            x = load_first(lines.sources[i] + c, n) - splat(centres[i])
+            x = fmadd(x, splat(factors[i]), splat(rests[i]))
+            store_first(lines.targets[i] + c, fmadd(x, scale, shift) if scaled else x, n)
         c += LANES
 
 
@@ -173,6 +200,7 @@ cdef inline float _place_of_largest(const float* line, i64 length, i64 stride) n
 cdef inline inlined _compute(bint planar, const Step* step, const Lines* lines) noexcept nogil:
     cdef float results[16]
     cdef vec centre, spread, length = splat(lines.length)
+    cdef Moments m
     cdef int i
     if step.mode == s.ARGMAX:
         for i in range(lines.count):
@@ -186,12 +214,14 @@ cdef inline inlined _compute(bint planar, const Step* step, const Lines* lines) 
     else:
         centre = _reduce(planar, LARGEST, lines, splat(0))
     if step.mode == s.STANDARDISE:
-        centre = centre / length
-        spread = _reduce(planar, SQUARES, lines, centre) / length + splat(step.fill)
+        m.centre, m.rest = centre / length, splat(0)
+        m.variance = _reduce(planar, SQUARES, lines, m.centre) / length
+        if any_reaches(first_of(_offset_ratio(&m, step.fill), lines.count), splat(1)):
+            _refine(planar, lines, step.fill, &m)
         if step.weights != NULL:
-            _standardise(planar, step, lines, centre, splat(1) / square_root(spread))
+            _standardise(planar, True, step, lines, &m)
         else:
-            _finish(planar, s.STANDARDISE, lines, centre, splat(1) / square_root(spread))
+            _standardise(planar, False, step, lines, &m)
     elif step.mode == s.SOFTMAX:
         spread = _reduce(planar, KEPT_EXPONENTIALS, lines, centre)
         _finish(planar, s.SOFTMAX, lines, centre, splat(1) / spread)

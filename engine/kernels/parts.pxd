@@ -14,6 +14,7 @@ cdef struct Side:
     Window window
     i64 outputs, taps, points, parts
     i64 spacing  # of its outputs; that many tiles interleave
+    i64 sharing  # outputs in a row whose windows hold the last tap of the first
     int first_tap[MOST_PARTS]  # of each part
     int own_taps[MOST_PARTS]
 
@@ -22,6 +23,7 @@ cdef inline void cut_window(Side* side, Window window, i64 outputs, i64 taps) no
     cdef i64 first = 0, phase
     side.window, side.outputs, side.taps, side.points = window, outputs, taps, outputs + taps - 1
     side.spacing, side.parts = window.dilation if outputs > 1 else 1, 0
+    side.sharing = (window.size - 1) // window.stride + 1
     while first < window.size:
         for phase in range(first, min(first + window.stride, window.size)):
             side.first_tap[side.parts] = phase

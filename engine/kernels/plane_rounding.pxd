@@ -3,11 +3,10 @@ from libc.float cimport FLT_MIN
 from libc.stdint cimport int16_t
 
 from rowband.engine.kernels.plane_gemm cimport Planes
-from rowband.engine.kernels.repair cimport reaches
 from rowband.engine.kernels.shorts cimport row_factors, row_scales, sum_each
 from rowband.engine.simd cimport (
-    LANES, any_nan, at_least, fmadd, inlined, load, load_first, outlined, splat, store,
-    store_shorts, vec,
+    LANES, any_nan, any_reaches, at_least, fmadd, inlined, load, load_first, outlined, splat,
+    store, store_shorts, vec,
 )
 from rowband.engine.structs cimport i64
 
@@ -41,7 +40,7 @@ cdef inline bint _is_zero(const Planes* p, const float* row) noexcept nogil:
         while c < p.depth:
             x = load_first(row, min(LANES, p.depth - c))
             total, row, c = total + at_least(x, -x), row + p.tiles * LANES, c + LANES
-    return not reaches(total, FLT_MIN)
+    return not any_reaches(total, splat(FLT_MIN))
 
 
 cdef inline outlined round_planes(const Planes* p, const float* balance) noexcept nogil:

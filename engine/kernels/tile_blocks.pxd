@@ -1,7 +1,8 @@
 # A block of Winograd tiles, and how its planes lie in a thread's scratch memory.
+from rowband.engine.kernels.damage cimport Corner, Damage, Tile
 from rowband.engine.kernels.parts cimport Side, cut_window
 from rowband.engine.kernels.plane_gemm cimport Planes
-from rowband.engine.kernels.repair cimport Corner, Damage, Tile
+from rowband.engine.kernels.tolerance cimport Tolerance, tolerance_of
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
     CACHE_LINE, ROUNDED, Job, Step, X, Y, ceil_div, i64, round_up,
@@ -18,12 +19,13 @@ cdef struct Block:
     Damage* damage  # of each tile
     float* field  # room for the inputs of one pixel
     Planes planes
+    Tolerance tolerance
     i64 first_input, first_output, outputs
 
 
 cdef inline Tile tile_of(const Block* b, i64 tile) noexcept nogil:
     cdef Tile t
-    t.sides = b.sides
+    t.sides = &b.sides[0]
     t.job, t.corner, t.first_input = b.job, b.corners[tile], b.first_input
     t.first_output, t.outputs = b.first_output, b.outputs
     return t
@@ -58,6 +60,7 @@ cdef inline i64 lay_out_block(const Step* step, char* scratch, Block* b) noexcep
     _find_idle_parts(b)
     p.rows, p.count = b.sides[Y].points, b.sides[Y].points * b.sides[X].points
     p.depth, p.arithmetic = step.input_channels // step.groups, step.arithmetic
+    b.tolerance = tolerance_of(step, p.count, p.parts * p.depth)
     inputs = p.parts * round_up(p.depth, LANES)
     if is_one_panel(step):
         # Each plane of products replaces the plane of inputs before it, which is spent.

@@ -2,9 +2,10 @@
 from libc.math cimport INFINITY
 
 from rowband.engine.kernels.activations cimport clip
+from rowband.engine.kernels.damage cimport Corner, Tile
 from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
-from rowband.engine.kernels.repair cimport Corner, Tile, needs_transform, repair_tile
+from rowband.engine.kernels.repair cimport repair_tile
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
 from rowband.engine.kernels.transforms cimport gather, gather_integers, whole_sums
 from rowband.engine.simd cimport (
@@ -143,14 +144,14 @@ cdef inline inlined _gather_tiles(
     for tile in range(b.planes.tiles):
         corner = b.corners[tile]
         whole = job.top <= corner.y < last_y and job.left <= corner.x < last_x
-        spoilt = b.damage[tile].lost or b.damage[tile].skewed
+        spoilt = b.damage[tile].outputs != 0
         if whole and ramped and not spoilt:
             bounds.low, bounds.high = job.step.activation.low, job.step.activation.high
             _gather_tile(s, True, True, b, tile, bounds, &total)
             if not any_nan(total - total):
                 continue
         bounds, overflowed = register_clip(job.step), False
-        while not spoilt or needs_transform(b.sides, &b.damage[tile]):
+        while not (b.damage[tile].outputs and b.damage[tile].is_total):
             if spoilt:
                 bounds.low, bounds.high = -INFINITY, INFINITY
             if whole:

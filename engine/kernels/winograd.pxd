@@ -5,13 +5,13 @@
 #       for each panel of output channels: multiply every plane, and transform the products back
 #
 # Tiles lie on the step's grid in image coordinates, so a pixel gets the same bits whichever job
-# computes it. With dilation d, d tiles interleave in each period of the grid. Inputs that are NaN
-# or huge are kept out of the transforms: see repair.pxd.
+# computes it. With dilation d, d tiles interleave in each period of the grid. The outputs that a
+# tile would spoil are summed directly: see damage.pxd.
+from rowband.engine.kernels.damage cimport Damage
 from rowband.engine.kernels.lookahead cimport Lookahead, clear, expect
 from rowband.engine.kernels.parts cimport Side, tap_position
 from rowband.engine.kernels.plane_gemm cimport hides_fetching, multiply_planes
 from rowband.engine.kernels.plane_rounding cimport round_planes
-from rowband.engine.kernels.repair cimport Damage
 from rowband.engine.kernels.shares cimport Range, share
 from rowband.engine.kernels.shorts cimport balance_of
 from rowband.engine.kernels.tile_blocks cimport (

@@ -5,7 +5,6 @@
 from libc.float cimport FLT_MIN
 from libc.stdint cimport int16_t
 
-from rowband.engine.kernels.repair cimport reaches
 from rowband.engine.kernels.shorts cimport (
     Rounding, balance_of, find_balance, round_matrix, row_factors, row_scales,
 )
@@ -14,8 +13,8 @@ from rowband.engine.recurrent.product cimport (
     panel_vectors, place_tile, tiles_down,
 )
 from rowband.engine.simd cimport (
-    LANES, SHORTS, VNNI, Form, at_least, fmadd, has_vnni, inlined, load, load_first, outlined,
-    splat, store, store_shorts, vec,
+    LANES, any_reaches, SHORTS, VNNI, Form, at_least, fmadd, has_vnni, inlined, load, load_first,
+    outlined, splat, store, store_shorts, vec,
 )
 from rowband.engine.structs cimport INTEGERS, ROUNDED, Arithmetic, ceil_div, i64, round_up
 
@@ -66,7 +65,7 @@ cdef inline float _scale_of(
     for c in range(LANES):
         total += lanes[c]
     store(lanes, row_scales(splat(total)))
-    flag[0] = not lanes[0] > 0 and reaches(sizes, FLT_MIN)
+    flag[0] = not lanes[0] > 0 and any_reaches(sizes, splat(FLT_MIN))
     return lanes[0] if lanes[0] > 0 else 0
 
 

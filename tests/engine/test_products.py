@@ -4,52 +4,16 @@ import numpy as np
 import pytest
 import reference
 from drafting import Draft
-from hypothesis import assume, given
+from hypothesis import given
 from hypothesis import strategies as st
 from markers import assert_accurate_in_each_window, mark
+from methods import KINDS, one_of, problems
 from reference import assert_close, assert_same_bits
 from scaffold import noise, only_methods, other_plans
 
 import rowband as rb
-from rowband.planner.kernels.specs import FLOATS, ROUNDED
 
-CHANNELS = st.sampled_from([8, 9, 15, 16, 17, 24, 33, 48, 65])
-KINDS = {
-    "winograd": (FLOATS, "winograd", 5e-5),
-    "rounded winograd": (ROUNDED, "winograd", 2e-3),
-    "rounded gemm": (ROUNDED, "unfolded", 2e-3),
-}
 ROUNDING = ["rounded winograd", "rounded gemm"]
-
-
-@st.composite
-def problems(draw, fewest_inputs=8):
-    size = draw(st.sampled_from([1, 2, 3, 3, 4, 5, 6, 7, 9, 11]))
-    rows = draw(st.sampled_from([size, size, size, 1, 3]))
-    stride = draw(st.sampled_from([(1, 1), (1, 1), (2, 2), (2, 2), (3, 3), (1, 2), (2, 1)]))
-    dilation = draw(st.sampled_from([(1, 1), (2, 3)])) if stride == (1, 1) else (1, 1)
-    groups, inputs = draw(st.sampled_from([1, 1, 1, 2])), draw(CHANNELS | st.just(fewest_inputs))
-    outputs = draw(CHANNELS) if groups == 1 else 16
-    inputs = min(inputs, 17) if size > 5 else inputs
-    height, width = (
-        (taps - 1) * spacing + draw(st.integers(1, most))
-        for taps, spacing, most in zip((rows, size), dilation, (30, 70), strict=True)
-    )
-    padding = draw(
-        st.sampled_from([((0, 0), (0, 0)), ((rows // 2,) * 2, (size // 2,) * 2), ((0, 3), (2, 0))])
-    )
-    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    return (1, groups * inputs, height, width), (groups * outputs, inputs, rows, size), options
-
-
-def one_of(kind, number=0, assuming=False):
-    def choose(offered):
-        own = [each for each in offered if (each.arithmetic, each.name) == KINDS[kind][:2]]
-        if assuming:
-            assume(own)
-        return [own[number % len(own)]]
-
-    return only_methods(choose)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -104,7 +68,7 @@ def test_zeros_give_the_bias(kind):
     x, weight, bias = noise(1, 24, 40, 40), noise(20, 24, 3, 3), noise(20)
     x[..., 10:, :] = weight[7] = 0
     y = rounded(kind, x, weight, bias)[0]
-    assert (y[:, 16:] == bias[:, None, None]).all()
+    assert (y[:, 10:] == bias[:, None, None]).all()
     assert (y[7] == bias[7]).all()
 
 

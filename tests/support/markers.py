@@ -5,7 +5,18 @@ import reference
 from hypothesis import strategies as st
 from reference import assert_close
 
-MARKERS = [-3.4028235e38, 9.96921e36, 1e30, -1e20, -(2.0**31), -9999999, np.inf, np.nan]
+MARKERS = [
+    -3.4028235e38,
+    9.96921e36,
+    1e30,
+    -1e20,
+    -(2.0**31),
+    -9999999,
+    -9999,
+    65535,
+    np.inf,
+    np.nan,
+]
 
 
 def assert_accurate_in_each_window(y, x, weight, bias=None, tolerance=5e-5, **options):
@@ -17,7 +28,7 @@ def assert_accurate_in_each_window(y, x, weight, bias=None, tolerance=5e-5, **op
         counts = reference.conv2d(inputs, np.ones((groups, 1, *weight.shape[2:])), **options)
         return np.repeat(counts > 0.5, len(weight) // groups, 1)
 
-    marked = ~(np.abs(x) < 1e6)
+    marked = ~(np.abs(x) < 9000)
     seen, lost, infinite = seeing(marked), seeing(np.isnan(x)), seeing(np.isinf(x))
     clean = reference.conv2d(np.where(marked, 0, x), weight, bias, **options)
     assert_close(y[~seen], clean[~seen], tolerance, np.abs(clean).max())
