@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
@@ -32,6 +33,10 @@ class Filter(BandOp):
     algorithm: str = "auto"
     integers: Integers | None = None
     may_round: bool = True  # at the precision "fast"
+    may_scale: bool = True  # its weights, for a scale that follows it
+
+    def as_written(self) -> Self:
+        return replace(self, algorithm="direct", may_round=False, may_scale=False)
 
     def channels(self, inputs: Sequence[int]) -> int:
         if inputs[0] != self.in_channels:

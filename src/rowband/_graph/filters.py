@@ -12,10 +12,19 @@ IDENTITY = Parameters(np.ones(1, FLOAT32), np.zeros(1, FLOAT32))
 
 # A filter whose largest weight is smaller would lose its others to underflow.
 _LEAST_FILTER = 1e-30
+# A mean of more than so many times the spread is subtracted before anything else.
+FAR_MEAN = 16
 
 
 def _bias(conv: Any) -> Any:
     return 0.0 if conv.bias is None else conv.bias.astype(np.float64)
+
+
+def takes_off_mean(conv: Any) -> bool:
+    """Whether its bias suggests inputs so far from 0 that mixing them first would lose digits."""
+    if conv.bias is None or abs(conv.bias).max(initial=0) <= FAR_MEAN:
+        return False
+    return bool(np.square(_bias(conv)).sum() > FAR_MEAN**2 * np.square(conv.weight).sum())
 
 
 def _if_finite(weight: Any, bias: Any, last: Any) -> Parameters | None:

@@ -14,6 +14,7 @@ from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.convolution import Filter
 from rowband.planner.ops.elementwise import Activate, Affine
 
 if TYPE_CHECKING:
@@ -35,7 +36,10 @@ class Band(Op):
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed:
         inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
-        image = Value(self, tuple(inputs), value.shape, FLOAT32, name=value.name)
+        op = self
+        if isinstance(self.op, Filter) and value in bands.strict:
+            op = Band(self.op.as_written(), self.parameters)
+        image = Value(op, tuple(inputs), value.shape, FLOAT32, name=value.name)
         return Placed(image, layout_of(NCHW, value.shape))
 
 
@@ -61,13 +65,14 @@ def affine_op(scale: Array, shift: Array) -> Affine:
 
 
 def scaled(name: str, x: Value, scale: Array | float, shift: Array | float, merge: bool) -> Value:
-    """With `merge`, it takes the place of a scale and shift just before it."""
+    """With `merge`, it takes the place of a scale just before it. A shift stays where it is, since
+    it may take off a mean that is far larger than what is left."""
     pair = [np.atleast_1d(each).astype(np.float64) for each in (scale, shift)]
     if merge and isinstance(x.op, Band) and isinstance(x.op.op, Affine):
         earlier: Any = x.op.parameters
-        both = [pair[0] * earlier.weight, pair[0] * earlier.bias + pair[1]]
-        if all((abs(each) < 1e30).all() for each in both) and (abs(both[0]) > 1e-30).all():
-            x, pair = x.inputs[0], both
+        both = pair[0] * earlier.weight
+        if not earlier.bias.any() and ((abs(both) > 1e-30) & (abs(both) < 1e30)).all():
+            x, pair[0] = x.inputs[0], both
     weight, bias = (each.astype(FLOAT32) for each in pair)
     if (weight == 1).all() and not bias.any():
         return x

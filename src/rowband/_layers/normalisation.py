@@ -11,7 +11,7 @@ from rowband._arguments import real, whole
 from rowband._arrays import per_channel
 from rowband._graph import images
 from rowband._graph.axes import C, H, W
-from rowband._graph.ops.normalisation import standardise_groups
+from rowband._graph.ops.normalisation import is_far, standardise_groups
 from rowband._graph.ops.reductions import standardise
 from rowband._graph.values import Value
 from rowband._layers.layer import Layer
@@ -155,10 +155,18 @@ class BatchNorm2d(Layer):
         if not (spread > 0).all():
             raise GeometryError(f"{label}: running_var + eps must be positive, not {spread.min()}")
         exact_scale = vectors.get("weight", 1.0) / np.sqrt(spread)
-        scale = exact_scale.astype(np.float32)
-        shift = (vectors.get("bias", 0.0) - vectors["running_mean"] * exact_scale).astype(
-            np.float32
+        scale, mean, shift = (
+            exact_scale.astype(np.float32),
+            vectors["running_mean"],
+            vectors.get("bias", 0.0),
         )
-        self._define(
-            images.affine_op(scale, shift), Parameters(scale, shift), name, **vectors, eps=eps
-        )
+        op = images.affine_op(scale, mean)
+
+        def centred_first(x: Value) -> Value:
+            return images.scaled("", images.scaled("", x, 1.0, -mean, False), scale, shift, False)
+
+        if is_far(mean, spread):
+            self._compose(centred_first, name, op.channels, **vectors, eps=eps)
+        else:
+            both = Parameters(scale, (shift - mean * exact_scale).astype(np.float32))
+            self._define(op, both, name, **vectors, eps=eps)

@@ -287,6 +287,7 @@ _ON_SIZES: dict[str, Any] = {
 class Binary(SameRank):
     mode: str
     truncates: bool = False  # a division of integers
+    is_fused: bool = False  # it and its first input are one formula, with no rounding promised
 
     @property
     def label(self) -> str:
@@ -310,10 +311,15 @@ class Binary(SameRank):
         numbers, bound = _per_channel(other, layout), scalar(other)
         if numbers is None or not np.isfinite(numbers).all():
             return None
-        strict = value in bands.before_thresholds
-        if strict and mode == "divide" and (x is b or (abs(np.frexp(numbers)[0]) != 0.5).any()):
+        strict = value in bands.strict and not self.is_fused
+        divides = (
+            strict and mode == "divide" and (x is b or (abs(np.frexp(numbers)[0]) != 0.5).any())
+        )
+        if divides and (x is b or bound is None):
             return None
         image = bands.operand(x, name, layout)
+        if divides:
+            return images.activated(name, image, "quotient", slope=bound)
         if mode in ("maximum", "minimum"):
             side = "low" if mode == "maximum" else "high"
             return None if bound is None else images.activated(name, image, "clip", **{side: bound})
@@ -332,8 +338,9 @@ class Binary(SameRank):
     def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
         if (image := self._with_constant(value, layout, bands)) is not None:
             return image
-        # The engine itself spreads one pixel over an image.
-        pair = operands(value, value.inputs, layout, bands, 2)
+        # The engine itself spreads one pixel over an image, though it divides one by a reciprocal.
+        is_quotient = self.mode == "divide" and value in bands.strict
+        pair = operands(value, value.inputs, layout, bands, 1 if is_quotient else 2)
         return images.applied(band_ops.Arithmetic(self.mode), *pair, name=value.name)
 
 
@@ -346,6 +353,12 @@ def binary(mode: str, a: Value, b: Value | float) -> Value:
 add, subtract, multiply, divide = (
     functools.partial(binary, mode) for mode in ("add", "subtract", "multiply", "divide")
 )
+
+
+def multiply_add(x: Value, scale: Value, shift: Value) -> Value:
+    total = add(multiply(x, scale), shift)
+    total.op = Binary("add", is_fused=True)
+    return total
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,17 @@
-"""Normalisations over the pixels of an image, in operators that stay on bands."""
+"""Normalisations of an image, in operators that stay on bands."""
 
 import numpy as np
 
+from rowband._graph.filters import FAR_MEAN
 from rowband._graph.ops.reductions import standardise
 from rowband._graph.ops.windows import convolved
-from rowband._graph.values import FLOAT32, Value
+from rowband._graph.values import FLOAT32, Array, Value
 from rowband.planner.geometry import Window
+
+
+def is_far(mean: Array, variance: Array) -> bool:
+    """Whether a mean would cost digits if it were scaled, and not subtracted first."""
+    return bool((np.square(mean, dtype=float) > FAR_MEAN**2 * variance).any())
 
 
 def standardise_groups(x: Value, groups: int, epsilon: float) -> Value:

@@ -73,6 +73,7 @@ class Product(OnChannels):
         )
         op = Conv(groups * depth, groups * columns, groups, (Window(), Window()))
         op = on_integers(op, self.integers) if self.integers else op
+        op = op.as_written() if value in bands.strict else op
         return images.applied(op, x, parameters=Parameters(weight), name=value.name)
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,10 @@ _BLOCK_ELEMENTS = 1 << 16
 
 # A pixel's channels are never split over bands.
 _MOST_CHANNELS_ACROSS = 1 << 16
+
+# Set while a model is built for a picture with missing pixels. It gives the reductions that must
+# leave those out, and None for the others.
+MASKING = ContextVar[Callable[[Value, str, Sizes], Value | None] | None]("masking", default=None)
 
 
 def _reduce_into(y: Array, x: Array, mode: str, axes: Sizes) -> None:
@@ -101,9 +106,9 @@ class Reduce(SameRank):
         reduced, name = tuple(layout[axis] for axis in self.axes), value.name
         if along(reduced, N) or self.mode == "prod":
             return None
-        is_strict = self.mode == "mean" and value in bands.before_thresholds
-        if is_strict and not value.inputs[0].is_large:
-            return None  # on bands a mean is a product with a reciprocal
+        is_strict = self.mode == "mean" and value in bands.strict
+        if is_strict and (along(reduced, H) or along(reduced, W)) and not value.inputs[0].is_large:
+            return None  # on bands the mean of many pixels is a product with a reciprocal
         x, largest = bands.image(value.inputs[0], layout), self.mode in ("max", "min")
         factor = -1.0 if self.mode == "min" else 1.0
         x = images.scaled(name, x, factor, -0.0, False)
@@ -118,13 +123,22 @@ class Reduce(SameRank):
         if own := along(reduced, C):
             groups = int(size_of(along(layout, C)[: -len(own)]))
             op = channels.Across("maximum" if largest else "sum", groups=groups)
-            factor /= size_of(own) if self.mode == "mean" else 1
             x = images.applied(op, x, name=name)
+            if is_strict:
+                return images.activated(name, x, "quotient", slope=int(size_of(own)))
+            factor /= size_of(own) if self.mode == "mean" else 1
         return images.scaled(name, x, factor, -0.0, False)
 
 
 def reduce(x: Value, mode: str, axes: Iterable[int]) -> Value:
     """The axes are kept, with size 1. `mode` is NumPy's sum, mean, max, min or prod."""
+    axes, masking = tuple(map(x.axis, axes)), MASKING.get()
+    masked = masking(x, mode, axes) if masking and not x.is_empty else None
+    return masked or reduce_all(x, mode, axes)
+
+
+def reduce_all(x: Value, mode: str, axes: Iterable[int]) -> Value:
+    """With any missing pixels too."""
     axes = tuple(sorted({x.axis(axis) for axis in axes if x.shape[x.axis(axis)] != 1}))
     if not axes:
         return x
@@ -247,6 +261,7 @@ def standardise(
         and tuple(axes) == (H, W)
         and x.dtype == FLOAT32
         and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS
+        and MASKING.get() is None
     ):
         mean, variance = moments(x, pooled)
         centred = subtract(x, mean)

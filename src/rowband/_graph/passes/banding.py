@@ -29,7 +29,7 @@ from rowband._graph.ops.movement import (
     reshape,
     transpose,
 )
-from rowband._graph.passes.thresholds import before_thresholds
+from rowband._graph.passes.strictness import strict_values
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 
@@ -110,7 +110,7 @@ class Banding:
         order = in_order(outputs, lambda value: value.inputs)
         self.store = store
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
-        self.before_thresholds = before_thresholds(order)
+        self.strict = strict_values(order)
         self.placed: dict[Value, Placed] = {}
         ends = (y.inputs[0] if isinstance(y.op, ChannelOrder) else y for y in outputs)
         self.wanted = {value: trimmed(NCHW, value.shape) for value in ends if value.rank == 4}

@@ -39,10 +39,12 @@ def _parameters(image: Value) -> Any:
 
 
 def _free(image: Value) -> Conv | None:
-    """Its convolution, unless that has been asked to be exact."""
+    """Its convolution, unless that has been asked to be exact, or must come first."""
     op = band_op(image)
-    is_free = isinstance(op, Conv) and op.algorithm == "auto" and not op.integers
-    return op if is_free and isinstance(_parameters(image), Parameters) else None
+    if not isinstance(op, Conv) or op.algorithm != "auto" or op.integers:
+        return None
+    own = _parameters(image)
+    return op if isinstance(own, Parameters) and not filters.takes_off_mean(own) else None
 
 
 def _dense(image: Value) -> Conv | None:
@@ -137,10 +139,10 @@ class _Rewriter:
         if not isinstance(op, Affine) or not self._is_open(conv := image.inputs[0]):
             return image
         host, earlier, own = band_op(conv), _parameters(conv), _parameters(image)
-        both = self._store.made_from(
+        both = host.may_scale and self._store.made_from(
             [own.weight, own.bias], earlier, lambda: filters.scaled(host, earlier, own)
         )
-        if both is None:
+        if not both:
             return image
         return Value(Band(host, both), conv.inputs, conv.shape, FLOAT32, name=conv.name)
 

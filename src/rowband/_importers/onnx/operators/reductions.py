@@ -14,10 +14,12 @@ from rowband._graph.ops.elementwise import (
     divide,
     mapped,
     multiply,
+    multiply_add,
     subtract,
 )
 from rowband._graph.ops.integer_products import dequantised_product
 from rowband._graph.ops.movement import Span, pad, reshape, sliced, squeeze, transpose
+from rowband._graph.ops.normalisation import is_far
 from rowband._graph.ops.products import product
 from rowband._graph.ops.reductions import across, reduce, standardise
 from rowband._graph.values import FLOAT32, Value, integers
@@ -113,7 +115,7 @@ def _per_channel(vector: Value, x: Value) -> Value:
 
 
 def _scaled(x: Value, scale: Value, bias: Value) -> Value:
-    return add(multiply(x, _per_channel(scale, x)), _per_channel(bias, x))
+    return multiply_add(x, _per_channel(scale, x), _per_channel(bias, x))
 
 
 @operator("BatchNormalization", training_mode=(0, 1), spatial=(1,))
@@ -141,6 +143,8 @@ def _batch_norm(
         ]
         mean, variance = own
     factor = divide(scale, activate(add(variance, epsilon), "sqrt"))
+    if mean.data is None or variance.data is None or is_far(mean.data, variance.data + epsilon):
+        return _scaled(subtract(x, _per_channel(mean, x)), factor, bias), *running
     return _scaled(x, factor, subtract(bias, multiply(mean, factor))), *running
 
 
