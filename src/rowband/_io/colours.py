@@ -86,6 +86,11 @@ def unmultiplied(raster: Raster) -> Raster:
     return _converted(raster, raster.colours, divide, white=raster.metadata.white or 1)
 
 
+def is_gray(entries: Array) -> bool:
+    """Of a (3, count) palette. Programs give one to a gray photograph only to save space."""
+    return bool((entries == entries[0]).all())
+
+
 def from_palette(raster: Raster, entries: Array, codes: bool) -> Raster:
     """The colours, or the codes with their palette.
 
@@ -97,7 +102,7 @@ def from_palette(raster: Raster, entries: Array, codes: bool) -> Raster:
     if codes:
         table = tuple(map(tuple, (palette if unit else entries >> 8).T.tolist()))
         return raster.changed(raster.pixels, palette=table, white=full_scale(raster.pixels.dtype))
-    rows = palette[:1] if (palette == palette[0]).all() else palette
+    rows = palette[:1] if is_gray(palette) else palette
 
     def look_up(indices: Array, _: Array) -> Array:
         return rows.take(indices[:, 0], 1, mode="clip").swapaxes(0, 1)

@@ -1,6 +1,7 @@
 """GDAL through rasterio, set up to hold few blocks, and its datasets as arrays."""
 
 import contextlib
+import math
 import os
 import threading
 import warnings
@@ -72,11 +73,14 @@ def _chunks(dataset: Any, count: int, block: Sequence[int] | None) -> tuple[int,
 def pixels_of(dataset: Any, block: Sequence[int] | None = None) -> Lazy:
     """As NCHW. `block` is the rows and columns that are decoded together, if not the dataset's."""
     types = {name.removesuffix("_int16") for name in dataset.dtypes}  # NumPy has no such complex
-    dtype = np.result_type(*types)
+    dtype, chunks = np.result_type(*types), _chunks(dataset, dataset.count, block)
+    # Other drivers than the TIFF's decode a block anew for each band that has left the cache.
+    block_bytes = 0 if dataset.driver == "GTiff" else math.prod(chunks) * dtype.itemsize
+    cache_bytes = max(_CACHE_BYTES, block_bytes * 9 // 8)
 
     def read(window: Window) -> Array:
         span = _span(window)
-        with gdal():
+        with gdal(cache_bytes):
             if len(types) == 1:
                 return np.asarray(dataset.read(**span)[None])
             values = np.empty(extents(window), dtype)
@@ -89,7 +93,7 @@ def pixels_of(dataset: Any, block: Sequence[int] | None = None) -> Lazy:
             dataset.write(values[0], **_span(window))
 
     shape = 1, dataset.count, *dataset.shape
-    return Lazy(shape, dtype, read, write, _chunks(dataset, dataset.count, block))
+    return Lazy(shape, dtype, read, write, chunks)
 
 
 def masks_of(dataset: Any, count: int, block: Sequence[int] | None = None) -> Lazy:

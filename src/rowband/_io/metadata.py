@@ -38,7 +38,9 @@ def tiff_resolution(dpi: tuple[float, float]) -> tuple[float, float, int]:
 
 
 def spacing_of(dpi: tuple[float, float] | None) -> dict[str, tuple[float, str | None]]:
-    return {axis: (25_400 / count, "µm") for axis, count in zip("XY", dpi or (), strict=False)}
+    """Rounded, so that 20,000 to the centimetre is just 0.5 µm."""
+    steps = (float(f"{25_400 / count:.12g}") for count in dpi or ())
+    return {axis: (step, "µm") for axis, step in zip("XY", steps, strict=False)}
 
 
 @dataclass(frozen=True)

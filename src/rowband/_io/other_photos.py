@@ -9,7 +9,7 @@ import numpy as np
 
 from rowband._io import captions, maps
 from rowband._io.choice import Choice
-from rowband._io.colours import upright
+from rowband._io.colours import is_gray, upright
 from rowband._io.frames import located, picked_frames, without_idle_channels
 from rowband._io.gdal import gdal, pixels_of
 from rowband._io.image import Raster, check_held
@@ -39,14 +39,14 @@ def has_palette(chunks: dict[str, bytes]) -> bool:
     return chunks.get("IHDR", b"")[_PNG_COLOUR_TYPE:].startswith(_PNG_INDEXED)
 
 
-def _open_codes(choice: Choice, spooler: Spooler) -> Raster:
-    """Of a PNG with a palette that is a map. Pillow would hold it whole."""
-    dataset, _ = maps.open_level(os.path.abspath(spooler.path), ["PNG"], 0, spooler)
+def open_codes(choice: Choice, spooler: Spooler, kind: str) -> Raster:
+    """Of a PNG or a GIF that is a map."""
+    dataset, _ = maps.open_level(os.path.abspath(spooler.path), [kind], 0, spooler)
     with gdal():
         palette = tuple(dataset.colormap(1).values())
     metadata = Metadata(255, compressed=True, palette=palette)
     raster = Raster(spooler.spooled(pixels_of(dataset)), metadata)
-    return choice.pick_pages(1, lambda _: located(raster, spooler, "PNG"), spooler.path)
+    return choice.pick_pages(1, lambda _: located(raster, spooler, kind), spooler.path)
 
 
 def _open_deep_animation(file: IO[bytes], path: str, choice: Choice) -> Raster:
@@ -77,7 +77,8 @@ def open_with_pillow(file: IO[bytes], choice: Choice, spooler: Spooler, kind: st
         return None
     count, mode = getattr(image, "n_frames", 1), "RGBA" if image.has_transparency_data else "RGB"
     indexed, palette = image.mode == "P", tuple[Any, ...]()
-    mode = "P" if indexed and choice.codes else mode
+    if indexed and choice.codes and not is_gray(np.reshape(image.getpalette(), (-1, 3)).T):
+        mode = "P"
     held_bytes = image.width * image.height * (1 if mode == "P" else 4) * (count + 2)
     check_held(f"{path}, a {image.format},", held_bytes)
     pixels = np.empty((count, len(mode), image.height, image.width), np.uint8)
@@ -110,7 +111,7 @@ def open_odd_png(file: IO[bytes], choice: Choice, spooler: Spooler) -> Raster | 
     if not (is_animated or (choice.codes and has_palette(chunks))):
         return None
     if not is_animated and found_beside(path):
-        return _open_codes(choice, spooler)
+        return open_codes(choice, spooler, "PNG")
     if chunks["IHDR"][_PNG_DEPTH] == 16:
         raster: Raster | None = located(_open_deep_animation(file, path, choice), spooler, "PNG")
     else:

@@ -20,9 +20,11 @@ from rowband._io.other_photos import (
     COLOUR_CHUNKS,
     first_png_chunks,
     has_palette,
+    open_codes,
     open_odd_png,
     open_with_pillow,
 )
+from rowband._io.sidecars import found_beside
 from rowband._io.spools import Spooler
 from rowband.machine.errors import import_extra
 
@@ -126,6 +128,8 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
     _check_single(choice, path)
     if loader == "png" and (raster := open_odd_png(file, choice, spooler)):
         return raster
+    if loader == "gif" and choice.codes and found_beside(path):
+        return open_codes(choice, spooler, "GIF")
     chunks = {"png": first_png_chunks, "heif": _heif_chunks}.get(loader, lambda _: {})(file)
     kind, options = _LOADERS[loader], {"access": "sequential", "fail_on": "error"}
     # The further pictures of a JPEG are previews, gain maps and the like.
@@ -160,7 +164,7 @@ def open_photo(file: IO[bytes], path: str, choice: Choice, spooler: Spooler) -> 
         compressed=True,
         dpi=valid_dpi(*(sized * INCH_MILLIMETRES * side for side in (image.xres, image.yres))),
         colour_chunks={key: data for key, data in chunks.items() if key in COLOUR_CHUNKS},
-        indexed=has_palette(chunks),
+        indexed=kind == "GIF" or has_palette(chunks),
         **blobs,
     )
     raster = located(picked_frames(pixels, metadata, choice, path), spooler, kind)

@@ -12,7 +12,7 @@ import numpy as np
 from rowband._io.alpha import as_data_unless_opacity, as_data_unless_outline
 from rowband._io.arrays import arranged, chosen, tiled
 from rowband._io.choice import Choice
-from rowband._io.colours import from_cmyk, from_palette, inverted, unmultiplied
+from rowband._io.colours import from_cmyk, from_palette, inverted, is_gray, unmultiplied
 from rowband._io.image import Raster, full_scale
 from rowband._io.metadata import Metadata, valid_dpi
 from rowband._io.raw import check_length, in_file
@@ -178,7 +178,9 @@ def interpreted(page: Any, raster: Raster, choice: Choice, path: str) -> Raster:
     if alphas and _MULTIPLIED_ALPHA in extras:
         raster = unmultiplied(raster)
     if page.photometric == _PALETTE:
-        return from_palette(raster, np.asarray(page.colormap), choice.codes)
+        entries = np.asarray(page.colormap)
+        is_legend = raster.metadata.georeference is not None or not is_gray(entries)
+        return from_palette(raster, entries, choice.codes and is_legend)
     if page.photometric == CMYK:
         return from_cmyk(raster, path)
     return inverted(raster) if page.photometric == _WHITE_IS_ZERO else raster

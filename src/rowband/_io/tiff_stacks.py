@@ -67,7 +67,7 @@ def _samples(series: Any, sizes: dict[str, int], file: IO[bytes], path: str) -> 
     long_axes = "".join(axis for axis, size in sizes.items() if size > 1)
     outer = long_axes[: len(long_axes) - len(inner)]
     grid = [sizes[axis] for axis in outer]
-    if "Z" in inner or math.prod(grid) * page.size != series.size:
+    if "Z" in inner or series.is_truncated or math.prod(grid) * page.size != series.size:
         raise UnsupportedError(
             f"{path} holds a volume of shape {series.shape} in pages of shape {page.shape}; save "
             "it with a page for each slice, or as .npy"

@@ -55,12 +55,14 @@ def _read_by_gdal(page: Any, level: int, file: IO[bytes], spooler: Spooler) -> R
     path, first = os.path.abspath(spooler.path), page.parent.pages.first
     check_whole(page, file)
     name = path if page.offset == first.offset else f"GTIFF_DIR:off:{page.offset}:{path}"
-    whole, own = maps.open_level(name, ["GTiff"], level, spooler)
+    # Otherwise GDAL would convert some CMYK itself, and without the profile.
+    raw = "GTIFF_RAW:" * (page.photometric == CMYK)
+    whole, own = maps.open_level(raw + name, ["GTiff"], level, spooler)
     # A page that says nothing of its place lies where the first does.
     is_placed = name == path or _is_tagged(page)
     placed = whole if is_placed else maps.open_level(path, ["GTiff"], 0, spooler)[0]
     place = maps.place_of(placed, own.shape, spooler.path, _has_caption(page))
-    pixels = samples_of(page, file) if page.photometric == CMYK and not level else pixels_of(own)
+    pixels = pixels_of(own)
     metadata = describe(page, pixels.dtype).moved((0, 0, whole.height, whole.width), own.shape)
     return maps.described(Raster(pixels, metadata), whole, own, place)
 

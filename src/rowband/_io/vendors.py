@@ -202,7 +202,7 @@ def described(tiff: Any, index: int, metadata: Metadata, channels: int) -> Metad
     try:
         if read := _READERS.get(tiff.series[index].kind):
             fields = read(tiff, index)
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
+    except (ElementTree.ParseError, ValueError, TypeError, LookupError) as error:
         warn(f"{tiff.filename}: its description is not understood, and is left out: {error}")
     steps = fields.get("spacing", spacing_of(metadata.dpi)).items()
     stack = dataclasses.replace(

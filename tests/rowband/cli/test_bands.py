@@ -1,5 +1,7 @@
 """What a map's bands mean: missing data, alpha, codes, colours and tags, as GDAL has them."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import rasterio
@@ -106,7 +108,7 @@ def test_an_alpha_with_a_soft_edge_is_one(dtype, opaque):
     assert_array_equal(mask_of("in.tif", bands=[1, 2, 3]), ~HOLE)
 
 
-@pytest.mark.parametrize("name", ["in.tif", "in.png", "in.img"])
+@pytest.mark.parametrize("name", ["in.tif", "in.png", "in.gif", "in.img"])
 def test_band_1_of_a_class_map_is_its_codes(name):
     save_map(name, CODES, legend=LEGEND, nodata=4)
     with open_image(name) as image:
@@ -131,6 +133,27 @@ def test_a_palette_is_written_beside_the_codes(name, options):
     with open_image(name, bands=[1]) as image:
         assert_array_equal(image, CODES)
         assert image.metadata.palette[3][:3] == LEGEND[3][:3]
+
+
+@pytest.mark.parametrize("name", ["in.png", "in.tif", "in.bmp"])
+def test_band_1_of_a_gray_photograph_with_a_palette_is_its_gray(name):
+    image = Image.fromarray(CODES[0])
+    image.putpalette(np.repeat([9, 200, 30, 70, 1], 3).tolist())
+    image.save(name)
+    with open_image(name, bands=[1]) as opened:
+        assert_array_equal(opened[0], image.convert("L"))
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_cmyk_map_is_converted_once(level):
+    inks = np.broadcast_to(np.uint8([255, 51, 0, 0]), (40, 50, 4))
+    with tifffile.TiffWriter("in.tif") as tiff:
+        for flag, each in enumerate([inks, inks[::2, ::2]]):
+            tiff.write(each, photometric="separated", subfiletype=flag, metadata=None)
+    Path("in.tfw").write_text("10\n0\n0\n-10\n5\n-5\n")
+    with pytest.warns(UserWarning, match="CMYK"), open_image("in.tif", level=level) as image:
+        assert image[:, 3, 3].tolist() == [0, 204, 255]
+        assert image.metadata.georeference.transform.a == 10 << level
 
 
 def test_a_palette_is_checked():

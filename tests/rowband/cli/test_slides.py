@@ -86,6 +86,51 @@ def test_a_slide_s_pixel_size_reaches_every_format(enlarger):
     assert_allclose(pyramid["datasets"][0]["coordinateTransformations"][0]["scale"][1:], 0.25)
 
 
+def test_a_philips_slide_s_pixel_size():
+    level = '<DataObject ObjectType="PixelDataRepresentation">{}</DataObject>'
+    step = '<Attribute Name="DICOM_PIXEL_SPACING">"{0}" "{0}"</Attribute>'
+    steps = "".join(level.format(step.format(each)) for each in (0.00025, 0.0005))
+    said = {"description": f"<DataObject><A>{steps}</A></DataObject>", "software": "Philips DP v1"}
+    with tifffile.TiffWriter("in.tif") as tiff:
+        for each in RGB, RGB[::2, ::2]:
+            tiff.write(each, tile=(16, 16), metadata=None, **said)
+    succeeds("run same3.onnx in.tif -o out.ome.tif --level 1")
+    assert pixels_said("out.ome.tif").physical_size_x == pytest.approx(0.5)
+
+
+def test_a_zeiss_stack():
+    stack, said = levels(3, 4, 20, 30), np.zeros((), tifffile.TIFF.CZ_LSMINFO)
+    said["MagicNumber"], said["StructureSize"] = 67127628, said.nbytes
+    for axis, size in zip(("Z", "Channels", "Y", "X", "Time"), (*stack.shape, 1), strict=True):
+        said[f"Dimension{axis}"] = size
+    said["VoxelSizeX"], said["VoxelSizeY"], said["VoxelSizeZ"] = 2e-7, 2e-7, 1e-6
+    form = {"planarconfig": "separate", "photometric": "minisblack", "metadata": None}
+    with tifffile.TiffWriter("in.lsm", byteorder="<") as tiff:
+        for plane in stack:
+            tiff.write(plane, extratags=[(34412, "B", said.nbytes, said.tobytes())], **form)
+            tiff.write(levels(3, 4, 6), subfiletype=1, **form)
+    succeeds("run same4.onnx in.lsm -o out.tif")
+    assert_array_equal(tifffile.imread("out.tif"), stack)
+    pixels = pixels_said("out.tif")
+    assert_allclose((pixels.physical_size_x, pixels.physical_size_z), (0.2, 1))
+
+
+def test_a_metamorph_stack():
+    """Its planes follow the only page, and its tags give offsets for fractions and texts."""
+    values = struct.pack("<3I", 1, 4, 3) + b"um\0\0" + struct.pack("<6I", *[2, 1] * 3) * 4
+    values += struct.pack("<8I", 3, 1, 4, 8, 5, 8, 6, 16)
+    start, size = 8 + len(values), MARKERS[0].nbytes
+    tags = [(256, 4, 1, 96), (257, 4, 1, 64), (258, 3, 1, 16), (262, 3, 1, 1), (273, 4, 1, start)]
+    tags += [(278, 3, 1, 64), (279, 4, 1, size), (33628, 4, 4, start - 32), (33629, 5, 4, 24)]
+    page = struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", *tag) for tag in tags)
+    header = b"II*\0" + struct.pack("<I", start + MARKERS.nbytes)
+    Path("in.stk").write_bytes(header + values + MARKERS.tobytes() + page + bytes(4))
+    succeeds("run same1.onnx in.stk -o out.tif")
+    assert_array_equal(tifffile.imread("out.tif"), MARKERS)
+    pixels = pixels_said("out.tif")
+    assert (pixels.size_z, pixels.physical_size_x, pixels.physical_size_z) == (4, 0.25, 2)
+
+
 def save_micro_manager(stack):
     """Its multipage layout: a header of offsets, a summary, the pages, and an index of them."""
     times, channels, height, width = stack.shape
