@@ -8,9 +8,10 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
 from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
-from rowband._cli.inputs import Conversion, make_feed
+from rowband._cli.inputs import make_feed
 from rowband._cli.models import Loaded, call_keywords, last_step
 from rowband._cli.network import planned_network
 from rowband._cli.opening import further_paths, open_inputs

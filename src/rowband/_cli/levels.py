@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._cli.inputs import Conversion, Feed, luma, swap_red_and_blue
+from rowband._cli.conversion import Conversion
+from rowband._cli.inputs import Feed, luma, swap_red_and_blue
 from rowband._cli.tally import Tally
 from rowband._io.arrays import Array, Window
 from rowband.machine.errors import GeometryError

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._cli.inputs import Conversion, Feed, channels_as_images
+from rowband._cli.conversion import Conversion
+from rowband._cli.inputs import Feed, channels_as_images
 from rowband._cli.levels import Integers, Rendering
 from rowband._cli.results import Result
 from rowband._io.arrays import (

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._cli.inputs import Conversion, Feed
+from rowband._cli.conversion import Conversion
+from rowband._cli.inputs import Feed
 from rowband._cli.levels import DEPTHS, Levels, Rendering, depths_of
 from rowband._io.arrays import Array, Box, Window, nearest
 from rowband._io.image import full_scale
@@ -114,6 +115,8 @@ class Scale:
             return 1 if source and source.dtype.kind == "u" and source.dtype.itemsize < 4 else given
         # 12 bits keep their values, but a fax's one bit is stretched.
         is_kept = self.conversion.white or given > 255 or (source and source.metadata.georeference)
+        if self.rendering.has_own_range and given == 1:  # which would leave that range two levels
+            is_kept = False
         return given if source and depth == source.dtype and is_kept else np.iinfo(depth).max
 
     def _refusal(self, fault: str, option: str) -> GeometryError:

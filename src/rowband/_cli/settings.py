@@ -3,8 +3,8 @@
 import argparse
 from typing import NamedTuple
 
+from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
-from rowband._cli.inputs import Conversion
 from rowband._cli.levels import Rendering
 from rowband._io.zarrs import CHUNK_SIDE
 

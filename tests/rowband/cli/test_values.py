@@ -157,6 +157,8 @@ def test_a_depth_or_an_output_range_is_the_user_s_choice():
     assert pixels_of("out.png").tolist() == [[0, 0, 200, 1]]
     tifffile.imwrite("in.tif", COUNTS)
     save_line("net.onnx", 1e-3, -2, "Sigmoid")
+    succeeds("run net.onnx in.tif -o out.png --white 1 --output-range 0 1")
+    assert_allclose(pixels_of("out.png"), 65535 / (1 + np.exp(2 - COUNTS / 1e3)), atol=0.52)
     succeeds("run net.onnx in.tif -o out.png --white 1 --depth 8")
     assert_allclose(pixels_of("out.png"), 255 / (1 + np.exp(2 - COUNTS / 1e3)), atol=0.501)
 
