@@ -1,7 +1,10 @@
 """torch modules and checkpoints."""
 
 import argparse
+import operator
 import os
+import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -15,6 +18,11 @@ from rowband._importers.torch import checkpoints
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def only_tracing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
 
 
 def module_of(torch, forward):
@@ -69,6 +77,86 @@ def test_a_size_that_tracing_freezes_is_not_trusted(torch):
     module = module_of(torch, lambda self, x: self.body(x) * {8: 1.0}.get(int(x.shape[2]), 2.0))
     with pytest.raises(rb.UnsupportedError, match=r"by tracing, .* not the module's"):
         rb.from_torch(module, torch.rand(1, 3, 8, 8))
+
+
+def by_count(x, axis):
+    """Divided by a size in a way that both exporters freeze."""
+    return x / operator.index(x.shape[axis])
+
+
+def right_or_refused(torch, module, model, *inputs):
+    try:
+        y = model(list(inputs) if inputs[1:] else inputs[0])
+    except rb.GeometryError as error:
+        assert "exported for" in str(error)
+        return "refused"
+    np.testing.assert_allclose(y, module(*map(torch.tensor, inputs)).detach(), atol=1e-5)
+    return "right"
+
+
+def function_module(torch, function):
+    return type("Net", (torch.nn.Module,), {"forward": function})()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((1, 4000), 1), ((2, 3, 8, 8), 1), ((2, 5, 6), 1), ((2, 2, 3, 4, 5, 6), 5)],
+)
+def test_an_axis_that_python_has_decided_on_is_never_taken_on_trust(torch, shape, axis, request):
+    module = function_module(torch, lambda self, x: by_count(x.tanh(), axis))
+    if shape[2:]:  # the slower exporter freezes it too, as the first case shows
+        request.getfixturevalue("only_tracing")
+    model = rb.from_torch(module, noise(*shape))
+    assert right_or_refused(torch, module, model, noise(3, *shape[1:])) == "right"
+    other = noise(*shape[:axis], 3 * shape[axis], *shape[axis + 1 :])
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert right_or_refused(torch, module, each, other) == "refused"
+
+
+@pytest.mark.peers
+def test_other_axes_stay_open_where_the_export_agrees(torch):
+    conv = torch.nn.Conv1d(1, 8, 9, stride=4)
+    module = function_module(torch, lambda self, x: self.conv(x[:, None]).relu().mean(2))
+    module.conv = conv
+    model = rb.from_torch(module, noise(1, 400))
+    assert right_or_refused(torch, module, model, noise(2, 1601)) == "right"
+    lines = torch.nn.Sequential(torch.nn.Flatten(1, 2), torch.nn.Conv1d(12, 2, 3))
+    model = rb.from_torch(lines, noise(1, 3, 4, 10))
+    assert right_or_refused(torch, lines, model, noise(2, 3, 4, 31)) == "right"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize(
+    ("forward", "shapes"),
+    [
+        (lambda self, x: by_count(x, 2), [(1, 1, 60_000)]),
+        (
+            lambda self, a, b: a.mean(2) * (2 + int(a.shape[2] - b.shape[2])) + b.mean(2),
+            [(1, 2, 8)] * 2,
+        ),
+        (lambda self, x: x * (1 + (int(x.shape[0]) == 1)), [(2, 3, 8)]),
+    ],
+    ids=["a long axis", "two lengths", "a batch of one"],
+)
+def test_what_a_small_change_of_every_size_would_hide(torch, only_tracing, forward, shapes):
+    module = function_module(torch, forward)
+    with pytest.raises(rb.UnsupportedError, match="not the module's"):
+        rb.from_torch(module, [noise(*shape) for shape in shapes])
+
+
+@pytest.mark.peers
+def test_what_python_reads_of_the_values_is_not_frozen(torch, only_tracing):
+    def checked(self, x):
+        assert x.isfinite().all() and not x.new_zeros(1).item()
+        return x * 2
+
+    x = 255 * abs(noise(1, 3, 8, 8))
+    module, example = function_module(torch, checked), torch.rand(1, 3, 8, 8)
+    assert right_or_refused(torch, module, rb.from_torch(module, example), x) == "right"
+    for forward in (lambda _, x: x / 255 if x.max() > 1 else x, lambda _, x: x / x.max().item()):
+        with pytest.raises(rb.UnsupportedError, match="Python reads the input's values"):
+            rb.from_torch(function_module(torch, forward), example)
 
 
 @pytest.mark.peers

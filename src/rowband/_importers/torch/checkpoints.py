@@ -9,7 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from rowband._importers.torch.modules import exported, first_line, torch_package
+from rowband._importers.torch.modules import exported, first_line
+from rowband._importers.torch.samples import torch_package
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, RowbandError, UnsupportedError, import_extra
 

@@ -2,21 +2,32 @@
 
 Tracing is quick, but keeps whatever Python decided for the example. So an export is trusted only
 once it agrees with the module at other sizes, and torch's slower exporter is tried if it does not.
+An axis that has not been seen to agree at another size is held to the example's.
 """
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import numpy as np
 
-from rowband._graph.values import Array
 from rowband._importers.onnx.file import onnx_package
 from rowband._importers.onnx.protos import read_onnx
+from rowband._importers.torch.reading import reading_of_values
+from rowband._importers.torch.samples import (
+    Axis,
+    Sample,
+    Survey,
+    as_array,
+    sample_of,
+    survey,
+    torch_package,
+)
 from rowband._requests import Options
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
@@ -27,112 +38,37 @@ _OPSET = 20
 # Of a result's largest value. Rounding stays well under it, and a frozen size goes well over it.
 _TOLERANCE = 2e-3
 
-# What is added to each open size in turn: amounts that leave remainders, and then multiples.
-_RAGGED = ((3, 5, 7),)
-_ALIGNED = ((32, 64, 32), (64, 128, 64), (56, 112, 56), (48, 96, 48), (32, 32, 32))
-
-_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-
-
-def torch_package() -> Any:
-    return import_extra("torch", "torch", "Reading a torch model")
+# The exported graph reads each input under this ending, once its fixed sizes are checked.
+_CHECKED = "_checked"
 
 
 def first_line(error: BaseException) -> str:
     return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)[:300]
 
 
-class _Sample(NamedTuple):
-    inputs: tuple[Any, ...]
-    outputs: list[Array]
-
-    def __str__(self) -> str:
-        return " and ".join("x".join(map(str, x.shape)) for x in self.inputs)
-
-
-def _tensors(result: Any) -> list[Any]:
-    """In the order in which the exporters list them."""
-    if isinstance(result, Mapping):
-        result = list(result.values())
-    if isinstance(result, list | tuple):
-        return [tensor for each in result for tensor in _tensors(each)]
-    return [result] if torch_package().is_tensor(result) else []
-
-
-def _sample(module: Any, inputs: Sequence[Any]) -> _Sample:
-    outputs = _tensors(module(*(x.clone() for x in inputs)))
-    return _Sample(tuple(inputs), [_as_array(y) for y in outputs])
-
-
-def _as_array(tensor: Any) -> Array:
-    is_narrow = tensor.is_floating_point() and tensor.element_size() < 4
-    array: Array = (tensor.float() if is_narrow else tensor).detach().cpu().numpy()
-    return array
-
-
-def _like(x: Any, sizes: Mapping[int, int]) -> Any:
-    """Noise in the example's range, or the example's own integers over again."""
-    torch = torch_package()
-    if not x.is_floating_point():
-        for axis, size in sizes.items():
-            x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
-        return x
-    low, high = (x.min().item(), x.max().item()) if x.min() < x.max() else (0, 1)
-    shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
-    return torch.from_numpy(np.random.default_rng(0).uniform(low, high, shape)).to(x)
-
-
-def _layouts(inputs: Sequence[Any]) -> Iterator[list[range]]:
-    """For each input, the axes that may be spatial: after the channels, before them, or none."""
-    yield [range(2, x.ndim) for x in inputs]
-    yield [range(1, x.ndim - (x.ndim > 2)) for x in inputs]
-    yield [range(0)] * len(inputs)
-
-
-def _resized(
-    module: Any, inputs: Sequence[Any], layout: Sequence[range], steps: Sequence[Any], more: int
-) -> _Sample | None:
-    """At the first other size that the module takes, with `more` in the batch. A step of None
-    doubles each size, which suits inputs of different scales."""
-    for step in steps:
-        grown = []
-        for x, axes in zip(inputs, layout, strict=True):
-            added = step or [x.shape[axis] for axis in axes]
-            sizes = {axis: x.shape[axis] + n for axis, n in zip(axes, added, strict=False)}
-            grown.append(_like(x, sizes | ({0: len(x) + more} if x.ndim else {})))
-        with contextlib.suppress(Exception):  # whatever the module raises for a size it refuses
-            return _sample(module, grown)
-    return None
-
-
-def _other_sizes(module: Any, inputs: Sequence[Any]) -> tuple[list[dict[int, str]], list[_Sample]]:
-    """The names of the axes that the module leaves open, and samples in which those differ."""
-    for layout in _layouts(inputs):
-        for more in (1, 0) if any(layout) else (1,):
-            kinds = [(*_ALIGNED, None), _RAGGED] if any(layout) else [_RAGGED]
-            found = (_resized(module, inputs, layout, steps, more) for steps in kinds)
-            if samples := list(filter(None, found)):
-                names = [
-                    dict(zip(axes, _NAMES.get(len(axes), ()), strict=False))
-                    | ({0: "batch"} if more and x.ndim else {})
-                    for x, axes in zip(inputs, layout, strict=True)
-                ]
-                return names, samples
-    return [{} for _ in inputs], []
-
-
 def _numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{number}" for number in range(1, count + 1)]
 
 
-def _export(module: Any, sample: _Sample, axes: Sequence[dict[int, str]], dynamo: bool) -> bytes:
+def _export(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
+    """With every axis open that the module lets change, as far as the exporter can leave it so."""
     torch, inputs = torch_package(), tuple(x.clone() for x in sample.inputs)
-    names = _numbered("input", len(inputs))
+    names = [name + _CHECKED for name in _numbered("input", len(inputs))]
     outputs = _numbered("output", len(sample.outputs))
     options = {"input_names": names, "output_names": outputs, "opset_version": _OPSET}
+    labels = {
+        axis: f"size_{number}" for number, group in enumerate(found.optional, 1) for axis in group
+    }
+    axes: list[dict[int, str]] = [{} for _ in inputs]
+    for (place, axis), label in (labels | found.names).items():
+        axes[place][axis] = label
     if dynamo:
         import_extra("onnxscript", "onnxscript", "This exporter")
-        shapes = [dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes]
+        kinds = torch.export.Dim.AUTO, torch.export.Dim.DYNAMIC
+        shapes = [
+            {axis: kinds[(place, axis) in found.names] for axis in each}
+            for place, each in enumerate(axes)
+        ]
         program = torch.onnx.export(module, inputs, dynamic_shapes=shapes, verbose=False, **options)
         model = program.model_proto
     else:
@@ -150,17 +86,40 @@ def _export(module: Any, sample: _Sample, axes: Sequence[dict[int, str]], dynamo
         for axis, size in enumerate(port.type.tensor_type.shape.dim):
             if size.dim_value and any(axis in each for each in axes):
                 size.dim_param = f"{port.name}_{axis}"
+    return model
+
+
+def _held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis] = ()) -> bytes:
+    """A file that refuses another size for any axis that is not open, or that is to be `closed`.
+
+    A model may run beyond its declared size if its graph does not depend on that, but what Python
+    decided is not in the graph. So each input is first reshaped to its own fixed sizes.
+    """
+    onnx, model = onnx_package(), copy.deepcopy(exported)
+    graph, names = model.graph, _numbered("input", len(inputs))
+    for port in graph.input:
+        if (name := port.name.removesuffix(_CHECKED)) not in names:
+            continue
+        place, sizes = names.index(name), port.type.tensor_type.shape.dim
+        for axis, size in enumerate(sizes):
+            if (place, axis) in closed:
+                size.dim_value = inputs[place].shape[axis]
+        shape = np.array([size.dim_value for size in sizes], np.int64)  # 0 leaves an axis as it is
+        graph.initializer.append(onnx.numpy_helper.from_array(shape, f"{name}_sizes"))
+        node = onnx.helper.make_node("Reshape", [name, f"{name}_sizes"], [port.name], name)
+        graph.node.insert(0, node)
+        port.name = name
     data: bytes = model.SerializeToString()
     return data
 
 
-def _faults(data: bytes, samples: Sequence[_Sample]) -> tuple[list[str], list[str]]:
+def _faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list[str]]:
     """For the samples that give a wrong result, and for those that are refused."""
-    session, wrong, refused = Session(Compiler(read_onnx(data))), [], []
+    wrong, refused = [], []
     for sample in samples:
         given = dict(zip(_numbered("input", len(sample.inputs)), sample.inputs, strict=True))
         try:
-            feed = {name: _as_array(given[name]) for name in session.input_names}
+            feed = {name: as_array(given[name]) for name in session.input_names}
             results = session.call(None, feed, Options(precision="float32"))
         except GeometryError as error:
             refused.append(f"at {sample}, {first_line(error)}")
@@ -194,42 +153,67 @@ def _for_inference(module: Any) -> Iterator[None]:
             each.training = mode
 
 
+class _Verdict(NamedTuple):
+    data: bytes
+    problem: str  # the first, if it is not to be used
+    takes_ragged: bool
+    has_closed: bool  # an axis that the module lets change
+
+
+def _judged(model: Any, first: Sample, found: Survey) -> _Verdict:
+    data, others = _held_to_sizes(model, first.inputs), found.others
+    session = Session(Compiler(read_onnx(data)))
+    wrong, refused = _faults(session, [first, *others])
+    wrong = wrong or _faults(session, found.further)[0]
+    # One that takes only aligned sizes will do, since it refuses the rest.
+    is_aligned = bool(refused) and len(others) == 2 and refused[0].startswith(f"at {others[1]},")
+    if wrong or (refused and not is_aligned):
+        return _Verdict(b"", (wrong or refused)[0], False, False)
+    closed: set[Axis] = set()
+    for group, samples in found.optional.items():
+        wrong, untried = _faults(session, samples)
+        if wrong or len(untried) == len(samples):
+            closed.update(group)
+    data = _held_to_sizes(model, first.inputs, closed) if closed else data
+    return _Verdict(data, "", not refused, bool(closed))
+
+
 def _checked_export(module: Any, inputs: Sequence[Any]) -> bytes:
     try:
-        first = _sample(module, inputs)
+        first = sample_of(module, inputs)
     except Exception as error:
         raise GeometryError(f"the module refuses the example: {first_line(error)}") from error
     if not first.outputs:
         raise TypeError("the module must return a tensor, or a list, tuple or dict of tensors")
-    axes, others = _other_sizes(module, inputs)
-    samples, usable = [first, *others], None
+    found, usable = survey(module, inputs), list[_Verdict]()
     problems: dict[str, str] = {}
+    if function := reading_of_values(module, inputs):
+        problems["tracing"] = (
+            f"it failed: Python reads the input's values, by Tensor.{function}, and would keep "
+            "the example's; leave them in tensors, as torch.where does"
+        )
     attempts = [
         (first, False),
-        *((each, False) for each in others[::-1]),
-        ((*others, first)[0], True),
+        *((each, False) for each in found.others[::-1]),
+        ((*found.others, first)[0], True),
     ]
     for sample, dynamo in attempts:
-        if dynamo and usable:
-            break
         way = "torch.export" if dynamo else "tracing"
-        if problems.get(way, "").startswith("it failed"):
+        is_needless = any(not each.has_closed if dynamo else each.takes_ragged for each in usable)
+        if is_needless or problems.get(way, "").startswith("it failed"):
             continue
         try:
-            data = _export(module, sample, axes, dynamo)
-            wrong, refused = _faults(data, samples)
+            verdict = _judged(_export(module, sample, found, dynamo), first, found)
         except Exception as error:  # the exporters raise errors of many kinds
             text = " ".join(str(error).split()) if isinstance(error, RowbandError) else ""
             problems[way] = f"it failed: {text[:300] or first_line(error.__cause__ or error)}"
             continue
-        if not wrong and not refused:
-            return data
-        # One that takes only aligned sizes will do, since it refuses the rest.
-        if not wrong and len(others) == 2 and refused[0].startswith(f"at {others[1]},"):
-            usable = usable or data
-        problems.setdefault(way, (wrong or refused)[0])
+        if verdict.problem:
+            problems.setdefault(way, verdict.problem)
+        else:
+            usable.append(verdict)
     if usable:
-        return usable
+        return max(usable, key=lambda each: (each.takes_ragged, not each.has_closed)).data
     reasons = "; ".join(f"by {way}, {problem}" for way, problem in problems.items())
     raise UnsupportedError(f"{type(module).__name__} cannot be exported with open sizes: {reasons}")
 
