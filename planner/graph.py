@@ -64,6 +64,7 @@ class BandGraph:
             step._replace(
                 inputs=tuple(Operand(place[source], reaches) for source, reaches in step.inputs),
                 lookup=place.get(step.lookup, -1),
+                input_channels=int(step.input_channels),  # a kernel is chosen for one number
             )
             for step in map(into.steps.__getitem__, place)
         ]

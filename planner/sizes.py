@@ -21,6 +21,7 @@ Slots: TypeAlias = Sequence[Any]
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _SHORT_ARRAY_BYTES = 64
+_MOST_FACTORS = 63  # more sizes of 2 or over have a product that int64 cannot hold
 _T = TypeVar("_T")
 _active: ContextVar["Trace"] = ContextVar("trace")
 
@@ -67,6 +68,8 @@ def _product(a: Any, b: Any) -> Any:
         a, b = b, a
     if type(b) is int and b == 1:
         return a
+    if type(b) is Size and max(map(len, a.terms)) + max(map(len, b.terms)) > _MOST_FACTORS:
+        raise OverflowError(f"it is a product of over {_MOST_FACTORS} sizes")
     terms: Terms = {}
     for first, left in _terms(a).items():
         for second, right in _terms(b).items():
@@ -157,6 +160,9 @@ class Size:
 
     def __neg__(self) -> Any:
         return _product(self, -1)
+
+    def __abs__(self) -> Any:
+        return -self if self < 0 else self
 
     def __bool__(self) -> bool:
         return not _active.get().equals(self, 0)

@@ -11,7 +11,7 @@ import numpy as np
 from rowband._graph.axes import C, H, N, Sizes, W
 from rowband._graph.images import Band, applied, band_op
 from rowband._graph.layouts import Factor, Layout, along, image_shape, paired, size_of
-from rowband._graph.ops.tables import Table, narrowest_reach, table_parameters
+from rowband._graph.ops.tables import Table, check_tables, narrowest_reach, table_parameters
 from rowband._graph.patchworks import Patchwork, runs
 from rowband._graph.values import FLOAT32, Array, Value
 from rowband.engine.weights import Parameters
@@ -74,6 +74,7 @@ def remapped(
         stored, x = stored or x.op.stored, x.inputs[0]
     sides = list(zip((rows, columns), x.shape[H:], strict=True))
     made: Any = tuple(own.made if own else given for own, given in sides)
+    check_tables(*(given for own, given in sides if not own), *(() if stored else made))
     tables = [] if stored else [derived(_table, *side) for side in sides]
     facts = [
         items(derived(_local_reach, t, n), 5) for t, n in zip(tables, x.shape[H:], strict=False)
@@ -131,7 +132,7 @@ def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
     """Some channels. The choice joins a choice or a concatenation before it, and comes before a
     remapping if it can."""
     table, channels = np.array(places, np.int32), int(x.shape[C])
-    if np.array_equal(table, np.arange(channels)):
+    if len(table) == channels and np.array_equal(table, np.arange(channels)):
         return x
     if isinstance(x.op, _Remapped) and len(table) < channels:
         return remapped(name, selected(name, x.inputs[0], table), *x.op.places, x.op.stored)
@@ -160,10 +161,11 @@ def taken(name: str, x: Value, layout: Layout, factor: Factor, places: Any, coun
     factors = along(layout, factor.axis)
     place = [each.rank for each in factors].index(factor.rank)
     sizes = tuple(each.size for each in factors)
+    made = math.prod((*sizes[:place], count, *sizes[place + 1 :]))
+    check_tables(math.prod(sizes), made)
     if factor.axis == C:
         chosen = pinned(places, np.array_equal)
         return selected(name, x, _taken(tuple(map(int, sizes)), place, chosen))
-    made = math.prod((*sizes[:place], count, *sizes[place + 1 :]))
     own = Places(derived(_taken, sizes, place, places), made, made)
     return remapped(name, x, *((own, None) if factor.axis == H else (None, own)))
 
@@ -196,7 +198,10 @@ def rearranged(name: str, x: Value, source: Layout, target: Layout, anywhere: bo
 
     def reordering(old: list[int], new: list[int]) -> Places | None:
         sizes, steps = tuple(pairs[i][0].size for i in old), tuple(map(old.index, new))
-        return None if old == new else Places(derived(_permutation, sizes, steps), *[size(old)] * 2)
+        if old == new:
+            return None
+        check_tables(size(old))
+        return Places(derived(_permutation, sizes, steps), *[size(old)] * 2)
 
     kept = {axis: order(1, axis, axis) for axis in (H, W)}
     leaving, arriving = ({axis: order(side, axis, C) for axis in (H, W)} for side in (0, 1))
@@ -241,6 +246,7 @@ def _broadcasting(factors: Sequence[Factor], own: Layout, repeats: bool) -> Plac
         return None
     tabled = _from_first_own(factors, own) if repeats else factors
     sizes = tuple(factor.size for factor in tabled)
+    check_tables(math.prod(sizes))
     held = tuple((factor.size, None) if _has(own, factor) else None for factor in tabled)
     return Places(derived(_positions, sizes, held), math.prod(sizes), size_of(factors))
 
@@ -308,8 +314,9 @@ def _width(parameters: Any) -> int:
 
 def constant_image(name: str, contents: Any, own: Layout, layout: Layout, batch: int) -> Value:
     """An array, a patchwork or a symbol of one, broadcast to a layout. `own` has no batch."""
-    parameters = derived(_constant_parameters, contents, own, layout)
     down, across = (size_of(_from_first_own(along(layout, axis), own)) for axis in (H, W))
     shape = Shape(*image_shape(layout)[C:])
+    check_tables(down, across, shape.channels)
+    parameters = derived(_constant_parameters, contents, own, layout)
     op = lookup.Constant(shape, (down, across), derived(_width, parameters))
     return Value(Band(op, parameters), (), (batch, *shape), FLOAT32, name=name)

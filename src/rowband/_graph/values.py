@@ -84,7 +84,7 @@ class Op:
         return None
 
     def read_through(self, value: "Value", axes: Axes) -> tuple["Value", Axes]:
-        """The array that the engine may read in place of the value, and its axes."""
+        """An input that the engine may read in place of the value, and its axes; or the value."""
         return value, axes
 
 

@@ -22,6 +22,7 @@ from rowband._graph.ops.movement import (
     sliced,
     take,
 )
+from rowband._graph.ops.tables import LONGEST_TABLE
 from rowband._graph.patchworks import Patchwork, patchwork
 from rowband._graph.values import INT64, Array, Op, Value, computed_by, known
 from rowband.machine.errors import GeometryError
@@ -74,14 +75,24 @@ class Patches(Op):
 
 def _patchwork_of(value: Value) -> Any:
     """It or a symbol of it, if the value only moves constants. Nothing large is computed."""
-    op = value.op
-    if value.is_fixed or isinstance(op, Patches):
-        return op.patchwork if isinstance(op, Patches) else derived(patchwork, value.contents)
-    if not isinstance(op, Expand | Reshape | Transpose | Slice):
+    moves = []
+    while isinstance(value.op, Expand | Reshape | Transpose | Slice):
+        moves.append(value)
+        value = value.inputs[0]
+    if isinstance(value.op, Patches):
+        own = value.op.patchwork
+    elif value.is_fixed:
+        own = derived(patchwork, value.contents)
+    else:
         return None
-    (x,) = value.inputs
-    if (own := _patchwork_of(x)) is None:
-        return None
+    for move in reversed(moves):
+        own = None if own is None else _moved(own, move)
+    return own
+
+
+def _moved(own: Any, value: Value) -> Any:
+    """The patchwork of a value, from that of its input."""
+    op, (x,) = value.op, value.inputs
     if isinstance(op, Transpose):
         return derived(Patchwork.transpose, own, op.order)
     if isinstance(op, Slice):
@@ -124,9 +135,11 @@ def _ranges(spans: Sequence[Span]) -> list[range]:
 def _assignment(x: Value, indices: Value, updates: Value) -> Value | None:
     """A scatter that is an assignment to a slice, in operators that have a form on bands."""
     joined = isinstance(indices.op, Concat) and indices.op.axis == indices.rank - 1
+    if any(size > LONGEST_TABLE for size in (*x.shape, *indices.shape)):
+        return None
     parts = list(map(_patchwork_of, indices.inputs if joined else [indices]))
     count = indices.shape[-1]
-    if None in parts or indices.is_empty or not 0 < count <= x.rank:
+    if None in parts or indices.is_empty:
         return None
     is_box, *numbers = items(derived(_box, x.shape, *parts), 3 * int(count) + 1)
     if not is_box or updates.shape != (*indices.shape[:-1], *x.shape[count:]):
@@ -153,6 +166,9 @@ def _assignment(x: Value, indices: Value, updates: Value) -> Value | None:
 
 def scatter(x: Value, indices: Value, updates: Value, reduction: str) -> Value:
     """As ONNX's ScatterND."""
+    count = indices.shape[-1] if indices.rank else 0
+    if not 0 < count <= x.rank:
+        raise GeometryError(f"indices of shape {indices.shape} name no place in {x.shape}")
     folds = x.is_fixed and indices.is_fixed and updates.is_fixed
     if reduction == "none" and not folds and (found := _assignment(x, indices, updates)):
         return found

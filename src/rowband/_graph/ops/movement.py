@@ -13,6 +13,7 @@ from rowband._graph.axes import Axes, C, H, N, Sizes, W, reshaped
 from rowband._graph.layouts import Factor, Layout, fitted, layout_of, lies_in, size_of, whole_axis
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.same_rank import SameRank
+from rowband._graph.ops.tables import LONGEST_TABLE, check_tables
 from rowband._graph.rearranging import Places, joined, remapped, taken
 from rowband._graph.values import Array, Op, Placed, Value, constant
 from rowband.machine.errors import GeometryError
@@ -84,7 +85,7 @@ class Reshape(_Relabelling):
     def read_through(self, value: Value, axes: Axes) -> tuple[Value, Axes]:
         (x,) = value.inputs
         own = reshaped(axes, value.shape, x.shape)
-        return (value, axes) if own is None else x.op.read_through(x, own)
+        return (value, axes) if own is None else (x, own)
 
 
 def reshape(x: Value, sizes: Iterable[int]) -> Value:
@@ -234,6 +235,7 @@ class Slice(Move, SameRank):
             windows = Window(stride=down), Window(stride=across)
             x = images.applied(Pool("max", windows), x, name=name)
         for place, span in cut.items():
+            check_tables(span.length)
             x = taken(name, x, layout, layout[place][0], derived(_places, span), span.length)
             shorter = layout[place][0]._replace(size=span.length)
             layout = *layout[:place], (shorter,), *layout[place + 1 :]
@@ -330,7 +332,7 @@ class Concat(Move, SameRank):
         return spans
 
     def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
-        if spans := self._spans(value):
+        if (spans := self._spans(value)) and value.shape[self.axis] <= LONGEST_TABLE:
             op, source = Take(derived(_places, *spans), self.axis), value.inputs[0].inputs
             if placed := bands.like(value, Value(op, source, value.shape, value.dtype)):
                 return placed
@@ -385,6 +387,7 @@ class Pad(SameRank):
         x = bands.image(value.inputs[0], layout)
         reaching = (side >= x.shape[axis] for axis in (H, W) for side in sides[axis])
         if self.mode == "wrap" or (self.mode == "reflect" and any(reaching)):
+            check_tables(*(x.shape[axis] + sum(sides[axis]) for axis in (H, W)))
             rows, columns = (
                 Places(derived(_padded_places, n, pair, self.mode), n + sum(pair), n + sum(pair))
                 for n, pair in zip(x.shape[H:], sides.values(), strict=True)

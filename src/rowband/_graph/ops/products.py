@@ -148,7 +148,9 @@ def _in_numpy(a: Array, b: Array) -> Any:
 
 def _is_constant(x: Value) -> bool:
     """A view that was just made has yet to be folded."""
-    return x.is_fixed or (x.op.is_view and _is_constant(x.inputs[0]))
+    while x.op.is_view:
+        x = x.inputs[0]
+    return x.is_fixed
 
 
 def product(a: Value, b: Value, integers: Integers | None = None) -> Value:

@@ -13,9 +13,11 @@ from rowband._graph.layouts import Layout, whole_axis
 from rowband._graph.ops.elementwise import cast, rounded
 from rowband._graph.ops.same_rank import SameRank
 from rowband._graph.ops.tables import (
+    LONGEST_TABLE,
     MOST_PHASES,
     Sampling,
     Table,
+    check_tables,
     narrowest_reach,
     repeating,
     repeats,
@@ -30,8 +32,6 @@ from rowband.planner.sizes import derived, exact_quotient, items
 
 if TYPE_CHECKING:
     from rowband._graph.passes.banding import Banding
-
-_MOST_TABLE_ENTRIES = 1 << 25
 
 # A table that repeats so many inputs evenly does so for any number, if it has no end to meet.
 _PROBE_SIZE = 7
@@ -113,6 +113,7 @@ class Resample(SameRank):
         down, across = (self._always_repeats(x.shape[i], targets.get(i)) for i in (H, W))
         if 0 < min(down, across) <= max(down, across) <= MOST_PHASES:
             return images.applied(resizing.Upsample((down, across)), x, name=name)
+        check_tables(*x.shape[H:])
         tables, facts = [], []
         for given, target in ((x.shape[axis], targets.get(axis)) for axis in (H, W)):
             if target is None:
@@ -143,7 +144,7 @@ def resize(x: Value, sampling: Sampling, targets: Mapping[int, Target]) -> Value
             continue
         if size < 1 or not given:
             raise GeometryError(f"axis {axis} of {x.shape} cannot be resized to {size}")
-        if 4 * size > _MOST_TABLE_ENTRIES or 4 * given > _MOST_TABLE_ENTRIES:
+        if size > LONGEST_TABLE or given > LONGEST_TABLE:
             raise CapacityError(f"axis {axis} of {x.shape} is too long to resize to {size:,}")
         changed[axis] = target
     if not changed:

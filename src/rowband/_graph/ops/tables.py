@@ -16,6 +16,9 @@ _MOST_DRIFT = 8
 _SHORT_PERIOD = 4
 MOST_PHASES = 64
 
+# Tables are made while a model is traced, where no memory limit counts them.
+LONGEST_TABLE = 1 << 23
+
 PLACINGS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
@@ -26,6 +29,17 @@ ROUNDINGS: dict[str, Any] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+
+
+class LongTableError(Exception):
+    """A form on bands would need too long a table. The operator is then computed on whole arrays,
+    which the plan counts, and refuses if they do not fit."""
+
+
+def check_tables(*lengths: int) -> None:
+    """It comes before they are made, so that its guards come before their formulas."""
+    if any(length > LONGEST_TABLE for length in lengths):
+        raise LongTableError
 
 
 class Table(NamedTuple):

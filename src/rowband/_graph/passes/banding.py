@@ -9,6 +9,7 @@ Whole arrays enter the bands and leave them. An image's level counts how often t
 before it: the images of one level and batch size make one pipeline.
 """
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,11 +30,20 @@ from rowband._graph.ops.movement import (
     reshape,
     transpose,
 )
+from rowband._graph.ops.tables import LongTableError
 from rowband._graph.passes.strictness import strict_values
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 
 _ANY_LEVEL = -1  # of an image that is made of constants
+
+# Static values are made by recursion, which takes up to ten frames for each. A longer chain of
+# them is made in lengths of this, from its far end.
+_DEEPEST_DEMAND = 24
+
+
+class _TooDeepError(Exception):
+    """Its arguments are the value, the layout and the batch that must be made first."""
 
 
 class ImageView(NamedTuple):
@@ -118,7 +128,9 @@ class Banding:
         self._entries: dict[ImageView, Value] = {}
         self._spills: dict[Value, Value] = {}
         self._static: set[Value] = set()  # those that follow from the sizes alone
-        self._images: dict[Value, list[tuple[Layout, int, Value]]] = {}  # with their batches
+        self._images: dict[Value, list[tuple[Layout, Value]]] = {}
+        self._demanded: dict[Value, list[tuple[Layout, int, Value | None]]] = {}  # of static ones
+        self._depth = 0  # of the static values that are being made
         self._batch = 1  # of the reader for which a static value is being made
         self.makers: dict[Value, Value] = {}  # what stands in for those that `exit` cannot store
         self._repeated: set[Value] = set()  # those that a view repeats into a large tensor
@@ -139,17 +151,20 @@ class Banding:
         if op is not INPUT and op.in_numpy and self._static.issuperset(inputs):
             self._static.add(value)
         elif inputs and self._may_compute(value):
-            placed = op.on_bands(value, self)
-            if placed is None and (axes := self._large_input_axes(value)) is not None:
-                self.wanted[inputs[0]] = axes
-                entry = self.image(inputs[0], layout := layout_of(axes, inputs[0].shape))
-                self.placed[inputs[0]] = Placed(entry, fitted(layout, inputs[0].shape))
-                placed = op.on_bands(value, self)
-            if placed is not None:
-                self.placed[value] = Placed(
-                    placed.image, merged(fitted(placed.layout, value.shape))
-                )
+            with contextlib.suppress(LongTableError):
+                if (placed := self._on_bands(value)) is not None:
+                    layout = merged(fitted(placed.layout, value.shape))
+                    self.placed[value] = Placed(placed.image, layout)
         self.level(value)
+
+    def _on_bands(self, value: Value) -> Placed | None:
+        placed, x = value.op.on_bands(value, self), value.inputs[0]
+        if placed is None and (axes := self._large_input_axes(value)) is not None:
+            self.wanted[x] = axes
+            entry = self.image(x, layout := layout_of(axes, x.shape))
+            self.placed[x] = Placed(entry, fitted(layout, x.shape))
+            placed = value.op.on_bands(value, self)
+        return placed
 
     def _large_input_axes(self, value: Value) -> Axes | None:
         """An image that is or becomes large enters the bands, though no reader has asked."""
@@ -260,7 +275,9 @@ class Banding:
         for each in in_order([value], lambda each: () if each.name else each.inputs):
             each.name = each.name or name
             self._levels.setdefault(each, level)
-        view = ImageView(*value.op.read_through(value, axes))
+        view = ImageView(value, axes)
+        while (source := view.value.op.read_through(*view))[0] is not view.value:
+            view = ImageView(*source)
         if view not in self._entries:
             shape, name = image_shape(axes, value.shape), view.value.name
             self._entries[view] = entry = Value(Entry(view), (), shape, FLOAT32, name=name)
@@ -272,7 +289,7 @@ class Banding:
         placed, layout = self.placed.get(value), merged(fitted(layout, value.shape))
         if placed is None or placed.layout == layout:
             return placed and placed.image
-        for own, _, image in self._images.get(value, ()):
+        for own, image in self._images.get(value, ()):
             if own == layout:
                 return image
         if (
@@ -281,34 +298,57 @@ class Banding:
             and not value.is_large
         ):
             return None  # another view of the array costs nothing
-        moved = rearranging.rearranged(value.name, *placed, layout, anywhere)
+        try:
+            moved = rearranging.rearranged(value.name, *placed, layout, anywhere)
+        except LongTableError:
+            return None
         if moved is not None:
-            self._images.setdefault(value, []).append((layout, moved.shape[N], moved))
+            self._images.setdefault(value, []).append((layout, moved))
         return moved
 
     def _on_demand(self, value: Value, layout: Layout, batch: int) -> Value | None:
-        for own, its_batch, image in self._images.get(value, ()):
+        if self._depth:
+            return self._demand(value, layout, batch)
+        pending: list[Any] = [(value, layout, batch)]
+        while pending:
+            try:
+                image = self._demand(*pending[-1])
+                pending.pop()
+            except _TooDeepError as first:
+                pending.append(first.args)
+        return image
+
+    def _demand(self, value: Value, layout: Layout, batch: int) -> Value | None:
+        for own, its_batch, image in self._demanded.get(value, ()):
             if own == layout and its_batch == batch:
                 return image
         if not value.inputs or not self._may_compute(value):
             return None
-        outer, self._batch = self._batch, batch
-        placed = value.op.on_demand(value, layout, self)
-        self._batch = outer
-        if placed is None:
-            return None
-        own = merged(fitted(placed.layout, value.shape))
-        moved = rearranging.rearranged(value.name, placed.image, own, layout, False)
-        if moved is not None:
-            self._images.setdefault(value, []).append((layout, batch, moved))
-        return moved
+        if self._depth == _DEEPEST_DEMAND:
+            raise _TooDeepError(value, layout, batch)
+        image, outer = None, (self._batch, self._depth)
+        self._batch, self._depth = batch, self._depth + 1
+        try:
+            with contextlib.suppress(LongTableError):
+                if (placed := value.op.on_demand(value, layout, self)) is not None:
+                    own = merged(fitted(placed.layout, value.shape))
+                    image = rearranging.rearranged(value.name, placed.image, own, layout, False)
+        finally:
+            self._batch, self._depth = outer
+        if image is not None:
+            self.level(image)  # now, while those before it are known, and it needs no recursion
+        self._demanded.setdefault(value, []).append((layout, batch, image))
+        return image
 
     def _constant(self, value: Value, own: Layout, layout: Layout, batch: int) -> Value | None:
         contents = value.op.patchwork if isinstance(value.op, Patches) else None
         contents = value.contents if value.is_fixed else contents
         if contents is None or along(own, N):
             return None
-        return rearranging.constant_image(value.name, contents, own, layout, batch)
+        try:
+            return rearranging.constant_image(value.name, contents, own, layout, batch)
+        except LongTableError:
+            return None
 
     def _batch_of(self, layout: Layout) -> int:
         return size_of(factors) if (factors := along(layout, N)) else self._batch

@@ -7,12 +7,12 @@ its declared size, each operator that could hold one must be shown not to.
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 from rowband._graph.bodies import FixedSizeError, Port
 from rowband._graph.ops.reductions import Reduce
-from rowband._graph.values import Value, integers, scalar
+from rowband._graph.values import Value, in_order, integers, scalar
 from rowband._importers.onnx.nodes import Node
 from rowband.planner.sizes import (
     active_trace,
@@ -29,6 +29,13 @@ Inputs = Sequence[Any]
 _SMALLEST_GLOBAL_WINDOW = 3
 
 
+def _unknown_before(slot: int, known: Container[int]) -> list[int]:
+    """A slot and those that it follows from, in order, as far as they are not known."""
+    operands = active_trace().operands
+    needed = in_order([slot], lambda each: () if each in known else operands[each])
+    return [each for each in needed if each not in known]
+
+
 class _AsDeclared(dict[int, Any]):
     """The trace's slots as they would be at the declared sizes."""
 
@@ -37,13 +44,17 @@ class _AsDeclared(dict[int, Any]):
         super().__init__(axes)
         self._earlier = earlier
 
-    def __missing__(self, slot: int) -> Any:
+    def __missing__(self, wanted: int) -> Any:
+        for slot in _unknown_before(wanted, self):
+            self._fill(slot)
+        return self[wanted]
+
+    def _fill(self, slot: int) -> None:
         trace = active_trace()
         number = slot - len(trace.slots) + len(trace.formulas.functions)
         function: Any = trace.formulas.functions[number] if number >= 0 else None
         function = self._earlier[slot] if slot < len(self._earlier) else function
         self[slot] = function(self) if function else trace.slots[slot]
-        return self[slot]
 
 
 class ExportedSizes:
@@ -53,7 +64,7 @@ class ExportedSizes:
         """Each size that differs from its declared one gets a slot of its own, to be followed."""
         self.axes: dict[int, int] = {}  # the declared size, by that slot
         self.kept: list[int] = []  # the declared sizes that the inputs have
-        self._shapes, trace = [], active_trace()
+        self._shapes, self._given, trace = [], [], active_trace()
         for port, x in zip(ports, inputs, strict=True):
             if len(port.shape) != x.rank or x.is_fixed:
                 continue
@@ -67,7 +78,9 @@ class ExportedSizes:
                     shape[axis], self.axes[slot] = size_in(slot), declared
             x.shape = tuple(shape)
             if len(self.axes) > before:
-                self._shapes.append(f"{port.name} of {'x'.join(str(n or '?') for n in port.shape)}")
+                form = "x".join(str(n) if isinstance(n, int) else "?" for n in port.shape)
+                self._shapes.append(f"{port.name} of {form}")
+                self._given.append("x".join(map(str, x.shape)))
         self._begin(earlier)
 
     def _begin(self, earlier: Sequence[Any]) -> None:
@@ -85,9 +98,10 @@ class ExportedSizes:
         return set().union(*map(self._origins_of, slots_in(sizes)))
 
     def _origins_of(self, slot: int) -> set[int]:
-        if slot not in self._origins:
-            self._origins[slot] = set().union(*map(self._origins_of, active_trace().operands[slot]))
-        return self._origins[slot]
+        origins, operands = self._origins, active_trace().operands
+        for each in () if slot in origins else _unknown_before(slot, origins):
+            origins[each] = set().union(*(origins[operand] for operand in operands[each]))
+        return origins[slot]
 
     def declared(self, size: int) -> int:
         return resolved(size, self._declared)  # type: ignore[arg-type]
@@ -104,7 +118,8 @@ class ExportedSizes:
         if found:
             raise FixedSizeError(
                 f"the model was exported for {' and '.join(self._shapes)}, and that size is fixed "
-                f"in this node's {found}; give that size, or export the model with dynamic axes"
+                f"in this node's {found}; give that size, not {' and '.join(self._given)}, or "
+                "export the model with dynamic axes"
             )
 
 

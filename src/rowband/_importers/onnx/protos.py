@@ -9,6 +9,7 @@ from rowband._importers.onnx.functions import FlatGraph, FlatNode, flattened, op
 from rowband._importers.onnx.nodes import ELEMENTS, Declared, Node, Source, Subgraph
 from rowband._importers.onnx.operators import OPERATORS
 from rowband._importers.onnx.operators.defined import DEFINED
+from rowband._importers.onnx.operators.elementwise import HALVES
 from rowband._importers.onnx.schemas import Schema, plain_value, schema_of
 from rowband._importers.onnx.translator import OnnxBody, simplified
 from rowband._importers.onnx.upgrades import UPGRADES
@@ -195,9 +196,15 @@ class _Conversion:
             except UnsupportedError as error:
                 if name in needed:
                     self._refuse(str(error), name)
+        halves: dict[str, int] = {}  # the results of casts to a half type
         for flat in graph.nodes:
             node = self._node(flat, scope, constants, needed)
             scope.update(flat.outputs)
+            if node is not None and node.op == "Cast":
+                if through := halves.get(node.inputs[0]):
+                    node = node._replace(attributes={**node.attributes, "through": through})
+                if node.attributes.get("to") in HALVES:
+                    halves[node.outputs[0]] = node.attributes["to"]
             if node is not None:
                 nodes.append(node)
         if missing := [each for each in graph.outputs if not each or each not in scope]:

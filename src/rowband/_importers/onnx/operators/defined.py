@@ -14,7 +14,7 @@ from rowband.machine.errors import GeometryError
 
 DEFINED = frozenset(
     {
-        "AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState",
+        "Attention", "BlackmanWindow", "CausalConvWithState",
         "CenterCropPad", "GeGLU", "GroupedMatMul", "HammingWindow", "HannWindow",
         "LinearAttention", "LogCumSumExp", "MeanVarianceNormalization",
         "NegativeLogLikelihoodLoss", "RMSNormalization", "RotaryEmbedding", "Shrink",

@@ -139,9 +139,27 @@ def _is_infinite(x: Value, *, detect_negative: int, detect_positive: int) -> Val
     return mapped("isinf", lambda x: np.isin(x, wanted), x, dtype=bool)
 
 
+def _as_float16(x: Array) -> Array:
+    return x.astype(np.float16).astype(FLOAT32)
+
+
+def _as_bfloat16(x: Array) -> Array:
+    """The upper half of its bits, with ties to even."""
+    bits = np.asarray(x).view(np.uint32)
+    kept = (bits + np.uint32(0x7FFF) + (bits >> np.uint32(16) & np.uint32(1))) & ~np.uint32(0xFFFF)
+    return np.where(np.isnan(x), x, kept.view(FLOAT32))
+
+
+HALVES = {10: _as_float16, 16: _as_bfloat16}
+
+
 @operator("Cast", to=ELEMENTS)
-def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
-    """The last two attributes apply only to 8-bit floats."""
+def _cast(x: Value, *, to: int, through: int = 0, saturate: int = 1, round_mode: str = "") -> Value:
+    """`through` is ours: the half type that a Cast just before has named. Such types are computed
+    in float32, but a cast there and straight back is meant to round. The last two attributes apply
+    only to 8-bit floats."""
+    if through:
+        x = mapped(ELEMENTS[through][0], HALVES[through], x, temporaries=4)
     dtype = ELEMENTS[to][1]
     return as_floats(x) if dtype == FLOAT32 else cast(x, dtype)
 

@@ -180,6 +180,8 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int, opset: i
 @operator("Hardmax")
 def _hard_max(x: Value, *, axis: int, opset: int) -> Value:
     axis = x.axis(axis)
+    if x.is_empty:
+        return x
     rows = x if opset >= 13 else reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     places = place_of_extreme(rows, "argmax", axis, False)
     numbers = _positions(rows.shape[axis], INT64, axis, rows.rank)

@@ -98,6 +98,8 @@ def _recur(
     rows, state = len(_GATES[kind]) * hidden, (ways, samples, hidden)
     if (w.shape, r.shape) != ((ways, rows, features), (ways, rows, hidden)):
         raise GeometryError(f"W {w.shape} and R {r.shape} do not suit a {direction} X {x.shape}")
+    if not features or not hidden:
+        raise GeometryError(f"W {w.shape} must have inputs and hidden units")
     for name, each, size in zip("BP", weights[2:4], (2 * rows, 3 * hidden), strict=True):
         if each and each.shape != (ways, size):
             raise GeometryError(f"{name} has shape {each.shape}, not {(ways, size)}")

@@ -1,11 +1,14 @@
 """Operators that sample a signal: at computed places, or in frames for a Fourier transform."""
 
+from typing import Any
+
 import numpy as np
 
-from rowband._graph.ops.movement import reshape, transpose
+from rowband._graph.ops.elementwise import add, multiply
+from rowband._graph.ops.movement import Span, reshape, sliced, transpose
 from rowband._graph.ops.sampling import GridSample, grid_sample
 from rowband._graph.ops.windows import convolved
-from rowband._graph.values import Value, integers, known
+from rowband._graph.values import Array, Value, computed_by, integers, known
 from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.planner.geometry import Window
@@ -19,6 +22,31 @@ def _grid_sample(
     x: Value, grid: Value, *, align_corners: int, mode: str, padding_mode: str
 ) -> Value:
     return grid_sample(x, grid, GridSample(_GRID_TAPS[mode], padding_mode, align_corners))
+
+
+def _coordinates(size: int, align_corners: int, dtype: Any) -> Array:
+    """From -1 to 1. A single pixel lies in the middle, as in torch."""
+    steps = 2 * np.arange(size) - (size - 1)
+    return (steps / max(size - bool(align_corners), 1)).astype(dtype)
+
+
+@operator("AffineGrid")
+def _affine_grid(theta: Value, size: Value, *, align_corners: int) -> Value:
+    """The standard's own definition squeezes every axis of size 1, and so fails on them."""
+    images, _, *extents = integers(size)
+    rank = len(extents)
+    if theta.shape != (images, rank, rank + 1) or any(extent < 0 for extent in extents):
+        raise GeometryError(f"theta of shape {theta.shape} does not suit {integers(size)}")
+    *slopes, grid = (
+        reshape(sliced(theta, {2: Span(column, 1)}), (images, *(1,) * rank, rank))
+        for column in range(rank + 1)
+    )
+    for axis, extent in enumerate(extents):
+        fields = {"arguments": (extent, align_corners, theta.dtype), "extra_bytes": 24 * extent}
+        line = computed_by("range", _coordinates, (), [extent], theta.dtype, **fields)
+        line = reshape(line, (extent, *(1,) * (rank - axis)))
+        grid = add(grid, multiply(slopes[~axis], line))
+    return grid
 
 
 @operator("STFT")

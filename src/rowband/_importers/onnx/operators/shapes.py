@@ -107,7 +107,10 @@ def _size(x: Value) -> Value:
 
 @operator("Reshape")
 def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(integers(shape))]
+    wanted = integers(shape)
+    if not allowzero and 0 in wanted[x.rank :]:
+        raise GeometryError(f"it takes {len(wanted)} axes, but its input has shape {x.shape}")
+    sizes = [n if n or allowzero else x.shape[axis] for axis, n in enumerate(wanted)]
     if sizes.count(-1) == 1:
         # An empty batch leaves the free size to the other axes.
         given, rest = (math.prod(filter(None, each)) for each in (x.shape, sizes))
