@@ -1,5 +1,6 @@
 """Models at their extremes: axes of one, very long chains, and sizes that nothing could hold."""
 
+import contextlib
 import tracemalloc
 
 import numpy as np
@@ -119,6 +120,16 @@ def test_a_size_that_is_squared_without_end_is_refused():
         net(noise(1, 3, 4, 4))
 
 
+@contextlib.contextmanager
+def allocating_under(size_bytes):
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < size_bytes
+    finally:
+        tracemalloc.stop()
+
+
 BILLION = 10**9
 GROWTHS = {
     "tile": "b = Tile (a, counts)",
@@ -154,13 +165,30 @@ def test_an_absurd_size_is_refused_before_anything_is_allocated(growth, axis, so
         "pair": np.float32([0, 1]),
         "picture": x,
     }
-    tracemalloc.start()
-    try:
-        with pytest.raises(rb.CapacityError):
-            load(f"a = {source} {GROWTHS[growth]} y = Relu (b)", **constants)(x)
-        assert tracemalloc.get_traced_memory()[1] < 32 << 20
-    finally:
-        tracemalloc.stop()
+    with allocating_under(32 << 20), pytest.raises(rb.CapacityError):
+        load(f"a = {source} {GROWTHS[growth]} y = Relu (b)", **constants)(x)
+
+
+def test_a_size_that_becomes_absurd_at_a_later_call():
+    net = load(
+        "counts = Shape (n) a = Conv (x, same) y = Tile (a, counts)",
+        "float[N, 3, H, W] x, float[A, B, C, D] n",
+    )
+    x = noise(1, 3, 4, 4)
+    assert_close(net([x, np.zeros((1, 2, 1, 1))]), np.tile(x, (1, 2, 1, 1)))
+    with allocating_under(32 << 20), pytest.raises(rb.CapacityError):
+        net.plan([(1, 3, 4, 4), (1, BILLION, 1, 1)], memory_limit="1GiB")
+
+
+def test_a_constant_is_not_written_out_for_each_of_many_channels():
+    net = load(
+        "a = Conv (x, wide) b = Add (a, plane) y = ReduceMax (b, at1)",
+        wide=np.ones((4000, 3, 1, 1), np.float32),
+        plane=(plane := noise(100, 100)),
+    )
+    x = noise(1, 3, 100, 100)
+    with allocating_under(32 << 20):
+        assert_close(net(x, memory_limit="16MiB"), x.sum(1, float, keepdims=True) + plane)
 
 
 def test_an_axis_too_long_for_a_table_is_rearranged_whole():

@@ -30,7 +30,7 @@ from rowband._graph.ops.movement import (
     reshape,
     transpose,
 )
-from rowband._graph.ops.tables import LongTableError
+from rowband._graph.ops.tables import LongTableError, check_tables
 from rowband._graph.passes.strictness import strict_values
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
@@ -346,6 +346,9 @@ class Banding:
         if contents is None or along(own, N):
             return None
         try:
+            if value.is_fixed and len(along(own, C)) < len(along(layout, C)):
+                # It would be written out again for each channel that it lacks.
+                check_tables(value.size // size_of(along(own, C)) * size_of(along(layout, C)))
             return rearranging.constant_image(value.name, contents, own, layout, batch)
         except LongTableError:
             return None
