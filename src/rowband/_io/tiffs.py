@@ -51,18 +51,19 @@ def _pyramids(tiff: Any, path: str) -> list[list[Any]]:
     return [sorted(pages, key=lambda p: -p.imagewidth * p.imagelength) for pages in pyramids]
 
 
-def _read_by_gdal(page: Any, level: int, file: IO[bytes], spooler: Spooler) -> Raster:
-    path, first = os.path.abspath(spooler.path), page.parent.pages.first
+def _read_by_gdal(levels: list[Any], level: int, file: IO[bytes], spooler: Spooler) -> Raster:
+    path, page = os.path.abspath(spooler.path), levels[0]
+    first = page.parent.pages.first
     check_whole(page, file)
     name = path if page.offset == first.offset else f"GTIFF_DIR:off:{page.offset}:{path}"
-    # Otherwise GDAL would convert some CMYK itself, and without the profile.
-    raw = "GTIFF_RAW:" * (page.photometric == CMYK)
-    whole, own = maps.open_level(raw + name, ["GTiff"], level, spooler)
+    whole, own = maps.open_level(name, ["GTiff"], level, spooler)
     # A page that says nothing of its place lies where the first does.
     is_placed = name == path or _is_tagged(page)
     placed = whole if is_placed else maps.open_level(path, ["GTiff"], 0, spooler)[0]
     place = maps.place_of(placed, own.shape, spooler.path, _has_caption(page))
     pixels = pixels_of(own)
+    if page.photometric == CMYK:  # which GDAL would convert itself, and without the profile
+        pixels = samples_of(pick(levels, level, "level", spooler.path), file)
     metadata = describe(page, pixels.dtype).moved((0, 0, whole.height, whole.width), own.shape)
     return maps.described(Raster(pixels, metadata), whole, own, place)
 
@@ -78,7 +79,7 @@ def _open_page(levels: list[Any], choice: Choice, file: IO[bytes], spooler: Spoo
     is_map = has_mask or found_beside(path) or any(map(_is_tagged, (levels[0], tiff.pages.first)))
     if is_map or is_for_gdal(levels[0]):
         check_page(page := levels[0], path, by_gdal=True)
-        raster = _read_by_gdal(page, choice.level, file, spooler)
+        raster = _read_by_gdal(levels, choice.level, file, spooler)
         raster = raster if is_map else raster.changed(raster.pixels, georeference=None)
     else:
         check_page(page := pick(levels, choice.level, "level", path), path)
