@@ -261,6 +261,7 @@ class Session:
         if call.is_quick and call.runner:
             call.unpaid_seconds -= call.seconds
             if call.unpaid_seconds <= 0:
+                call.is_quick = False
                 self._plan_again(call, options, plain)
         if call.minds_disk and not call.suits_disk(options):
             self._plan_again(call, options, plain)
@@ -287,7 +288,7 @@ class Session:
     def _plan_again(self, call: _Call, options: Options, plain: bool) -> None:
         under = call.key.under._replace(scratch_room=options.conditions().scratch_room)
         plan = self._planned(call.sized, call.key._replace(under=under), "thorough")
-        call.is_quick, call.minds_disk = False, plan._minds_disk
+        call.minds_disk = plan._minds_disk
         self._start(call, plan, plain)
 
     def _start(self, call: _Call, plan: Plan, plain: bool) -> Runner:

@@ -26,7 +26,6 @@ def _run(module: Any, inputs: Sequence[Any], reads: list[str], negated: int | No
     """It notes each read of a tensor that follows from the inputs, and negates one of them."""
     given = [x.clone() for x in inputs]
     following = {id(x): weakref.ref(x) for x in given}
-
     opposed: list[Any] = []  # the tensor of the negated test, which may be tested again
 
     def follows(x: Any) -> bool:
