@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import rowband
 from rowband._importers.torch.checkpoints import is_checkpoint
 from rowband._layers.fitted import Fitted
+from rowband._layers.masked import Masked
 
 _MOVING = (
     *("Cast", "Clip", "Expand", "Gather", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"),
@@ -46,6 +47,11 @@ def last_step(model: Any, output: str) -> str | None:
 def fitted(model: Any, mode: str | None, full_size: bool) -> Fitted:
     """The same one for each file of a folder, so that it keeps its traces."""
     return Fitted(model, mode or ("replicate" if full_size else "reflect"), full_size)
+
+
+@functools.lru_cache(8)
+def masked(model: Any, name: str) -> Masked:
+    return Masked(model, name)
 
 
 def call_keywords(options: argparse.Namespace, folder: str) -> dict[str, Any]:

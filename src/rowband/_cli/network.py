@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rowband._cli.inputs import Feed
-from rowband._cli.models import Loaded, fitted
+from rowband._cli.models import Loaded, fitted, masked
 from rowband._cli.planned import Planned
 from rowband._cli.steps import extra_input, followed, prepared
 from rowband._graph.image_ports import axes_of, channels_of
@@ -19,9 +19,10 @@ def _fit(
 ) -> tuple[Any, list[str]]:
     """The model, with a padding around it if need be, and what there is to say of that."""
     padded = fitted(model, options.pad_to_fit, options.full_size)
-    fit, (height, width), remarks = padded.fit(shapes), size, []
+    fit, remarks = padded.fit(shapes), []
     rows, columns = map(sum, fit.padding)
     if rows or columns:
+        height, width = size
         remarks.append(
             f"{what} is padded from {width}x{height} to {width + columns}x{height + rows} "
             "for the model, and the result is cropped to match"
@@ -56,26 +57,29 @@ def planned_network(
     models: Sequence[Loaded], feeds: Mapping[str, Feed], options: argparse.Namespace
 ) -> tuple[Planned, list[str]]:
     """With remarks for the user. The first of `feeds` is INPUT."""
-    first, model, remarks = next(iter(feeds.values())), models[0].model, list[str]()
-    fits = first.picture or options.pad_to_fit or options.full_size
-    if fits:
-        shapes = [tuple(feeds[port.name].values.shape) for port in model.get_inputs()]
-        model, remarks = _fit(model, shapes, first.path, first.shape[2:], options)
-    scaled = tuple((name, feed.preparation) for name, feed in feeds.items() if feed.preparation)
-    extras = {
-        extra_input(name, role): feeds[name].extra(role)
-        for name, own in scaled
-        for role in own.roles
-    }
-    planned = Planned(prepared(model, scaled), {**feeds, **extras}, options.precision)
+    (name, first), remarks = next(iter(feeds.items())), list[str]()
+    scaled = tuple((key, feed.preparation) for key, feed in feeds.items() if feed.preparation)
+    roles = [(key, role) for key, own in scaled for role in own.roles]
+    roles += [(name, "mask")] * (first.mask is not None)
+    feeds = {**feeds, **{extra_input(key, role): feeds[key].extra(role) for key, role in roles}}
+    mask = None if first.mask is None else extra_input(name, "mask")
+
+    def wrapped(model: Any, shapes: list[Any], what: str, image: Sequence[int]) -> Any:
+        """The mask goes inside the padding, so that it is padded with the picture."""
+        if mask:
+            model, shapes = masked(model, mask), [*shapes, (image[0], 1, *image[2:])]
+        if first.picture or options.pad_to_fit or options.full_size:
+            model, more = _fit(model, shapes, what, image[2:], options)
+            remarks.extend(more)
+        return model
+
+    shapes = [tuple(feeds[port.name].values.shape) for port in models[0].model.get_inputs()]
+    model = wrapped(models[0].model, shapes, first.path, first.shape if first.model_axes else ())
+    planned = Planned(prepared(model, scaled), feeds, options.precision)
     for earlier, later in itertools.pairwise(models):
-        axes, (images, channels, *size) = _handed_on(planned, earlier, later)
-        model, (port,) = later.model, later.model.get_inputs()
-        if fits:
-            shape = arranged_shape(
-                (images, channels_of(port) or channels, *size), "NCHW", axes_of(port)
-            )
-            model, more = _fit(model, [shape], f"the result of {earlier.path}", size, options)
-            remarks += more
-        planned = planned.of(followed(planned.network, axes, channels == 1, model))
+        (axes, image), (port,) = _handed_on(planned, earlier, later), later.model.get_inputs()
+        taken = image[0], channels_of(port) or image[1], *image[2:]
+        shapes = [arranged_shape(taken, "NCHW", axes_of(port))]
+        model = wrapped(later.model, shapes, f"the result of {earlier.path}", image)
+        planned = planned.of(followed(planned.network, axes, image[1] == 1, model))
     return planned, remarks

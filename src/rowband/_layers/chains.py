@@ -13,7 +13,7 @@ from rowband._pickles import check_pickle_version, pickled
 class Link(NamedTuple):
     """It may give a name that it reads, which then means the new value."""
 
-    step: Model | Callable[[Value], Value]
+    step: Model | Callable[..., Value]
     reads: Sequence[str]
     gives: Sequence[str]
 

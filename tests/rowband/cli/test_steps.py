@@ -147,6 +147,30 @@ def test_missing_pixels_do_not_count_and_reach_the_model_as_0(limit):
     assert_allclose(tifffile.imread("out.tif")[:, :-1], expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("limit", ["", "--memory-limit 256KiB"])
+@pytest.mark.parametrize(
+    ("line", "scale", "part"),
+    [
+        ("norm.onnx in.tif --bands 1", 1, np.s_[:1]),
+        ("norm.onnx in.tif --gray each --mean 1", 1, np.s_[:]),
+        ("norm.onnx in.tif --gray each --region 30,40,20,30", 1, np.s_[:, 30:50, 40:70]),
+        ("same1.onnx in.tif --gray each --then double.onnx --then norm.onnx", 2, np.s_[:]),
+    ],
+)
+def test_missing_pixels_do_not_count_in_a_norm(line, scale, part, limit):
+    body = "b = SpaceToDepth<blocksize=8>(x) d = DepthToSpace<blocksize=8>(b)"
+    signature = "(float[N,1,H,W] x) => (float[N,1,H,W] y) <float[1] one = {1}, float[1] zero = {0}>"
+    save_text("norm.onnx", signature, f"{body} y = InstanceNormalization(d, one, zero)")
+    save_enlarger("double.onnx", 1)
+    save_map("in.tif", np.where(HOLE, 0, BANDS), nodata=0)
+    succeeds(f"run {line} --white 1000 -o out.tif -q {limit}")
+    given = np.where(HOLE, np.nan, BANDS / 1000).repeat(scale, 1).repeat(scale, 2)
+    padded = np.pad(given, [(0, 0), *((0, -side % 8) for side in given.shape[1:])], "reflect")
+    mean, std = (way(padded, (1, 2), keepdims=True) for way in (np.nanmean, np.nanstd))
+    with rasterio.open("out.tif") as file:
+        assert_allclose(file.read(), ((given - mean) / std)[part], atol=2e-5)
+
+
 @pytest.mark.parametrize("option", ["--percentiles 1,99", "--zscore"])
 def test_a_blank_image_stays_finite(option):
     tifffile.imwrite("in.tif", np.full((9, 9), 100, np.uint16))
