@@ -36,6 +36,9 @@ INCH_MILLIMETRES = 25.4
 # About what each codec that cannot stream holds, in copies of the picture.
 _HELD_COPIES = {"JPEG": 2, "PNG": 1, "WebP": 4, "GIF": 3, "HEIF": 4}
 
+# The warnings of libjpeg after which it makes pixels up.
+_PIXELS_LOST = re.compile("premature end|bad (Huffman|arithmetic) code|instead of RST", re.I)
+
 
 def _field(image: Any, name: str) -> Any:
     return image.get(name) if image.get_typeof(name) else None
@@ -88,11 +91,11 @@ def _sequential(decoders: list[Any], count: int, path: str) -> Lazy:
         try:
             data = vips.Region.new(decoders[0]).fetch(0, top, width, rows)
         except vips.Error as error:
-            if len(decoders) == 1:
+            if len(decoders) == 1 or _PIXELS_LOST.search(error.detail):
                 raise
             del decoders[0]
             values = read(window)
-            warn(f"{path} has irregular data, so part of it may be wrong: {error.detail.strip()}")
+            warn(f"{path} has irregular data, which is passed over: {error.detail.strip()}")
             return values
         return np.frombuffer(data, dtype).reshape(1, rows, width, -1).transpose(0, 3, 1, 2)
 

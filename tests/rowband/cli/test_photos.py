@@ -221,9 +221,19 @@ def test_a_tiff_with_overviews_keeps_xmp_and_misses_exif_aloud():
 
 
 @pytest.mark.parametrize("progressive", [False, True])
-def test_a_flaw_inside_a_jpeg_is_reported(progressive):
+def test_a_jpeg_that_has_lost_pixels_is_refused(progressive):
     Image.fromarray(levels(200, 90, 3)).save("in.jpg", progressive=progressive)
     data = Path("in.jpg").read_bytes()
     Path("in.jpg").write_bytes(data[:2000] + b"\xff\xd9" + data[2002:])
+    fails("run same3.onnx in.jpg -o out.png", "in.jpg is damaged")
+    assert not Path("out.png").exists()
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_stray_bytes_in_a_jpeg_are_passed_over(progressive):
+    Image.fromarray(levels(200, 90, 3)).save("clean.jpg", progressive=progressive)
+    data = Path("clean.jpg").read_bytes()
+    Path("in.jpg").write_bytes(data.replace(b"\xff\xda", bytes(7) + b"\xff\xda", 1))
     succeeds("run same3.onnx in.jpg -o out.png", warning="in.jpg has irregular data")
-    assert pixels_of("out.png").shape == (200, 90, 3)
+    succeeds("run same3.onnx clean.jpg -o clean.png")
+    assert np.array_equal(pixels_of("out.png"), pixels_of("clean.png"))
