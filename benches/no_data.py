@@ -7,7 +7,7 @@ import numpy as np
 
 import rowband as rb
 
-MARKERS = {"NaN": np.nan, "-3.4e38": -3.4e38, "1e20": 1e20}
+MARKERS = {"NaN": np.nan, "-3.4e38": -3.4e38, "1e20": 1e20, "-9999": -9999, "65535": 65535}
 
 
 def main() -> None:

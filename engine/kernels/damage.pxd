@@ -15,7 +15,7 @@ from rowband.engine.kernels.tolerance cimport floor_share, peak_of
 from rowband.engine.simd cimport (
     LANES, any_nan, any_reaches, largest_lane, load, load_first, splat, vec,
 )
-from rowband.engine.structs cimport Job, View, X, Y, i64, input_step, input_view, pixel
+from rowband.engine.structs cimport Job, View, Window, X, Y, i64, input_step, input_view, pixel
 
 
 cdef struct Corner:
@@ -113,6 +113,55 @@ cdef inline const float* _input_at(
     )
 
 
+cdef inline i64 _point_pitch(const Tile* t) noexcept nogil:
+    cdef Window window = t.sides[X].window
+    return input_view(t.job, 0).pixel_stride * window.stride * window.dilation
+
+
+cdef inline bint _is_inside(const Tile* t, int axis, i64 corner, i64 output) noexcept nogil:
+    return 0 <= corner + output * t.sides[axis].spacing < t.job.step.axis[axis].extent
+
+
+cdef inline uint64_t _inside(const Tile* t) noexcept nogil:
+    """The outputs in the image."""
+    cdef uint64_t row = 0, found = 0
+    cdef i64 i
+    for i in range(t.sides[X].outputs):
+        row |= member(0, i) if _is_inside(t, X, t.corner.x, i) else 0
+    for i in range(t.sides[Y].outputs):
+        found |= row << 8 * i if _is_inside(t, Y, t.corner.y, i) else 0
+    return found
+
+
+cdef inline uint64_t _reached(const Tile* t, i64 down, i64 across, vec squared) noexcept nogil:
+    """The outputs that see a value as large as the floor, in one part."""
+    cdef const float* start
+    cdef i64 depth = _depth(t.job), pitch = _point_pitch(t), i, j
+    cdef i64 rows = t.sides[Y].own_taps[down], columns = t.sides[X].own_taps[across]
+    cdef uint64_t strong, row, found = 0
+    for i in range(t.sides[Y].outputs + rows - 1):
+        start, strong, row = _input_at(t, down, across, i, 0), 0, 0
+        for j in range(t.sides[X].outputs + columns - 1):
+            strong |= member(0, j) if _reaches(start + j * pitch, depth, squared) else 0
+        for j in range(columns):
+            row |= strong >> j
+        for j in range(min(rows, i + 1)):
+            found |= row << 8 * (i - j)
+    return found
+
+
+cdef inline bint is_sound(const Tile* t, float floor_squared) noexcept nogil:
+    """As `is_plainly_sound`, but from every pixel. With few channels, a single one is often dim."""
+    cdef uint64_t wanting = _inside(t)
+    cdef i64 down, across
+    for down in range(t.sides[Y].parts):
+        for across in range(t.sides[X].parts):
+            wanting &= ~_reached(t, down, across, splat(floor_squared))
+            if not wanting:
+                return True
+    return False
+
+
 cdef inline bint is_uniform(const Tile* t) noexcept nogil:
     cdef const float* first = _input_at(t, 0, 0, 0, 0)
     cdef i64 size = 4 * _depth(t.job), down, across, i, j
@@ -139,26 +188,25 @@ cdef inline void _survey_part(const Tile* t, i64 down, i64 across, Survey* s) no
     cdef float pixels[8]
     cdef float peak
     cdef vec lanes
-    cdef i64 depth = _depth(t.job), rows = t.sides[Y].own_taps[down], i, j, k
+    cdef const float* start
+    cdef i64 depth = _depth(t.job), pitch = _point_pitch(t), i, j, k
+    cdef i64 rows = t.sides[Y].own_taps[down], columns = t.sides[X].own_taps[across]
     for i in range(t.sides[Y].outputs + rows - 1):
-        for j in range(t.sides[X].points):
-            lanes = peak_of(_input_at(t, down, across, i, j), depth)
+        start = _input_at(t, down, across, i, 0)
+        for j in range(t.sides[X].outputs + columns - 1):
+            lanes = peak_of(start + j * pitch, depth)
             pixels[j] = NAN if any_nan(lanes) else largest_lane(lanes)
         for j in range(t.sides[X].outputs):
             peak = pixels[j]
-            for k in range(1, t.sides[X].own_taps[across]):
+            for k in range(1, columns):
                 peak = _larger(peak, pixels[j + k])
             for k in range(max(i - rows + 1, 0), min(i + 1, t.sides[Y].outputs)):
                 s.peaks[k][j] = _larger(s.peaks[k][j], peak)
 
 
-cdef inline bint _is_inside(const Tile* t, int axis, i64 corner, i64 output) noexcept nogil:
-    return 0 <= corner + output * t.sides[axis].spacing < t.job.step.axis[axis].extent
-
-
 cdef inline void survey(const Tile* t, Survey* s) noexcept nogil:
     cdef i64 i, j
-    s.inside = s.lost = s.blank = 0
+    s.inside, s.lost, s.blank = _inside(t), 0, 0
     for i in range(8):
         for j in range(8):
             s.peaks[i][j] = 0
@@ -167,8 +215,7 @@ cdef inline void survey(const Tile* t, Survey* s) noexcept nogil:
             _survey_part(t, i, j, s)
     for i in range(t.sides[Y].outputs):
         for j in range(t.sides[X].outputs):
-            if _is_inside(t, Y, t.corner.y, i) and _is_inside(t, X, t.corner.x, j):
-                s.inside |= member(i, j)
+            if s.inside & member(i, j):
                 s.lost |= member(i, j) if s.peaks[i][j] != s.peaks[i][j] else 0
                 s.blank |= member(i, j) if s.peaks[i][j] == 0 else 0
 

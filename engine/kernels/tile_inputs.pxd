@@ -2,8 +2,8 @@
 from libc.math cimport sqrtf
 
 from rowband.engine.kernels.damage cimport (
-    Damage, Division, Survey, Tile, divide, highest_cap, is_blank, is_plainly_sound, is_uniform,
-    survey,
+    Damage, Division, Survey, Tile, divide, highest_cap, is_blank, is_plainly_sound, is_sound,
+    is_uniform, survey,
 )
 from rowband.engine.kernels.parts cimport Side, point_position
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
@@ -118,9 +118,11 @@ cdef inline outlined _find_damage(const Block* b, i64 tile, float squared) noexc
     cdef Division d
     if squared == 0 and is_blank(&t):
         return  # zeros give zeros
+    cdef bint is_spread = 1e-30 < squared < 1e30
+    if is_spread and is_sound(&t, squared):
+        return
     survey(&t, &s)
     cdef float cap = highest_cap(&t, &s), floor = sqrtf(squared)
-    cdef bint is_spread = 1e-30 < squared < 1e30
     d.sound = 0
     while cap > 0:
         d = divide(&t, &s, cap, floor if is_spread else _spread_capped(b, tile, cap))
