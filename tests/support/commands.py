@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import os
 import shlex
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -24,7 +26,11 @@ class Outcome(NamedTuple):
 
 def command(line):
     out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+    with (
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.dict(os.environ),  # in which a cluster sets OMP_NUM_THREADS
+    ):
         status = main(shlex.split(line))
     return Outcome(status, out.getvalue(), err.getvalue())
 
