@@ -178,3 +178,27 @@ def test_a_model_and_its_data_linked_into_one_folder(tmp_path):
         model.write_bytes(proto.SerializeToString())
         with pytest.raises(rb.FormatError, match="outside the model's folder"):
             rb.load(model)
+
+
+@pytest.mark.parametrize("shared", [["data"], ["model.onnx"], ["data", "model.onnx"]])
+def test_a_model_in_the_shared_store_of_the_hugging_face_cache(shared, tmp_path):
+    draft = Draft()
+    y = draft("Conv", draft.input(noise(1, 4, 5, 5)), noise(16, 4, 3, 3))
+    blobs, snapshot = tmp_path / "models--a--b/blobs", tmp_path / "models--a--b/snapshots/0"
+    for folder in blobs, snapshot, tmp_path / "blobs/da", tmp_path / "blobs/mo":
+        folder.mkdir(parents=True)
+    (tmp_path / "blobs/.huggingface-shared-blobs").touch()
+    onnx.save(draft.proto(y), blobs / "model.onnx", save_as_external_data=True, location="data")
+    for name in "data", "model.onnx":
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    for name in shared:
+        (blobs / name).rename(tmp_path / f"blobs/{name[:2]}/{name}")
+        (blobs / name).symlink_to(f"../../blobs/{name[:2]}/{name}")
+    result = rb.load(snapshot / "model.onnx")(draft.feed)
+    np.testing.assert_allclose(result, draft.values[y], atol=1e-4)
+
+    (blobs / "data").resolve().rename(tmp_path / "token")
+    (blobs / "data").unlink(missing_ok=True)
+    (blobs / "data").symlink_to("../../token")
+    with pytest.raises(rb.FormatError, match="outside the model's folder"):
+        rb.load(snapshot / "model.onnx")

@@ -5,7 +5,7 @@ import queue
 import numpy as np
 import onnx
 import pytest
-from scaffold import run_python
+from scaffold import ROOT, noise, run_python
 
 import rowband as rb
 import rowband.ort as ort
@@ -93,6 +93,87 @@ def test_bindings_and_callbacks(session):
     assert (result.tolist(), y.tolist(), rest) == (Y, Y, ["mine", ""])
 
 
+def transposer(declared="float[a, b]"):
+    text = f"g (float[n, 3] x) => ({declared} y) {{ y = Transpose (x) }}"
+    return onnx.parser.parse_model('<ir_version: 8, opset_import: ["" : 17]>' + text)
+
+
+def bound(x):
+    session = ort.InferenceSession(transposer().SerializeToString())
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    return session, binding
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 3), "f"), ((6,), "f"), ((3, 2), "i")])
+def test_a_bound_output_that_does_not_fit_is_refused(shape, dtype):
+    (session, binding), out = bound(noise(2, 3)), np.zeros(shape, dtype)
+    binding.bind_ortvalue_output("y", ort.OrtValue.from_dlpack(out))
+    with pytest.raises(RuntimeError, match="'y' is float32 of shape"):
+        session.run_with_iobinding(binding)
+    assert not out.any()
+
+
+def test_a_held_output_is_written_until_it_is_bound_again():
+    session, binding = bound(x := noise(2, 3).copy())
+    binding.bind_output("y")
+    session.run_with_iobinding(binding)
+    held, (copy,) = np.from_dlpack(*binding.get_outputs()), binding.copy_outputs_to_cpu()
+    x *= 2
+    session.run_with_iobinding(binding)
+    binding.bind_output("y")
+    x *= 2
+    session.run_with_iobinding(binding)
+    assert np.array_equal(held, 2 * copy)
+    binding.bind_cpu_input("x", noise(5, 3))
+    session.run_with_iobinding(binding)
+    assert binding.get_outputs()[0].shape() == [3, 5]
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [("float[a, b]", [3, "b"]), ("float[?, ?]", [3, "n"]), ("float[]", [3, "n"]), (None, [3, "n"])],
+)
+def test_outputs_are_inferred(declared, shape):
+    model = transposer(declared or "float[]")
+    if declared is None:
+        model.graph.output[0].ClearField("type")
+        model.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.INT32
+    (y,) = ort.InferenceSession(model.SerializeToString()).get_outputs()
+    assert (y.shape, y.type) == (shape, "tensor(float)" if declared else "tensor(int32)")
+
+
+def test_inference_keeps_no_weights():
+    session = ort.InferenceSession(ROOT / "examples/denoiser.onnx")
+    assert session.get_outputs()[0].shape[1] == 3
+    assert len(session._inference._outline) < (ROOT / "examples/denoiser.onnx").stat().st_size / 20
+
+
+@pytest.mark.parametrize(
+    "arguments", [["CPUExecutionProvider"], [[["CPUExecutionProvider", {}]]], [["a", "b"], [{}]]]
+)
+def test_ill_formed_providers_fall_back(arguments):
+    with pytest.warns(UserWarning, match="Falling back"):
+        session = ort.InferenceSession(MODEL, None, *arguments)
+    assert session._providers == list(session._provider_options) == ["CPUExecutionProvider"]
+    with pytest.raises(ValueError, match="providers"):
+        ort.InferenceSession(MODEL, None, *arguments, enable_fallback=0)
+
+
+def test_none_is_no_input(session):
+    assert session.run(["y"], {"x": X, "gain": None, "other": None})[0].tolist() == Y
+    with pytest.raises(ValueError, match="Required inputs"):
+        session.run(None, {"x": None})
+
+
+def test_the_optimised_model_can_be_read_back(tmp_path):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath = path = str(tmp_path / "best.onnx")
+    for source in MODEL, path:
+        ort.InferenceSession(source, options)
+        assert ort.InferenceSession(path).run(["y"], {"x": X})[0].tolist() == Y
+
+
 def test_a_seed_for_the_process(monkeypatch):
     monkeypatch.setitem(ort._environment.settings, "seed", 0)
     model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["" : 18]> g () =>
@@ -115,3 +196,14 @@ def test_only_install_takes_the_name():
         print(onnxruntime.get_device())
     """
     assert run_python(code, prelude="").strip() == "CPU"
+
+
+def test_install_answers_for_a_distribution_that_is_not_there():
+    code = """
+        import importlib.metadata, sys, rowband.ort
+        sys.path[:] = [each for each in sys.path if "site-packages" not in each]
+        rowband.ort.install()
+        assert not hasattr(rowband.ort, "quantization")
+        print(importlib.metadata.version("onnxruntime"))
+    """
+    assert run_python(code, prelude="").strip() == ort.__version__

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from drafting import Draft
-from scaffold import noise
+from scaffold import noise, run_python
 
 import rowband.ort
 
@@ -194,3 +194,27 @@ def test_a_quantised_lstm(peer, columns):
     inputs = [noise(5, 1, 4), w, r, noise(2, 48), "", "", "", "", *grid, *grid]
     attributes = {"hidden_size": 6, "direction": "bidirectional"}
     compare(peer, 14, "DynamicQuantizeLSTM", inputs, 3, "com.microsoft", **attributes)
+
+
+@pytest.mark.usefixtures("peer")
+def test_its_own_tools_run_after_install(tmp_path):
+    draft = Draft()
+    onnx.save(draft.proto(draft("Conv", draft.input(X), noise(8, 4, 3, 3))), tmp_path / "a.onnx")
+    code = f"""
+        import os, sys, numpy as np, rowband.ort
+        os.chdir({str(tmp_path)!r})
+        rowband.ort.install()
+        from onnxruntime import InferenceSession, quantization
+        from onnxruntime.quantization.quant_utils import QuantType
+        from onnxruntime.transformers.io_binding_helper import TypeHelper
+        assert quantization.QuantType is QuantType
+        session = InferenceSession("a.onnx")
+        feed = {{session.get_inputs()[0].name: np.random.default_rng(0).random({X.shape}, "f")}}
+        class Reader:
+            get_next = [None, feed].pop
+        quantization.quant_pre_process("a.onnx", "b.onnx", skip_symbolic_shape=True)
+        quantization.quantize_static("b.onnx", "c.onnx", Reader())
+        (exact,), (near,) = session.run(None, feed), InferenceSession("c.onnx").run(None, feed)
+        print(abs(exact - near).max() / abs(exact).max())
+    """
+    assert 0 < float(run_python(code, prelude="")) < 0.03

@@ -5,6 +5,9 @@ before importing it.
 """
 
 import sys as _sys
+from importlib import import_module as _import_module
+from importlib.util import find_spec as _find_spec
+from typing import Any as _Any
 
 from rowband.ort import backend, capi
 from rowband.ort._environment import (
@@ -21,6 +24,8 @@ from rowband.ort._environment import (
     set_default_logger_verbosity,
     set_seed,
 )
+from rowband.ort._installing import TOOLS as _TOOLS
+from rowband.ort._installing import install
 from rowband.ort._options import (
     ExecutionMode,
     ExecutionOrder,
@@ -28,7 +33,8 @@ from rowband.ort._options import (
     RunOptions,
     SessionOptions,
 )
-from rowband.ort._session import InferenceSession, ModelMetadata, NodeArg
+from rowband.ort._ports import NodeArg
+from rowband.ort._session import InferenceSession, ModelMetadata
 from rowband.ort._values import IOBinding, OrtValue
 
 __version__ = ORT_VERSION
@@ -61,12 +67,9 @@ __all__ = [
 ]
 
 
-def install() -> None:
-    """From now on `import onnxruntime` gives this module. Earlier imports keep what they got."""
-    modules = _sys.modules
-    for name in [name for name in modules if name.startswith("onnxruntime.")]:
-        del modules[name]
-    modules["onnxruntime"] = modules[__name__]
-    modules["onnxruntime.backend"] = backend
-    for name in ("", *(f".{alias}" for alias in capi.ALIASES)):
-        modules[f"onnxruntime.capi{name}"] = capi
+def __getattr__(name: str) -> _Any:
+    """`from onnxruntime import quantization` would import a second copy, under this name."""
+    is_installed = _sys.modules.get("onnxruntime") is _sys.modules[__name__]
+    if name in _TOOLS and is_installed and _find_spec(f"onnxruntime.{name}"):
+        return _import_module(f"onnxruntime.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

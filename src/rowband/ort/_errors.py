@@ -11,6 +11,10 @@ class InvalidArgument(GeometryError):
     """The inputs or the outputs' names do not suit the model."""
 
 
+class BindingError(InvalidArgument, RuntimeError):
+    """For a run with bound arrays, ONNX Runtime raises a plain RuntimeError."""
+
+
 class NoSuchFile(RowbandError, FileNotFoundError):
     """There is no model at the path."""
 

@@ -1,5 +1,6 @@
 """InferenceSession."""
 
+import functools
 import os
 import threading
 import warnings
@@ -11,7 +12,8 @@ import numpy as np
 
 from rowband._graph.bodies import Port
 from rowband._graph.values import Array
-from rowband._importers.onnx.protos import read_onnx
+from rowband._importers.onnx.file import File, onnx_package
+from rowband._importers.onnx.protos import body_of
 from rowband._requests import Options, chosen_precision, limit_bytes, thread_ceiling
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
@@ -19,14 +21,8 @@ from rowband.machine.errors import FormatError, GeometryError, UnsupportedError,
 from rowband.ort import _errors
 from rowband.ort._environment import CPU, settings
 from rowband.ort._options import RunOptions, SessionOptions
+from rowband.ort._ports import Inference, NodeArg
 from rowband.ort._values import IOBinding, OrtValue
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    shape: list[int | str | None]
 
 
 @dataclass
@@ -91,6 +87,15 @@ def _check_providers(providers: Any, options: Any) -> None:
             )
 
 
+def _save_copy(source: Any, path: str) -> None:
+    """Tools read the optimised model back. The model itself computes the same."""
+    onnx = onnx_package()
+    if isinstance(source, bytes):
+        onnx.save(source, path, "protobuf")
+    elif not (os.path.exists(path) and os.path.samefile(source, path)):
+        onnx.save(onnx.load(source, "protobuf"), path, "protobuf")
+
+
 def _watching(options: RunOptions) -> Callable[..., None]:
     def check(*progress: int) -> None:
         if options.terminate:
@@ -110,14 +115,19 @@ class InferenceSession:
         provider_options: Sequence[dict[Any, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_providers(providers, provider_options)
+        try:
+            _check_providers(providers, provider_options)
+        except ValueError as error:
+            if not int(kwargs.get("enable_fallback", 1)):
+                raise
+            warnings.warn(f"{error}. Falling back to {CPU!r}", stacklevel=2)
         self._sess_options = options = sess_options or SessionOptions()
         threads = thread_ceiling(max(options.intra_op_num_threads, 0) or None)
         limit = limit_bytes(options._entries.get("rowband.memory_limit"))
         precision = chosen_precision(options._entries.get("rowband.precision"))
         self._options = Options(threads, limit, precision=precision)
         try:
-            body = read_onnx(path_or_bytes)
+            body = body_of(file := File(path_or_bytes))
         except FileNotFoundError:
             raise _errors.NoSuchFile(
                 f"Load model from {path_or_bytes!s} failed: no such file"
@@ -127,7 +137,11 @@ class InferenceSession:
         except UnsupportedError as error:
             raise _errors.NotImplemented(str(error)) from None
         body.seed = settings.get("seed")
-        # Some programs read these two.
+        self._inference = Inference(file.model)
+        if options.optimized_model_filepath:
+            _save_copy(path_or_bytes, options.optimized_model_filepath)
+        # Some programs read these four.
+        self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._body, self._session, self._sizes = body, Session(Compiler(body)), dict(options._sizes)
@@ -146,13 +160,17 @@ class InferenceSession:
         return port._replace(shape=[self._sizes.get(size, size) for size in port.shape])
 
     def _described(self, ports: Any) -> list[NodeArg]:
-        return [NodeArg(name, kind, shape) for name, shape, kind in map(self._overridden, ports)]
+        return [NodeArg(port.name, functools.partial(self._overridden, port)) for port in ports]
+
+    def _inferred(self, port: Port) -> Port:
+        is_known = port.shape and all(isinstance(size, int) for size in port.shape)
+        return port if is_known else self._overridden(self._inference.completed(port))
 
     def get_inputs(self) -> list[NodeArg]:
         return self._described(self._body.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._described(self._body.outputs)
+        return [NodeArg(p.name, functools.partial(self._inferred, p)) for p in self._body.outputs]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return self._described(self._body.optional.values())
@@ -193,6 +211,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None, in the types that the model declares."""
+        input_feed = {name: x for name, x in input_feed.items() if x is not None}
         if not self._required <= input_feed.keys():
             missing = [port.name for port in self._body.inputs if port.name not in input_feed]
             raise ValueError(

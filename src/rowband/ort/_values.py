@@ -44,6 +44,16 @@ class OrtValue:
         _check_device(device_type)
         return cls(np.zeros(shape, _dtype(element_type)))
 
+    @classmethod
+    def from_dlpack(cls, data: Any, /) -> "OrtValue":
+        return cls(np.from_dlpack(data))
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
     def numpy(self) -> Array:
         return self._array
 
@@ -96,12 +106,16 @@ def _at_address(address: int, element_type: Any, shape: Sequence[int]) -> OrtVal
     return OrtValue(np.frombuffer(memoryview(memory), dtype).reshape(shape))
 
 
+def _can_take(target: OrtValue, array: Array) -> bool:
+    return (target.numpy().shape, target.numpy().dtype) == (array.shape, array.dtype)
+
+
 class IOBinding:
     def __init__(self, session: Any) -> None:
         self._session = session
         self._inputs: dict[str, OrtValue] = {}
-        self._outputs: dict[str, OrtValue | None] = {}  # None where a run is to make the array
-        self._results: list[OrtValue] = []
+        self._outputs: dict[str, OrtValue | None] = {}  # None until a run makes the array
+        self._fixed: set[str] = set()  # the outputs whose memory is the caller's
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
         self._inputs[name] = OrtValue.ortvalue_from_numpy(arr_on_cpu)
@@ -133,35 +147,48 @@ class IOBinding:
         _check_device(device_type)
         if buffer_ptr is None:
             self._outputs[name] = None
+            self._fixed.discard(name)
         elif element_type is None or shape is None:
             raise ValueError("a buffer_ptr needs an element_type and a shape")
         else:
-            self._outputs[name] = _at_address(buffer_ptr, element_type, shape)
+            self.bind_ortvalue_output(name, _at_address(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._outputs[name] = ortvalue
+        self._fixed.add(name)
 
     def _run(self, run_options: Any) -> None:
+        """An array that an earlier run made is written again, for whoever holds it."""
         if not self._outputs:
-            raise _errors.InvalidArgument("no output is bound")
-        arrays, results = self._session.run(list(self._outputs), self._inputs, run_options), []
-        for target, array in zip(self._outputs.values(), arrays, strict=True):
-            if target is not None:
+            raise _errors.BindingError("no output is bound")
+        try:
+            arrays = self._session.run(list(self._outputs), self._inputs, run_options)
+        except _errors.InvalidArgument as error:
+            raise _errors.BindingError(str(error)) from None
+        results = list(zip(self._outputs.items(), arrays, strict=True))
+        for (name, target), array in results:
+            if target and name in self._fixed and not _can_take(target, array):
+                raise _errors.BindingError(
+                    f"the output {name!r} is {array.dtype} of shape {list(array.shape)}, but is "
+                    f"bound to {target.numpy().dtype} of shape {target.shape()}"
+                )
+        for (name, target), array in results:
+            if target and _can_take(target, array):
                 target.update_inplace(array)
-            results.append(target or OrtValue(array))
-        self._results = results
+            else:
+                self._outputs[name] = OrtValue(array)
 
     def get_outputs(self) -> list[OrtValue]:
-        return list(self._results)
+        return [each for each in self._outputs.values() if each]
 
     def copy_outputs_to_cpu(self) -> list[Array]:
-        return [each.numpy().copy() for each in self._results]
+        return [each.numpy().copy() for each in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
-        self._outputs, self._results = {}, []
+        self._outputs, self._fixed = {}, set()
 
     def synchronize_inputs(self) -> None:
         """The CPU's memory needs none."""

@@ -16,7 +16,8 @@ from rowband.ort._errors import (
     RuntimeException,
 )
 from rowband.ort._options import ExecutionMode, GraphOptimizationLevel, RunOptions, SessionOptions
-from rowband.ort._session import InferenceSession, ModelMetadata, NodeArg
+from rowband.ort._ports import NodeArg
+from rowband.ort._session import InferenceSession, ModelMetadata
 from rowband.ort._values import IOBinding, OrtValue
 
 __all__ = [

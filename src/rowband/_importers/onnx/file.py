@@ -38,6 +38,21 @@ def as_text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def _is_stored_with(data: Path, model: Path) -> bool:
+    """Whether a model that is a link leads to the store that holds `data`.
+
+    In the Hugging Face cache, links lead to a repository's blobs, and each of those may be a link
+    into a store that all repositories share, with a folder for each start of a hash.
+    """
+    if not model.is_symlink():
+        return False
+    blobs = (model.parent / model.readlink()).parent.resolve()
+    shared = blobs.parent.parent / "blobs"
+    if data.parent.parent == shared and (shared / ".huggingface-shared-blobs").is_file():
+        return True
+    return data.parent in (blobs, model.resolve().parent)
+
+
 class File:
     def __init__(self, source: Any) -> None:
         self.path: Path | None = None
@@ -93,13 +108,10 @@ class File:
         what = f"external data {location!r} of tensor {tensor.name!r}"
         if self.path is None:
             raise FormatError(f"{what} cannot be found from bytes; pass the model's path")
-        # Links are followed first, so that none leads out of the folder. If the model is itself a
-        # link, as in the Hugging Face cache, its data may be one into the same folder.
+        # Links are followed first, so that none leads out of the folder.
         folder = self.path.parent.resolve()
         path, leaves = Path(os.path.realpath(folder / location)), ".." in Path(location).parts
-        inside = path.is_relative_to(folder) or (
-            not leaves and path.parent == self.path.resolve().parent
-        )
+        inside = path.is_relative_to(folder) or (not leaves and _is_stored_with(path, self.path))
         if Path(location).is_absolute() or not inside:
             raise FormatError(f"{what} is outside the model's folder, and is refused")
         if not os.path.isfile(path):

@@ -274,7 +274,10 @@ def _metadata(model: Any) -> dict[str, Any]:
 
 
 def read_onnx(source: FilePath | bytes) -> OnnxBody:
-    file = File(source)
+    return body_of(File(source))
+
+
+def body_of(file: File) -> OnnxBody:
     try:
         body = OnnxBody(simplified(_convert(file)))
         body.metadata, body.external_paths = _metadata(file.model), sorted(file.external_paths)
