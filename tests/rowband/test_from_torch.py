@@ -1,6 +1,7 @@
 """torch modules and checkpoints."""
 
 import argparse
+import functools
 import operator
 import os
 import pickle
@@ -222,3 +223,12 @@ def test_checkpoints_that_are_refused(torch, spandrel, tmp_path):
     with pytest.raises(rb.FormatError, match="truncated"):
         checkpoints.converted(path)
     assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.peers
+def test_the_slower_exporter_is_asked_for_by_name(torch, monkeypatch):
+    """Before torch 2.9, the default was to trace."""
+    monkeypatch.setattr(torch.onnx, "export", functools.partial(torch.onnx.export, dynamo=False))
+    module = function_module(torch, lambda self, x: torch.logaddexp2(x, 2 * x))
+    model = rb.from_torch(module, noise(1, 3, 8, 8))
+    assert right_or_refused(torch, module, model, noise(1, 3, 9, 12)) == "right"

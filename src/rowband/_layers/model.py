@@ -122,7 +122,7 @@ def load(source: FilePath | bytes) -> Model:
 
 
 def from_torch(module: Any, example_input: Any) -> Model:
-    """A torch module as it is in eval mode, with its batch, height and width left open.
+    """A torch module as it is in eval mode, with each axis left open that takes other sizes.
 
     The example is a tensor or an array, or a tuple of them. The model is checked against the
     module at that size and at others, and an UnsupportedError says where it failed.

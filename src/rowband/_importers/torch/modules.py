@@ -55,7 +55,11 @@ def _export(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
     torch, inputs = torch_package(), tuple(x.clone() for x in sample.inputs)
     names = [name + _CHECKED for name in _numbered("input", len(inputs))]
     outputs = _numbered("output", len(sample.outputs))
-    options = {"input_names": names, "output_names": outputs, "opset_version": _OPSET}
+    options: dict[str, Any] = {
+        "input_names": names,
+        "output_names": outputs,
+        "opset_version": _OPSET,
+    }
     labels = {
         axis: f"size_{number}" for number, group in enumerate(found.optional, 1) for axis in group
     }
@@ -69,8 +73,8 @@ def _export(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
             {axis: kinds[(place, axis) in found.names] for axis in each}
             for place, each in enumerate(axes)
         ]
-        program = torch.onnx.export(module, inputs, dynamic_shapes=shapes, verbose=False, **options)
-        model = program.model_proto
+        options |= {"dynamo": True, "dynamic_shapes": shapes, "verbose": False}
+        model = torch.onnx.export(module, inputs, **options).model_proto
     else:
         file, dynamic = io.BytesIO(), dict(zip(names, axes, strict=True))
         # When it fails, it prints the whole graph from C++, and has no setting against that.
