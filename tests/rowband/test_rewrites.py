@@ -16,7 +16,7 @@ def result(d, y):
 
 
 def exact_copy(d, x):
-    """The same values, though no longer the input's own."""
+    """The same values, as an operator's result rather than an input."""
     return d("MaxPool", x, kernel_shape=[1, 1])
 
 

@@ -3,7 +3,6 @@
 import collections
 import math
 import os
-import shutil
 from collections.abc import Iterator
 
 from rowband._cli.inputs import Feed
@@ -11,6 +10,7 @@ from rowband._cli.job import Job, folder_of
 from rowband._cli.progress import Console
 from rowband._io.image import SMALL_BYTES
 from rowband._io.staging import check_replaceable
+from rowband.engine.scratch import free_bytes
 from rowband.io import format_of
 from rowband.machine.sizes import format_bytes
 from rowband.planner.report.text import count, format_seconds
@@ -80,10 +80,7 @@ class Estimate:
             f"{format_bytes(workspace)}, weights {format_bytes(weights)}, and the program"
         )
         for disk in self._disks.values():
-            total, free = (
-                disk.result_bytes + disk.passing_bytes,
-                shutil.disk_usage(disk.folder).free,
-            )
+            total, free = disk.result_bytes + disk.passing_bytes, free_bytes(disk.folder)
             yield (
                 f"disk    up to {format_bytes(total)} of the {format_bytes(free)} free in "
                 f"{disk.folder}: results {format_bytes(disk.result_bytes)} before compression, "

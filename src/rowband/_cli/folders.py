@@ -18,6 +18,7 @@ from rowband._cli.opening import further_paths, output_paths
 from rowband._cli.pictures import LOSSY, check_format
 from rowband._cli.progress import Console, is_shown
 from rowband._cli.settings import Settings, settings_of
+from rowband._io.staging import existing_folder
 from rowband.io import format_of
 from rowband.machine.errors import GeometryError
 from rowband.planner.report.text import format_seconds
@@ -94,8 +95,7 @@ def _run_many(
 
 def _run_one(order: Order, targets: Mapping[str, str], act: Action, console: Console) -> str:
     for path in targets.values():
-        if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
-            raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}")
+        existing_folder(path)
     with console.open(1), opened_job(order, order.options.inputs, targets) as job:
         written = act(job, console)
         console.finish_file()

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +22,7 @@ from rowband._cli.scales import MisjudgedError
 from rowband._cli.settings import Settings
 from rowband._cli.steps import scores_output
 from rowband._requests import SharedFolder, scratch_folder
+from rowband.engine.scratch import free_bytes
 from rowband.io import Image, format_of, output_files
 from rowband.machine.sizes import format_bytes
 
@@ -118,7 +118,7 @@ class Job:
         return outputs
 
     def _free_bytes(self) -> int:
-        return shutil.disk_usage(self.scratch).free if self.scratch else 0
+        return free_bytes(self.scratch) if self.scratch else 0
 
     def _with_room(self, taken_bytes: int) -> dict[str, Any]:
         """The keywords of a call, whose scratch leaves what the outputs have yet to take."""
@@ -143,7 +143,7 @@ class Job:
         planned, feed, outputs = self.planned, self.feeds[self._first], self.outputs.values()
         if any(output.shows_outlines for output in outputs):
             feed = dataclasses.replace(feed, values=feed.bled)
-        planned.feeds[self._first], free_bytes = feed, self._free_bytes()
+        planned.feeds[self._first], free_before = feed, self._free_bytes()
         with contextlib.ExitStack() as files:
             arrays = {name: output.open(files) for name, output in self.outputs.items()}
             self.announce(console)
@@ -161,7 +161,7 @@ class Job:
                 (target,) = arrays.values()
                 self.order.spread(planned.network, feed.values, target, console.progress())
             else:
-                keywords = self._with_room(free_bytes - self._free_bytes())
+                keywords = self._with_room(free_before - self._free_bytes())
                 planned.fill(arrays, keywords, console.progress())
             notes = [note for output in outputs for note in output.review()]
             for output in outputs:

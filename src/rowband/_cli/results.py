@@ -84,13 +84,14 @@ def _finish(result: Result, finishing: Finishing) -> tuple[Finish, Result]:
             size = tuple(max(math.floor(finishing.scale * side + 0.5), 1) for side in box[2:])
         part = finishing.region and _part(finishing.region, image, box, size)
     # Cubic ringing would take probabilities beyond 0 and 1, and any blend would mix classes.
-    resampling = "bilinear" if result.last_step in ("Sigmoid", "Softmax") else "bicubic"
+    is_probable = result.last_step in ("Sigmoid", "Softmax")
+    resampling = "bilinear" if is_probable else "bicubic"
     if result.dtype.kind != "f" and not (result.dtype == np.uint8 and channels >= 3):
         resampling = "nearest"
     labels, threshold = finishing.labels and is_float, finishing.threshold
     resized = size if size != tuple(own) else None
     steps = resized, resampling, activation, labels, threshold, finishing.keeps_scores, part
-    is_twice = activation is not None and result.last_step in ("Sigmoid", "Softmax")
+    is_twice = activation is not None and is_probable
     twice = f"the model gives probabilities already, and --{activation} changes them"
     return Finish(axes, *steps), dataclasses.replace(
         result,

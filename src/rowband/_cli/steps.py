@@ -13,9 +13,8 @@ import rowband as rb
 from rowband._graph.bodies import Port
 from rowband._graph.image_ports import axes_of, channels_of
 from rowband._graph.ops.elementwise import activate, cast
+from rowband._graph.ops.masking import at_size_of
 from rowband._graph.ops.movement import Span, reshape, sliced, transpose
-from rowband._graph.ops.resizing import Target, resize
-from rowband._graph.ops.tables import Sampling
 from rowband._graph.values import Value
 from rowband._io.arrays import arranged_shape
 from rowband._layers.chains import Chain, Link, whole
@@ -46,11 +45,6 @@ def _arranged(have: str, want: str, x: Value) -> Value:
 
 def _arranging(name: str, have: str, want: str) -> Link:
     return Link(functools.partial(_arranged, have, want), [name], [name])
-
-
-def _at_size_of(mask: Value, image: Value) -> Value:
-    nearest = Sampling("nearest", rounding="round_prefer_floor", by_sizes=True)
-    return resize(mask, nearest, {axis: Target(image.shape[axis]) for axis in (2, 3)})
 
 
 def _rounded(x: Value, dtype: np.dtype[Any]) -> Value:
@@ -116,7 +110,7 @@ def followed(network: Any, axes: str, is_gray: bool, model: Any) -> Any:
     """
     (name,), (port, *masks) = network._body.output_names, model.get_inputs()
     links = [whole(network), _arranging(name, axes, "NCHW")]
-    links += [Link(_at_size_of, [mask.name, name], [mask.name]) for mask in masks]
+    links += [Link(at_size_of, [mask.name, name], [mask.name]) for mask in masks]
     if is_gray and channels_of(port) == 3:
         links.append(Link(rb.Pipeline([rb.SelectChannels([0, 0, 0])]), [name], [name]))
     last = whole(model)._replace(reads=[name, *(mask.name for mask in masks)])

@@ -5,7 +5,6 @@ The codec has a thread of its own, so it works while a network computes.
 
 import contextlib
 import math
-import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +27,7 @@ from rowband._io.arrays import (
 )
 from rowband._io.image import SMALL_BYTES, check_held, decoding
 from rowband._io.raw import in_file, reserve
+from rowband.engine.scratch import free_bytes
 from rowband.machine.errors import CapacityError
 from rowband.machine.sizes import format_bytes
 
@@ -80,7 +80,7 @@ class Spooler:
         if size_bytes <= SMALL_BYTES:
             return arranged(np.empty(arranged_shape(shape, "NCHW", "NHWC"), dtype), "NHWC", "NCHW")
         folder = self.folder or tempfile.gettempdir()
-        if is_filled and size_bytes > (free := shutil.disk_usage(folder).free):
+        if is_filled and size_bytes > (free := free_bytes(folder)):
             raise CapacityError(
                 f"{self.path}, of {shape[3]}x{shape[2]} pixels, is streamed through "
                 f"{format_bytes(size_bytes)} of disk, but {folder} has {format_bytes(free)} free"

@@ -83,6 +83,13 @@ def _exchange(new: str, old: str) -> None:
             os.rename(aside, new if os.path.exists(old) else old)
 
 
+def existing_folder(path: str) -> str:
+    """That in which a path would be written."""
+    if not os.path.isdir(folder := os.path.dirname(os.path.realpath(path))):
+        raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}")
+    return folder
+
+
 def check_replaceable(path: str, is_zarr: bool) -> None:
     try:
         mode = os.stat(path).st_mode
@@ -101,9 +108,7 @@ class Staged:
 
     def __init__(self, path: str, is_zarr: bool = False) -> None:
         self.path, self.target = path, os.path.realpath(path)
-        folder = self.folder = os.path.dirname(self.target)
-        if not os.path.isdir(folder):
-            raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}")
+        folder = self.folder = existing_folder(path)
         if not os.access(folder, os.W_OK | os.X_OK):
             raise PermissionError(f"{path} cannot be written: the folder {folder} is read-only")
         check_replaceable(path, is_zarr)

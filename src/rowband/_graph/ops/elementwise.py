@@ -399,7 +399,7 @@ class Cast(SameRank):
         """The engine reads any real type, as float32."""
         (x,) = value.inputs
         keeps_values = self.dtype == FLOAT32 or np.can_cast(x.dtype, self.dtype)
-        return x.op.read_through(x, axes) if keeps_values else (value, axes)
+        return x if keeps_values else value, axes
 
 
 def cast(x: Value, dtype: Any) -> Value:

@@ -37,6 +37,10 @@ def _before_reshape(x: Value, axes: Sizes) -> Sizes | None:
     return tuple(found)
 
 
+def at_size_of(mask: Value, image: Value) -> Value:
+    return resize(mask, _NEAREST, {axis: Target(image.shape[axis]) for axis in (H, W)})
+
+
 class Masking:
     """`mask` is N1HW, with 1 for data. A smaller or larger image takes its nearest pixels."""
 
@@ -44,16 +48,15 @@ class Masking:
         self._mask, self._channels_last = mask, channels_last
         self._resized: list[Value] = []
 
-    def _at_size_of(self, x: Value) -> Value:
+    def _mask_for(self, x: Value) -> Value:
         for mask in self._resized:
             if mask.shape[H:] == x.shape[H:]:
                 return mask
-        sizes = {axis: Target(x.shape[axis]) for axis in (H, W)}
-        self._resized.append(mask := resize(self._mask, _NEAREST, sizes))
+        self._resized.append(mask := at_size_of(self._mask, x))
         return mask
 
     def _over_pixels(self, x: Value, mode: str) -> Value:
-        mask = self._at_size_of(x)
+        mask = self._mask_for(x)
         if mode == "sum":
             return reduce_all(multiply(x, mask), mode, (H, W))
         if mode == "mean":
