@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 
 STAGING = Path("build/pxd")
 KERNEL_MODULES = ["_kernels", "_recurrence"]
-RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program"]
+RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program", "_taps"]
 LIMITED_API = [("Py_LIMITED_API", "0x030B0000")]
 
 # A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
@@ -44,7 +44,7 @@ def stage_declarations(top: str) -> list[Path]:
 
 
 def engine_extensions() -> list[Extension]:
-    declarations = stage_declarations("engine")
+    declarations, planned = stage_declarations("engine"), stage_declarations("planner")
     changed = max((STAGING / "rowband" / path).stat().st_mtime for path in declarations)
 
     def extension(name: str, source: str, flags: list[str]) -> Extension:
@@ -56,7 +56,7 @@ def engine_extensions() -> list[Extension]:
             f"rowband.engine.{name}",
             [staged],
             include_dirs=["engine"],
-            depends=["engine/simd.h", *map(str, declarations)],
+            depends=["engine/simd.h", *map(str, declarations + planned * (name == "_program"))],
             define_macros=LIMITED_API,
             py_limited_api=True,
             extra_compile_args=[*FLAGS, *flags, "-pthread"],
@@ -79,7 +79,7 @@ def engine_extensions() -> list[Extension]:
 
 
 def planner_extensions() -> list[Extension]:
-    """Their source is plain Python. The .pxd files give it C types, for speed alone."""
+    """Their source is plain Python. The .pxd files give it C types, which `_program` reads too."""
     sources = [path.with_suffix(".py") for path in stage_declarations("planner")]
     return [
         Extension(
@@ -118,7 +118,7 @@ setup(
         "rowband.planner": "planner",
         "rowband.machine": "machine",
     },
-    package_data={"rowband": ["py.typed"], "rowband.engine": ["*.pyi"]},
+    package_data={"rowband": ["py.typed"], "rowband.engine": ["*.pyi"], "": ["standard.json"]},
     include_package_data=False,
     ext_modules=[
         *translated(engine_extensions(), boundscheck=False, cdivision=True, auto_pickle=False),

@@ -73,7 +73,7 @@ def measure(way: Callable[[Path, Any], None], folder: Path, workers: int) -> tup
         distributed.LocalCluster(n_workers=workers, threads_per_worker=1, **addresses) as cluster,
         distributed.Client(cluster) as client,
     ):
-        client.run(exec, "import rowband._session.pieces, zarr")
+        client.run(exec, "import rowband._clusters.pieces, zarr")
         start = time.perf_counter()
         way(folder, client)
         seconds = time.perf_counter() - start

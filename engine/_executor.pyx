@@ -417,3 +417,24 @@ def precision_variable():
     """ROWBAND_PRECISION. Every call reads it, and `os.environ` would take a microsecond."""
     cdef const char* value = getenv("ROWBAND_PRECISION")
     return b"" if value == NULL else <bytes>value
+
+
+cdef object ARRAY = np.ndarray, FLOAT32 = np.dtype(np.float32), FLOAT64 = np.dtype(np.float64)
+
+
+cpdef exact_key(tuple arguments):
+    """Equal for arguments that pass the same checks, with arrays of floats known by their shapes.
+    None for any other kind: True and 1.0 equal 1, yet are refused."""
+    cdef list key = []
+    for each in arguments:
+        kind = type(each)
+        if kind is tuple:
+            each = exact_key(each)
+            if each is None:
+                return None
+        elif kind is ARRAY and (each.dtype is FLOAT32 or each.dtype is FLOAT64):
+            each = ARRAY, each.shape
+        elif kind is not int and kind is not str and each is not None:
+            return None
+        key.append(each)
+    return tuple(key)

@@ -1,4 +1,5 @@
 """The kernels of one instruction set. This source is compiled once for each."""
+cimport cython
 from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels cimport (
@@ -18,7 +19,7 @@ from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch
 from rowband.engine.simd cimport (
     KERNEL_MODE, LANES, REGISTERS, cpu_has_vnni, get_mode, has_vnni, set_mode,
 )
-from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, Y
+from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, Y, i64
 
 has_vnni = cpu_has_vnni()
 lanes = LANES
@@ -45,7 +46,8 @@ addresses = {
     "pad": <size_t>&rearrange.pad_band,
     "concat": <size_t>&rearrange.concatenate,
     "select": <size_t>&rearrange.select_channels,
-    "resample": <size_t>&sampling.resample,
+    "resample": <size_t>&sampling.resize,
+    "copy_places": <size_t>&sampling.copy_places,
     "across": <size_t>&across_channels,
     "where": <size_t>&choose,
     "space_to_depth": <size_t>&rearrange.space_to_depth,
@@ -65,46 +67,65 @@ def fma_seconds():
     return probe.fma_seconds()
 
 
-def scratch_bytes(size_t step_address):
+cdef i64 _scratch_bytes(const Step* step) noexcept nogil:
     """What the kernel of a lowered step needs for each thread."""
-    cdef const Step* step = <const Step*>step_address
     if step.depth:
         return attention_scratch_bytes(step)
     if step.tile[X]:
         return winograd_scratch_bytes(step)
     if step.arithmetic != FLOATS:
         return unfolded_scratch_bytes(step)
+    if step.kernel == &sampling.resize:
+        return sampling.resize_scratch_bytes(step)
     return direct_scratch_bytes(step) if step.block_terms else 0
 
 
-def reorder(size_t weights, size_t packed, size_t spare, size_t factors, shape, step):
-    """Reorder contiguous OIHW weights of the given shape; see kernels/reorder.pxd.
+scratch_bytes = <size_t>&_scratch_bytes
 
-    Returns their coherence, if the step has a use for it.
-    """
+
+@cython.final
+cdef class Reordering:
+    """Of OIHW weights of the given shape; see kernels/reorder.pxd. It does its work when it is
+    called, and the memory must last until then."""
+
     cdef Filters f
     cdef Side sides[2]
-    cdef Window window
-    cdef uint64_t mode
-    cdef float coherence = 0
-    method = step.method
-    f.weights, f.packed = <const float*>weights, <float*>packed
-    f.spare, f.factors = <float*>spare, <const float*>factors
-    f.groups = 1 if method.name == "depthwise" else step.spec.groups
-    f.outputs, f.inputs, f.rows, f.columns = shape[0] // f.groups, shape[1], shape[2], shape[3]
-    f.panel_channels, f.fold, f.arithmetic = method.panel_channels, method.fold, method.arithmetic
-    f.multiple, f.sides = 1 if method.planar else LANES, NULL
-    if method.tile:
-        f.sides, window.dilation, window.before, window.after = sides, 1, 0, 0
-        window.size, window.stride = f.rows, step.rows.stride
-        cut_window(&sides[Y], window, method.tile_rows, method.row_taps)
-        window.size, window.stride = f.columns, step.columns.stride
-        cut_window(&sides[X], window, method.tile, method.taps)
-    with nogil:
-        mode = get_mode()
-        set_mode(KERNEL_MODE)
-        reorder_filters(&f)
-        if f.sides != NULL and f.arithmetic != INTEGERS:
-            coherence = coherence_of(f.weights, f.groups * f.outputs, f.inputs, f.rows * f.columns)
-        set_mode(mode)
-    return coherence
+    cdef float coherence
+
+    def __init__(
+        self, size_t weights, bint is_matrix, size_t packed, size_t spare, size_t factors, shape,
+        step,
+    ):
+        cdef Filters* f = &self.f
+        cdef Window window
+        method = step.method
+        f.weights, f.is_matrix, f.packed = <const float*>weights, is_matrix, <float*>packed
+        f.spare, f.factors = <float*>spare, <const float*>factors
+        f.groups = 1 if method.name == "depthwise" else step.spec.groups
+        f.outputs, f.inputs, f.rows, f.columns = shape[0] // f.groups, shape[1], shape[2], shape[3]
+        f.panel_channels, f.fold = method.panel_channels, method.fold
+        f.arithmetic, f.multiple, f.sides = method.arithmetic, 1 if method.planar else LANES, NULL
+        if method.tile:
+            f.sides, window.dilation, window.before, window.after = self.sides, 1, 0, 0
+            window.size, window.stride = f.rows, step.rows.stride
+            cut_window(&self.sides[Y], window, method.tile_rows, method.row_taps)
+            window.size, window.stride = f.columns, step.columns.stride
+            cut_window(&self.sides[X], window, method.tile, method.taps)
+
+    @property
+    def address(self):
+        """Of the weights' coherence, which is found if the step has a use for it."""
+        return <size_t>&self.coherence
+
+    def __call__(self):
+        cdef const Filters* f = &self.f
+        cdef uint64_t mode
+        with nogil:
+            mode = get_mode()
+            set_mode(KERNEL_MODE)
+            reorder_filters(f)
+            if f.sides != NULL and f.arithmetic != INTEGERS:
+                self.coherence = coherence_of(
+                    f.weights, f.groups * f.outputs, f.inputs, f.rows * f.columns
+                )
+            set_mode(mode)

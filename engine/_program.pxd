@@ -13,8 +13,11 @@ cdef class Program:
     cdef Stage* stages
     cdef Stored* stored
     cdef i64 stage_count, stored_count, argument_count
-    cdef i64 images, pass_images, workspace_bytes, lanes
+    cdef i64 images, pass_images, lanes
+    cdef readonly i64 workspace_bytes  # without the regions of arrays that are not in memory
+    cdef readonly i64 pixels  # of all its stages and images
+    cdef readonly i64 size_bytes  # of its own structs
     cdef bint channels_last
     cdef Kernel load, store
     cdef dict functions  # NumPy activations, by the address of their step
-    cdef list buffers  # all that the steps point into
+    cdef list prototypes  # which keep all that the steps point into

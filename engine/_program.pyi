@@ -5,11 +5,18 @@ from rowband.engine.weights import Attachment
 from rowband.planner.kernels.steps import Method, Step
 from rowband.planner.schedule.schedules import Schedule
 
+class Prototype:
+    def __init__(self, planned: Step, attached: Attachment, kernels: KernelSet) -> None: ...
+
 class Program:
+    workspace_bytes: int
+    pixels: int
+    size_bytes: int
+
     def __init__(
         self,
         schedule: Schedule,
-        attachments: dict[Method, Attachment],
-        attach_step: Callable[[Step], Attachment],
+        prototypes: dict[Method, Prototype],
+        prototype_of: Callable[[Step], Prototype],
         kernels: KernelSet,
     ) -> None: ...

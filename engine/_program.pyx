@@ -1,9 +1,17 @@
 """A plan lowered to flat arrays of structs, with its weights attached."""
+cimport cython
 from libc.math cimport INFINITY
 from libc.stdlib cimport calloc, free
 
 from rowband.engine cimport structs as s
 from rowband.engine.structs cimport Activation, Operand, Step, View, X, Y
+from rowband.planner.kernels.steps cimport Footprint, Link
+from rowband.planner.kernels.steps cimport Step as PlannedStep
+from rowband.planner.schedule.bands cimport Track
+from rowband.planner.schedule.buffers cimport Buffer, StoredImage
+from rowband.planner.schedule.pricing cimport StepModel
+from rowband.planner.schedule.search cimport Outcome
+from rowband.planner.schedule.tuning cimport Stage as PlannedStage
 
 from rowband.planner.schedule.buffers import STEP_STATE_BYTES
 
@@ -15,6 +23,7 @@ ACTIVATIONS = {
     "square": s.SQUARE, "reciprocal": s.RECIPROCAL, "sqrt": s.SQRT, "log": s.LOG, "erf": s.ERF,
     "softplus": s.SOFTPLUS, "power": s.POWER, "floor": s.FLOOR, "ceil": s.CEIL, "round": s.ROUND,
     "truncate": s.TRUNCATE, "quotient": s.QUOTIENT, "nearest": s.NEAREST, "quantise": s.QUANTISE,
+    "sin": s.SIN, "cos": s.COS,
 }
 MODES = {
     "": s.PLAIN, "constant": s.CONSTANT, "reflect": s.REFLECT, "replicate": s.REPLICATE,
@@ -37,43 +46,68 @@ cdef void* zeroed(size_t count, size_t size) except NULL:
     return data
 
 
-cdef const float* attach(Program program, block) except? NULL:
-    if block is None:
-        return NULL
-    program.buffers.append(block)
-    return <const float*><size_t>block.address
+cdef const float* address_of(held) except? NULL:
+    return NULL if held is None else <const float*><size_t>held.address
 
 
-cdef void lower_activation(Program program, Step* step, planned, attached) except *:
-    cdef Activation* a = &step.activation
+cdef void lower_activation(Activation* a, planned, attached) except *:
     a.kind, a.low, a.high = s.CLIP, -INFINITY, INFINITY
     if planned is None:
         return
     a.kind, a.low, a.high = ACTIVATIONS[planned.kind], planned.low, planned.high
     a.slope, a.offset = planned.slope, planned.offset
     a.scale, a.shift = planned.scale, planned.shift
-    a.slopes = attach(program, attached.slopes)
-    a.function = <float (*)(float) noexcept nogil>attach(program, attached.c_function)
-    if a.kind == s.NUMPY_FUNCTION:
-        program.functions[<size_t>step] = attached.function
+    a.slopes = address_of(attached.slopes)
+    a.function = <float (*)(float) noexcept nogil>address_of(attached.c_function)
 
 
-cdef void lower_geometry(Step* step, footprint, track, int axis) except *:
+@cython.final
+cdef class Prototype:
+    """A step but for its sizes and its place in a stage. It keeps alive what it points at."""
+
+    cdef Step step
+    cdef object attached
+    cdef i64 (*scratch_bytes)(const Step*) noexcept nogil
+
+    def __init__(self, PlannedStep planned, attached, kernels):
+        cdef Step* step = &self.step
+        cdef i64 i
+        method, spec, self.attached = planned.method, planned.spec, attached
+        self.scratch_bytes = <i64 (*)(const Step*) noexcept nogil><size_t>kernels.scratch_bytes
+        step.kernel = <Kernel><size_t>kernels.addresses[method.name]
+        step.input_channels, step.depth = spec.input_channels, method.depth
+        for i, channel in enumerate(spec.first_channels):
+            step.first_channels[i] = channel
+        step.groups, step.has_residual, step.mode = spec.groups, spec.has_residual, MODES[spec.mode]
+        step.planar, step.is_load, step.is_store = method.planar, method.is_load, method.is_store
+        step.tile[Y], step.tile[X] = method.tile_rows, method.tile
+        step.taps[Y], step.taps[X] = method.row_taps, method.taps
+        step.block_terms, step.fold = method.block_terms, method.fold
+        step.arithmetic = <s.Arithmetic>method.arithmetic
+        step.panel_channels = method.panel_channels
+        step.weights, step.bias = address_of(attached.weights), address_of(attached.bias)
+        step.raw_weights = address_of(attached.raw_weights)
+        step.coherence = address_of(attached.coherence)
+        lower_activation(&step.activation, spec.activation, attached)
+
+
+cdef void lower_geometry(Step* step, Footprint footprint, Track track, int axis) except *:
     cdef s.Axis* along = &step.axis[axis]
     cdef s.Window* window = &step.window[axis]
     cdef s.Reach* reach
+    cdef Link link
     cdef i64 i
     along.extent, along.period, along.phase = track.extent, track.period, track.phase
     along.share_num, along.share_den = track.num, track.den
     window.size, window.stride = footprint.size, footprint.stride
     window.dilation = footprint.dilation
     window.before, window.after = footprint.before, footprint.after
-    for i, link in enumerate(<list>footprint.links):
-        reach = &step.inputs[i].reach[axis]
+    for i in range(step.input_count):
+        link, reach = footprint.links[i], &step.inputs[i].reach[axis]
         reach.num, reach.den, reach.low, reach.high = link.num, link.den, link.low, link.high
 
 
-cdef void lower_buffer(s.Buffer* buffer, planned) except *:
+cdef void lower_buffer(s.Buffer* buffer, Buffer planned) noexcept:
     buffer.pixel_stride, buffer.channel_stride = planned.pixel_stride, planned.channel_stride
     buffer.row_stride, buffer.columns = planned.row_stride, planned.columns
     buffer.band_offset, buffer.band_rows = planned.band_offset, planned.band_rows
@@ -81,36 +115,8 @@ cdef void lower_buffer(s.Buffer* buffer, planned) except *:
     buffer.table_offset, buffer.slot_rows = planned.table_offset, planned.slot_rows
 
 
-cdef void lower_step(Program program, Step* step, planned, attached, dict addresses) except *:
-    cdef i64 i
-    cdef list sources = planned.sources
-    method, spec = planned.method, planned.spec
-    step.kernel = <Kernel><size_t>addresses[method.name]
-    step.inputs = <Operand*>zeroed(len(sources), sizeof(Operand))
-    step.input_count = len(sources)
-    for i in range(step.input_count):
-        step.inputs[i].step = sources[i]
-    step.channels, step.input_channels = planned.channels, spec.input_channels
-    step.depth = method.depth
-    for i, channel in enumerate(spec.first_channels):
-        step.first_channels[i] = channel
-    step.groups, step.has_residual = spec.groups, spec.has_residual
-    step.planar, step.is_load, step.is_store = method.planar, method.is_load, method.is_store
-    step.mode, step.fill = MODES[spec.mode], planned.fill
-    step.tile[Y], step.tile[X] = method.tile_rows, method.tile
-    step.taps[Y], step.taps[X] = method.row_taps, method.taps
-    step.block_terms, step.fold = method.block_terms, method.fold
-    step.arithmetic, step.panel_channels = method.arithmetic, method.panel_channels
-    step.weights = attach(program, attached.weights)
-    step.raw_weights = attach(program, attached.raw_weights)
-    step.bias, step.coherence = attach(program, attached.bias), attached.coherence
-    lower_activation(program, step, spec.activation, attached)
-
-
-cdef void lower_stage(Stage* stage, planned, i64 offset) except *:
+cdef void lower_stage(Stage* stage, PlannedStage planned, i64 offset) noexcept:
     model, tiling, memory = planned.model, planned.tiling, planned.memory
-    stage.steps = <Step*>zeroed(len(model.steps), sizeof(Step))
-    stage.step_count = len(model.steps)
     stage.extent[Y], stage.extent[X] = model.rows.extent, model.columns.extent
     stage.piece[Y], stage.piece[X] = tiling.piece_rows, tiling.strip_columns
     stage.band_rows = tiling.band_rows
@@ -121,34 +127,49 @@ cdef void lower_stage(Stage* stage, planned, i64 offset) except *:
 
 
 cdef void lower_steps(
-    Program program, Stage* stage, planned, dict slots, dict attachments, attach_step, kernels
+    Program program, Stage* stage, PlannedStage planned, dict slots, dict prototypes, prototype_of
 ) except *:
-    cdef list steps = planned.model.steps, models = planned.model.models
-    cdef list rows = planned.model.rows.tracks, columns = planned.model.columns.tracks
-    cdef list buffers = planned.memory.buffers, by_channels = planned.price.by_channels
-    cdef dict addresses = kernels.addresses
+    cdef list steps = planned.model.steps
+    cdef PlannedStep own
+    cdef StepModel model
+    cdef Prototype prototype
+    cdef Operand* operands
     cdef Step* step
-    cdef i64 i, backing
+    cdef i64 i, k, count = 0
+    for own in steps:
+        count += len(own.sources)
+    cdef i64 size_bytes = len(steps) * sizeof(Step) + count * sizeof(Operand)
+    stage.steps, stage.step_count = <Step*>zeroed(size_bytes, 1), len(steps)
+    program.size_bytes += size_bytes
+    operands = <Operand*>(stage.steps + stage.step_count)
     for i in range(stage.step_count):
-        step, own, model = &stage.steps[i], steps[i], models[i]
-        lower_step(program, step, own, attachments.get(own.method) or attach_step(own), addresses)
-        lower_geometry(step, own.rows, rows[i], Y)
-        lower_geometry(step, own.columns, columns[i], X)
-        lower_buffer(&step.buffer, buffers[i])
-        step.by_channels, step.block_sites = by_channels[i], model.effort.block_sites
+        step, own, model = &stage.steps[i], steps[i], planned.model.models[i]
+        prototype = prototypes.get(own.method) or prototype_of(own)
+        program.prototypes.append(prototype)
+        step[0] = prototype.step
+        step.inputs, step.input_count = operands, len(own.sources)
+        operands += step.input_count
+        for k in range(step.input_count):
+            step.inputs[k].step = own.sources[k]
+        step.channels, step.fill = own.channels, own.fill
+        lower_geometry(step, own.rows, planned.model.rows.tracks[i], Y)
+        lower_geometry(step, own.columns, planned.model.columns.tracks[i], X)
+        lower_buffer(&step.buffer, planned.memory.buffers[i])
+        step.by_channels, step.block_sites = planned.price.by_channels[i], model.effort.block_sites
         step.array = step.backing = -1
         if step.is_load or step.is_store:
             step.array = slots[own.image]
         elif own.lookup >= 0:
             step.array = slots[own.lookup]
-        backing = model.backing
-        if backing >= 0:
-            step.backing = slots[steps[backing].image]
-        if step.block_sites and kernels.scratch_bytes(<size_t>step) > stage.scratch_bytes:
+        if model.backing >= 0:
+            step.backing = slots[(<PlannedStep>steps[model.backing]).image]
+        if step.activation.kind == s.NUMPY_FUNCTION:
+            program.functions[<size_t>step] = prototype.attached.function
+        if prototype.scratch_bytes(step) > stage.scratch_bytes:
             raise SystemError(f"the plan has too little scratch for {own.name}")
 
 
-cdef void lower_stored(Stored* stored, planned) except *:
+cdef void lower_stored(Stored* stored, StoredImage planned) noexcept:
     cdef s.Array* array = &stored.array
     stored.offset, stored.in_file = planned.offset, planned.in_file
     array.height, array.width = planned.height, planned.width
@@ -161,18 +182,20 @@ cdef void lower_stored(Stored* stored, planned) except *:
 cdef class Program:
     """Immutable, so any number of threads may run it at once.
 
-    Array slots are the inputs, then the outputs, then the stored images. A step's weights are in
-    `attachments`, by its method, or else `attach_step` gives them.
+    Array slots are the inputs, then the outputs, then the stored images. A step's prototype is in
+    `prototypes`, by its method, or else `prototype_of` gives it.
     """
 
-    def __init__(self, schedule, dict attachments, attach_step, kernels):
+    def __init__(self, schedule, dict prototypes, prototype_of, kernels):
+        cdef Outcome outcome = schedule.outcome
+        cdef dict slots = schedule.slots
+        cdef PlannedStage planned
+        cdef Stage* stage
         cdef i64 i
-        outcome, slots = schedule.outcome, schedule.slots
-        self.functions, self.buffers = {}, []
+        self.functions, self.prototypes = {}, []
         self.argument_count = len(slots) - len(outcome.stored)
         self.images, self.pass_images = schedule.request.images, outcome.pass_images
-        self.workspace_bytes, self.lanes = schedule.arena_bytes, kernels.lanes
-        self.channels_last = schedule.request.channels_last
+        self.lanes, self.channels_last = kernels.lanes, schedule.request.channels_last
         self.load = <Kernel><size_t>kernels.addresses["load"]
         self.store = <Kernel><size_t>kernels.addresses["store"]
         self.stored = <Stored*>zeroed(len(outcome.stored), sizeof(Stored))
@@ -181,15 +204,18 @@ cdef class Program:
             lower_stored(&self.stored[i], image)
         self.stages = <Stage*>zeroed(len(outcome.stages), sizeof(Stage))
         self.stage_count = len(outcome.stages)
-        for i, stage in enumerate(outcome.stages):
-            lower_stage(&self.stages[i], stage, outcome.tops[i])
-            lower_steps(self, &self.stages[i], stage, slots, attachments, attach_step, kernels)
+        for i, planned in enumerate(outcome.stages):
+            stage = &self.stages[i]
+            lower_stage(stage, planned, outcome.tops[i])
+            lower_steps(self, stage, planned, slots, prototypes, prototype_of)
+            self.pixels += self.images * stage.extent[Y] * stage.extent[X]
+            self.workspace_bytes = max(
+                self.workspace_bytes, stage.offset + stage.teams * stage.team_bytes
+            )
 
     def __dealloc__(self):
-        cdef i64 stage, step
+        cdef i64 stage
         for stage in range(self.stage_count):
-            for step in range(self.stages[stage].step_count):
-                free(self.stages[stage].steps[step].inputs)
             free(self.stages[stage].steps)
         free(self.stages)
         free(self.stored)

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from rowband.machine.limits import loaded_isa
 from rowband.planner.kernels.steps import Step
@@ -16,9 +16,16 @@ class KernelSet(Protocol):
 
     def fma_seconds(self) -> float: ...
 
-    def reorder(
-        self, weights: int, packed: int, spare: int, factors: int, shape: Sequence[int], step: Step
-    ) -> float: ...
+    def Reordering(
+        self,
+        weights: int,
+        is_matrix: bool,
+        packed: int,
+        spare: int,
+        factors: int,
+        shape: Sequence[int],
+        step: Step,
+    ) -> Any: ...
 
 
 kernels = cast(KernelSet, importlib.import_module(f"rowband.engine._kernels_{loaded_isa()}"))

@@ -12,6 +12,7 @@ import numpy as np
 from rowband.engine._executor import Run
 from rowband.engine._program import Program
 from rowband.engine.scratch import NO_FILE
+from rowband.engine.slicing import chunks_of, computed
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Pair, round_up
 from rowband.planner.schedule.regions import Region, Store, Sweep, candidate_regions, choose_sweep
@@ -30,20 +31,6 @@ def _region(stage: Stage, input_count: int) -> Region:
         return stage.region
     regions = candidate_regions(stage.model, input_count)
     return [regions[0], *(r for r in regions if r.size_bytes <= _UNPLANNED_REGION_BYTES)][-1]
-
-
-def computed(values: Any) -> Any:
-    """A lazy array's values. NumPy cannot convert those of Dask's query planning by itself."""
-    return values.compute() if hasattr(values, "__dask_graph__") else values
-
-
-def chunks_of(array: Any, writes: bool) -> tuple[int, ...] | None:
-    """The shape that a store decodes or encodes whole. zarr writes by shards, if it has them."""
-    chunks = (writes and getattr(array, "shards", None)) or getattr(array, "chunks", None)
-    if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
-        return None
-    regular = all(isinstance(side, int | np.integer) and side > 0 for side in chunks)
-    return tuple(map(int, chunks)) if regular else None
 
 
 def _slices(box: Box) -> tuple[slice, ...]:

@@ -34,7 +34,9 @@ cdef enum ActivationKind:
     NEAREST  # the integer in [low, high] that is nearest, with ties to even; low for NaN
     QUANTISE  # the last two in turn
     NUMPY_FUNCTION
-    C_FUNCTION  # this and those after it take one value at a time
+    C_FUNCTION  # this and those after it take a pass of their own
+    SIN
+    COS
     LOG
     ERF
     SOFTPLUS
@@ -186,7 +188,7 @@ cdef struct Step:
     i64 tile[2]  # Winograd's outputs, or 0
     i64 taps[2]  # of each of its parts
     i64 panel_channels, block_sites, block_terms, fold
-    float coherence  # of its weights: see kernels/tolerance.pxd
+    const float* coherence  # of its weights: see kernels/tolerance.pxd
     const float* weights
     const float* raw_weights
     const float* bias

@@ -22,7 +22,7 @@ class Held(NamedTuple):
     """An address, with the object that keeps it valid."""
 
     address: int
-    owner: object
+    owner: Any
 
 
 class UserActivation(NamedTuple):
@@ -42,7 +42,7 @@ class Attachment(NamedTuple):
     slopes: Held | None = None
     function: object = None
     c_function: Held | None = None
-    coherence: float = 0.0
+    coherence: Held | None = None
 
 
 def _hold(array: NDArray[Any]) -> Held:
@@ -73,37 +73,51 @@ def _selection(places: NDArray[np.int32], starts: Sequence[int]) -> NDArray[np.i
 
 
 class Parameters:
-    """`weight` is contiguous: OIHW, IOHW for a transposed convolution, or a scale per channel.
+    """`weight` is OIHW, IOHW for a transposed convolution, or a scale per channel. A
+    convolution's may be any view, or integers: it is copied only for as long as a kernel needs.
 
-    `places` are the channels or positions that a step reads, with `weight` as their factors.
+    `places` are the channels or positions that a step reads, with `weight` as what they hold.
     Channels are numbered through all the inputs, each of which has one of `starts`.
     An integer convolution's sums, with their bias, are multiplied by its `factors`.
     """
 
     def __init__(
         self,
-        weight: Floats | None = None,
+        weight: NDArray[Any] | None = None,
         bias: NDArray[Any] | None = None,
         activation: UserActivation | None = None,
         places: NDArray[np.int32] | None = None,
         factors: Floats | float = 1.0,
         starts: Sequence[int] = (0,),
     ) -> None:
-        self.weight, self.bias, self.places, self.factors = weight, bias, places, factors
+        self._weight, self.bias, self.places, self.factors = weight, bias, places, factors
         self.activation, self.starts = activation or UserActivation(), starts
         self._prepared: dict[Hashable, Attachment] = {}
+        self._refills: list[tuple[Any, ...]] | None = None
+
+    @property
+    def weight(self) -> Any:
+        return self._weight
+
+    @property
+    def nbytes(self) -> int:
+        return sum([each.nbytes for each in (self._weight, self.places) if each is not None])
 
     def _filters(self, step: Step) -> Floats:
-        """OIHW. One phase of a transposed convolution takes some of its taps."""
-        assert self.weight is not None
+        """OIHW, and contiguous unless it is the transpose of a matrix that can be read as it is.
+        One phase of a transposed convolution takes some of its taps."""
+        weight: Floats = self.weight
         if step.spec.taps is None:
-            return self.weight
+            is_product = step.spec.is_product and step.spec.groups == 1
+            in_place = is_product and step.method.arithmetic != ROUNDED
+            order: Any = "F" if in_place and weight.flags.f_contiguous else "C"
+            return weight.astype(np.float32, order, copy=False)
         rows, columns = step.spec.taps
-        taps = self.weight[:, :, list(rows)][:, :, :, list(columns)]
+        taps = weight[:, :, list(rows)][:, :, :, list(columns)]
         inputs, outputs = step.spec.input_channels // step.spec.groups, taps.shape[1]
         grouped = taps.reshape(step.spec.groups, inputs, outputs, len(rows), len(columns))
         shape = step.channels, inputs, len(rows), len(columns)
-        return np.ascontiguousarray(grouped.swapaxes(1, 2).reshape(shape))
+        return np.ascontiguousarray(grouped.swapaxes(1, 2).reshape(shape), np.float32)
 
     def _prepare(self, step: Step) -> Attachment:
         channels = step.channels
@@ -115,7 +129,6 @@ class Parameters:
             )
         bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
         if not step.method.is_convolution:
-            assert self.weight is not None
             return Attachment(_per_channel(self.weight, channels), bias=bias)
         filters, method = self._filters(step), step.method
         raw, packed = _hold(filters), _memory.weights.take(method.weight_bytes)
@@ -126,12 +139,33 @@ class Parameters:
             if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
                 whole -= int(step.fill) * filters.sum((1, 2, 3), np.float64).astype(np.int64)
             bias = _per_channel(whole.astype(np.int32), channels, np.int32)
-        coherence = kernels.reorder(
-            raw.address, packed.address, spare.address, factors.address, filters.shape, step
-        )
+        addresses = packed.address, spare.address, factors.address
+        is_matrix = not filters.flags.c_contiguous
+        reordering = kernels.Reordering(raw.address, is_matrix, *addresses, filters.shape, step)
+        reordering()
         repairs = method.arithmetic == ROUNDED or (method.tile and method.arithmetic == FLOATS)
-        held = Held(packed.address, packed)
+        held, coherence = Held(packed.address, packed), Held(reordering.address, reordering)
+        if self._refills is not None:
+            self._refills.append((reordering, bias.owner[:channels], spare))
         return Attachment(held, raw if repairs else None, bias, coherence=coherence)
+
+    def make_refillable(self) -> None:
+        """Before its first use. It must be a plain convolution's, with arrays of its own."""
+        self._refills = []
+        for array in (self.weight, self.bias):
+            if array is not None:
+                array.flags.writeable = True
+
+    def refill(self, weight: Any, bias: Any) -> None:
+        """Other numbers in the same shapes, for the programs that it is in. None may be running."""
+        own: Any = self
+        own._weight[...] = weight
+        if bias is not None:
+            own.bias[...] = bias
+        for reordering, padded_bias, _ in own._refills:
+            reordering()
+            if bias is not None:
+                padded_bias[...] = bias
 
     def prepared(self, step: Step) -> Attachment:
         # Racing threads do the work twice and keep one result. A lock could be held at a fork.
@@ -150,18 +184,18 @@ class Parameters:
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 
 
-def attach(step: Step, parameters: list[Parameters]) -> Attachment:
-    """`parameters` has an entry for each node of the graph."""
+def attach(step: Step, own: Parameters | None, activating: Parameters | None) -> Attachment:
+    """From the parameters of the nodes that give it its weights and its activation."""
     channels = step.channels
     attachment = Attachment()
-    if step.spec.weights_node >= 0:
-        attachment = parameters[step.spec.weights_node].prepared(step)
+    if own is not None:
+        attachment = own.prepared(step)
     elif step.spec.kernel is ELEMENTWISE and step.fill:
         attachment = Attachment(
             _per_channel(step.fill, channels), bias=_per_channel(-0.0, channels)
         )
-    if step.spec.activation is None or step.spec.activation_node < 0:
+    if step.spec.activation is None or activating is None:
         return attachment
-    slopes, function, c_function = parameters[step.spec.activation_node].activation
+    slopes, function, c_function = activating.activation
     held = None if slopes is None else _per_channel(slopes, channels)
     return attachment._replace(slopes=held, function=function, c_function=c_function)

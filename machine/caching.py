@@ -43,7 +43,7 @@ class LRU(OrderedDict[K, T]):
 
     def keep(self, key: K, value: T) -> T:
         self[key] = value
-        with contextlib.suppress(KeyError):
-            while len(self) > self.most:
+        while len(self) > self.most:
+            with contextlib.suppress(KeyError):
                 self.popitem(last=False)
         return value

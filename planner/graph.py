@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rowband.machine.errors import CapacityError
 from rowband.machine.isa import Isa
@@ -12,9 +12,10 @@ from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.networks import NetworkSpec
 from rowband.planner.kernels.specs import ELEMENTWISE, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, Source
-from rowband.planner.requests import Conditions
-from rowband.planner.schedule.schedules import Scheduler
-from rowband.planner.sizes import Formulas, Slots, Trace, resolved
+from rowband.planner.ops.padding import Pad
+from rowband.planner.requests import Conditions, Request
+from rowband.planner.schedule.classes import Classes, Loan
+from rowband.planner.sizes import Slots, Trace, Traces, derived, resolved, slots_in
 
 _MOST_LOWERINGS = 16
 _LONGEST_SIDE = 2**31
@@ -27,12 +28,8 @@ class Node(NamedTuple):
     shape: Shape
 
 
-class _Lowered(NamedTuple):
-    isa: Isa
-    precision: str
-    formulas: Formulas
-    spec: NetworkSpec
-    scheduler: Scheduler
+def _any(*amounts: int) -> int:
+    return int(any(amounts))
 
 
 class BandGraph:
@@ -44,10 +41,13 @@ class BandGraph:
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
         self.nodes, self.outputs = nodes, outputs
         self.input_count = sum(isinstance(node.op, Source) for node in nodes)
-        self._lowerings: list[_Lowered] = []
+        self._lowerings = Traces[Classes](_MOST_LOWERINGS)
 
     def _lower(self, isa: Isa, precision: str) -> NetworkSpec:
-        into, step_of = Lowering(precision == "fast"), list[int]()
+        # A guard for each of a U-Net's pads would give it a lowering for nearly every size.
+        pads = [node.op.amounts for node in self.nodes if isinstance(node.op, Pad)]
+        amounts = [side for each in filter(slots_in, pads) for pair in each for side in pair]
+        into, step_of = Lowering(precision == "fast", not derived(_any, *amounts)), list[int]()
         uses = Counter([*self.outputs, *(source for node in self.nodes for source in node.inputs)])
         for into.node, (name, op, inputs, shape) in enumerate(self.nodes):
             sources = [step_of[source] for source in inputs]
@@ -85,27 +85,28 @@ class BandGraph:
                     "use a smaller input"
                 )
 
-    def network(self, slots: Slots, images: int, under: Conditions) -> tuple[Network, Scheduler]:
+    def _lowered(self, slots: Slots, images: int, under: Conditions) -> tuple[Classes, list[Any]]:
         """At the sizes in the slots of the trace that made the graph."""
-        machine, kind = under.machine, (under.machine.vectors, under.precision)
-        for lowered in self._lowerings:
-            if lowered[:2] == kind and (filled := lowered.formulas.evaluate(slots)) is not None:
-                break
-        else:
+        machine, isa = under.machine, under.machine.vectors
+
+        def lower() -> tuple[Classes, Trace]:
             self._check_bounds(slots, images, machine)
             with Trace(slots) as trace:
-                lowered = _Lowered(*kind, trace.formulas, self._lower(*kind), Scheduler())
-            filled = trace.slots
-        others = [each for each in self._lowerings if each is not lowered]
-        self._lowerings = [lowered, *others[: _MOST_LOWERINGS - 1]]
-        try:
-            network = Network(lowered.spec, filled)
-        except OverflowError:
+                return Classes(self._lower(isa, under.precision)), trace
+
+        classes, filled = self._lowerings.find((isa, under.precision), slots, lower)
+        image_bytes = machine.max_index / max(images, 1)
+        if not classes.spec.is_well_within(filled, _LONGEST_SIDE, image_bytes):
             self._check_bounds(slots, images, machine)
-            raise
-        if (
-            network.longest_side > _LONGEST_SIDE
-            or 8 * max(images, 1) * network.most_elements > machine.max_index
-        ):
-            self._check_bounds(slots, images, machine)
-        return network, lowered.scheduler
+        return classes, filled
+
+    def sized_spec(self, slots: Slots, images: int, under: Conditions) -> tuple[NetworkSpec, Any]:
+        classes, filled = self._lowered(slots, images, under)
+        return classes.spec, filled
+
+    def network(self, slots: Slots, images: int, under: Conditions) -> Network:
+        return Network(*self.sized_spec(slots, images, under))
+
+    def lend(self, slots: Slots, request: Request, thorough: bool) -> Loan:
+        classes, filled = self._lowered(slots, request.images, request.under)
+        return classes.lend(filled, request, thorough)

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rowband.machine.documents import FilePath, write_text
 from rowband.machine.errors import CapacityError
 from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
-from rowband.planner.report.drawing import draw
-from rowband.planner.report.summary import summarise_parts
-from rowband.planner.report.text import format_report, format_seconds
 from rowband.planner.requests import Conditions
 from rowband.planner.schedule.schedules import NoRoomError, Schedule
-from rowband.planner.sharding.record import Sharding
 from rowband.planner.wholes import WholePlan
+from rowband.planner.wording import format_seconds
+
+# Reports and meshes are imported when they are wanted, since most programs only run.
+if TYPE_CHECKING:
+    from rowband.planner.sharding.record import Sharding
 
 PartPlan: TypeAlias = Schedule | WholePlan
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
@@ -41,20 +42,21 @@ def _refusal(smallest: int, under: Conditions, cause: str) -> CapacityError:
 
 
 def fit_parts(
-    planners: Sequence[Callable[[Conditions], PartPlan]],
+    plan_part: Callable[[Conditions, int, int], PartPlan],
     cause: Callable[[int], str],
     held_bytes: Sequence[int],
     under: Conditions,
 ) -> list[PartPlan]:
     """The memory account: each part has the limit, less the whole arrays that live beside it.
 
-    For a refusal, `cause` says why the part of a given number has such arrays.
+    `plan_part` is given the conditions, a part's number and its limit. For a refusal, `cause` says
+    why the part of a given number has such arrays.
     """
     limit, parts, worst = under.limit_bytes, [], (0, "")
-    for number, (plan_part, held) in enumerate(zip(planners, held_bytes, strict=True)):
+    for number, held in enumerate(held_bytes):
         own_cause = ""
         try:
-            parts.append(plan_part(Conditions(under.threads, max(limit - held, 1), *under[2:])))
+            parts.append(plan_part(under, number, max(limit - held, 1)))
             needed = held + parts[-1].workspace_bytes
         except CapacityError as error:
             if error.smallest_limit_bytes is None:
@@ -64,7 +66,7 @@ def fit_parts(
                 own_cause = error.cause
         except OverflowError:
             raise CapacityError("the buffers pass 2**63 bytes; use a smaller input") from None
-        if needed > max(limit, worst[0]):
+        if needed > limit and needed > worst[0]:
             worst = needed, own_cause or cause(number)
     if worst[0]:
         raise _refusal(worst[0], under, worst[1])
@@ -85,7 +87,7 @@ class Plan:
     _under: Conditions
     _parts: Sequence[PartPlan]  # in the order in which they run
     _held_bytes: Sequence[int]
-    sharding: Sharding | None = None
+    sharding: "Sharding | None" = None
     _pad_to_fit: str | None = None
 
     @property
@@ -139,10 +141,6 @@ class Plan:
         return max(part.threads for part in self._parts)
 
     @property
-    def _is_explained(self) -> bool:
-        return all(part.alternatives for part in self._parts if isinstance(part, Schedule))
-
-    @property
     def machine(self) -> Machine:
         return self._under.machine
 
@@ -158,6 +156,8 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, in JSON's types."""
+        from rowband.planner.report.summary import summarise_parts
+
         shapes = [list(shape) for shape in self.output_shapes.values()]
         passes = (part.outcome.pass_images for part in self._parts if isinstance(part, Schedule))
         return {
@@ -183,6 +183,8 @@ class Plan:
 
     def to_svg(self, path: FilePath | None = None) -> str:
         """A picture of the stages, bands and memory. It is also written to `path`, if given."""
+        from rowband.planner.report.drawing import draw
+
         picture = draw(self.to_dict())
         if path is not None:
             write_text(path, picture)
@@ -193,6 +195,8 @@ class Plan:
 
     def report(self, full: bool = False) -> str:
         """What `print` shows. Unless it is `full`, a long one is folded to its slowest parts."""
+        from rowband.planner.report.text import format_report
+
         return format_report(self.to_dict(), str(self.sharding or ""), full)
 
     def __str__(self) -> str:

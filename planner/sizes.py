@@ -2,17 +2,15 @@
 
 Inside a `Trace`, a `Size` stands in for an integer. Arithmetic on it gives a formula. Any decision
 on it is made for the sizes at hand and noted as a guard. Whatever was built under the trace holds
-for all sizes that pass its guards: `Formulas.evaluate` tests them, and gives each formula's value.
+for all sizes that pass its guards: `evaluated` tests them, and gives each formula's value.
 Code that knows nothing of this stays right, since asking for the plain number pins that number.
 """
 
-import dataclasses
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 # A polynomial: the coefficient of each product of slots. The empty product is the constant.
 Terms: TypeAlias = dict[tuple[int, ...], int]
@@ -199,32 +197,62 @@ class _Guard:
         self.excluded: set[int] = set()
 
 
-class Formulas:
-    """What a trace leaves behind: how to fill the slots, and the guard on each."""
+class Formula:
+    """An instruction of a tape, which fills one slot: a function, or else a polynomial."""
 
-    def __init__(self) -> None:
-        self.functions: list[Callable[[Slots], Any]] = []
-        self.guards: dict[int, _Guard] = {}
+    def __init__(self, function: Callable[..., Any] | None, arguments: Any) -> None:
+        self._function, self._arguments = function, arguments
+        self.guard: _Guard | None = None
 
-    def evaluate(self, given: Slots) -> Slots | None:
-        """All the slots, from as many as the trace began with; None if a guard fails.
+    def at(self, slots: Slots) -> Any:
+        if self._function is None:
+            return _total(self._arguments, slots)
+        return self._function(*[resolved(each, slots) for each in self._arguments])
 
-        A formula is reached only once the guards that came before it have passed.
-        """
-        slots, guards = list(given), self.guards
-        for function in self.functions:
-            value, guard = function(slots), guards.get(len(slots))
-            if guard and (not guard.least <= value <= guard.most or value in guard.excluded):
-                return None
-            slots.append(value)
-        return slots
+
+def evaluated(tape: list[Formula], given: Slots) -> list[Any] | None:
+    """All the slots, from as many as the trace began with; None if a guard fails.
+
+    A formula is reached only once the guards that came before it have passed.
+    """
+    slots = list(given)
+    for formula in tape:
+        value, guard = formula.at(slots), formula.guard
+        if guard and (not guard.least <= value <= guard.most or value in guard.excluded):
+            return None
+        slots.append(value)
+    return slots
+
+
+class Traces(Generic[_T]):
+    """What was built under the last few traces. Any number of threads may use it at once."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.kept: list[tuple[object, list[Formula], _T]] = []
+
+    def find(
+        self, key: object, given: Slots, build: Callable[[], tuple[_T, "Trace"]]
+    ) -> tuple[_T, list[Any]]:
+        """From a trace with that key whose guards allow these sizes, or else from a new one."""
+        for entry in self.kept:
+            if entry[0] == key and (slots := evaluated(entry[1], given)) is not None:
+                break
+        else:
+            built, trace = build()
+            entry, slots = (key, trace.tape, built), trace.slots
+        if not self.kept or self.kept[0] is not entry:
+            self.kept = [entry, *[each for each in self.kept if each is not entry]][: self._most]
+        return entry[2], slots
 
 
 class Trace:
     """A context in which sizes can be used. It may go on from the slots of an earlier trace."""
 
     def __init__(self, given: Slots) -> None:
-        self.slots, self.formulas = list(given), Formulas()
+        self.slots = list(given)
+        self.tape: list[Formula] = []  # for the slots after those
+        self.batch = 1  # the size of the model's batch, which may be symbolic
         self.operands: list[Sequence[int]] = [()] * len(given)  # the slots that each one reads
         self._known: dict[object, int] = {}
         # By the size's id, since its hash would pin it. The entry keeps the size alive.
@@ -237,25 +265,27 @@ class Trace:
     def __exit__(self, *error: object) -> None:
         _active.reset(self._token)
 
-    def add(self, key: object, function: Callable[[Slots], Any], operands: Sequence[int]) -> int:
+    def add(self, key: object, function: Callable[..., Any] | None, arguments: Any) -> int:
+        """A slot for a function of some arguments or, without one, for a polynomial's terms."""
         if key not in self._known:
-            self.slots.append(function(self.slots))
-            self.formulas.functions.append(function)
-            self.operands.append(operands)
+            formula = Formula(function, arguments)
+            self.slots.append(formula.at(self.slots))
+            self.tape.append(formula)
+            self.operands.append(slots_in(Size(arguments) if function is None else arguments))
             self._known[key] = len(self.slots) - 1
         return self._known[key]
 
     def slot(self, size: Any) -> int:
         """Of an integer, symbolic or not."""
         terms = _terms(size)
-        key = frozenset(terms.items())
-        return self._known.get(key) or self.add(key, partial(_total, terms), slots_in(size))
+        return self.add(frozenset(terms.items()), None, terms)
 
     def _guard(self, size: Size) -> tuple[_Guard, int, int, Size]:
         """The guard and the value of the part that varies, and the constant part."""
         constant = size.terms.get((), 0)
         slot = self.slot(size - constant)
-        guard = self.formulas.guards.get(slot) or self.formulas.guards.setdefault(slot, _Guard())
+        formula = self.tape[slot - len(self.slots)]
+        guard = formula.guard = formula.guard or _Guard()
         found = self._guarded[id(size)] = guard, self.slots[slot], constant, size
         return found
 
@@ -314,7 +344,7 @@ def resolved(structure: _T, slots: Slots) -> _T:
     elif isinstance(given, tuple | list):
         parts = [part if type(part) is int else resolved(part, slots) for part in given]
         given = parts if kind is list else tuple.__new__(kind, parts)
-    elif dataclasses.is_dataclass(given):
+    elif hasattr(kind, "__dataclass_fields__"):
         given = kind(*resolved(list(vars(given).values()), slots))
     return given  # type: ignore[no-any-return]
 
@@ -322,10 +352,6 @@ def resolved(structure: _T, slots: Slots) -> _T:
 def example(structure: _T) -> _T:
     """The value at hand, with no guard: only for what cannot change a result, such as a message."""
     return resolved(structure, _active.get().slots) if slots_in(structure) else structure
-
-
-def _call(function: Callable[..., Any], arguments: Sequence[Any], slots: Slots) -> Any:
-    return function(*resolved(arguments, slots))
 
 
 def _identity(part: Any) -> object:
@@ -338,7 +364,7 @@ def _identity(part: Any) -> object:
         return part if type(part) is int else repr(part)
     if parts := _parts(part):
         return type(part), *map(_identity, parts)
-    if getattr(part, "nbytes", math.inf) <= _SHORT_ARRAY_BYTES:
+    if hasattr(part, "tobytes") and part.nbytes <= _SHORT_ARRAY_BYTES:
         return part.dtype, part.shape, part.tobytes()
     return (id(part),)
 
@@ -346,10 +372,10 @@ def _identity(part: Any) -> object:
 def derived(function: Callable[..., _T], *arguments: Any) -> _T:
     """A function's result, found anew for each size if the arguments vary. An integer comes as a
     `Size`, and anything else as a `Symbol`."""
-    if not (operands := slots_in(arguments)):
+    if not slots_in(arguments):
         return function(*arguments)
     trace, key = _active.get(), (function, *map(_identity, arguments))
-    slot = trace.add(key, partial(_call, function, arguments), operands)
+    slot = trace.add(key, function, arguments)
     return cast(_T, size_in(slot) if type(trace.slots[slot]) is int else Symbol(slot))
 
 

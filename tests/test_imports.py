@@ -43,7 +43,7 @@ def test_importing_the_package_loads_next_to_nothing():
         print(*(set(sys.modules) - before))
     """
     loaded = {name for name in run_python(code, prelude="").split() if "importlib" not in name}
-    assert loaded == {"rowband", "rowband._threadpoolctl"}
+    assert loaded == {"rowband", "rowband._hooks", "rowband._hooks.threadpoolctl"}
 
 
 def test_the_public_names_appear_on_first_use():

@@ -128,3 +128,21 @@ cdef inline vec elu(vec x, vec factor) noexcept nogil:
     cdef vec scale
     cdef vec p = split_exp(clip(x, splat(-88), splat(0)), &scale)
     return where_less(x, splat(0), factor * fmadd(scale, p, scale - splat(1)), x)
+
+
+cdef inline vec sine(vec x, bint cosine) noexcept nogil:
+    """Or the cosine. For |x| up to 10,000: then each part of pi but the last is short enough for
+    its product with the half turns to be exact."""
+    cdef vec rounder = splat(12582912.0), half = splat(0.5 if cosine else 0)
+    cdef vec whole = fmadd(x, splat(0.3183098861837907), -half) + rounder - rounder
+    cdef vec odd = magnitude(fmadd(fmadd(whole, splat(0.5), rounder) - rounder, splat(-2), whole))
+    cdef vec turns = whole + half, r = fmadd(turns, splat(-3.140625), x)
+    r = fmadd(turns, splat(-9.670257568359375e-4), r)
+    r = fmadd(turns, splat(-6.277114152908325e-7), r)
+    r = fmadd(turns, splat(-1.2154201013012384e-10), r)
+    cdef vec square = r * r
+    cdef vec p = fmadd(splat(1.0 / 6227020800.0), square, splat(-1.0 / 39916800))
+    p = fmadd(fmadd(p, square, splat(1.0 / 362880)), square, splat(-1.0 / 5040))
+    p = fmadd(fmadd(p, square, splat(1.0 / 120)), square, splat(-1.0 / 6))
+    p = r * fmadd(p, square, splat(1)) * fmadd(odd, splat(-2), splat(1))
+    return clip(-p if cosine else p, splat(-1), splat(1))

@@ -4,14 +4,15 @@
 # is a clip (none, relu, relu6) and there is no residual. Otherwise the clip does nothing, and the
 # kernel calls `finish` on each block that it has just written, while the block is in cache.
 from libc.math cimport (
-    INFINITY, ceilf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, signbit, truncf,
+    INFINITY, ceilf, cosf, erff, expf, fabsf, floorf, log1pf, logf, powf, rintf, signbit, sinf,
+    truncf,
 )
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels cimport activations as f
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, load_first, magnitude, outlined, splat, square_root, store,
-    store_first, vec,
+    LANES, any_reaches, fmadd, inlined, load, load_first, magnitude, outlined, splat, square_root,
+    store, store_first, vec,
 )
 from rowband.engine.structs cimport (
     Activation, ActivationKind, Box, Job, Step, View, i64, input_view, pixel,
@@ -100,9 +101,32 @@ cdef inline float _truncated(float x, float low, float period) noexcept nogil:
     return x - period if x >= low + period else x if x == x else 0
 
 
+cdef inline inlined _sines(bint cosine, float* values, i64 count) noexcept nogil:
+    cdef float given[16]
+    cdef i64 first = 0, i, n
+    cdef vec x
+    while first < count:
+        n = min(LANES, count - first)
+        if n == LANES:
+            x = load(values + first)
+            store(values + first, f.sine(x, cosine))
+        else:
+            x = load_first(values + first, n)
+            store_first(values + first, f.sine(x, cosine), n)
+        if any_reaches(magnitude(x), splat(1e4)):
+            store(given, x)
+            for i in range(n):
+                if fabsf(given[i]) >= 1e4:
+                    values[first + i] = cosf(given[i]) if cosine else sinf(given[i])
+        first += LANES
+
+
 cdef inline outlined _activate_singly(const Activation* a, float* values, i64 count) noexcept nogil:
     cdef i64 i
     cdef float x
+    if a.kind == s.SIN or a.kind == s.COS:
+        _sines(a.kind == s.COS, values, count)
+        return
     for i in range(count):
         x = values[i]
         if a.kind == s.LOG:

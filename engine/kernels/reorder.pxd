@@ -4,15 +4,20 @@
 # plane is a point of the Winograd tile, column by column.
 # Its inputs are those of each part in turn. Depthwise weights are panels of one vector with one
 # input. A folded panel is [tap][pair of inputs][channel][input of the pair].
+from libc.string cimport memcpy
+
 from rowband.engine.kernels.parts cimport Side
 from rowband.engine.kernels.shorts cimport Rounding, balance_of, find_balance, round_matrix
 from rowband.engine.kernels.transforms cimport point
-from rowband.engine.simd cimport LANES, fmadd, inlined, load, outlined, splat, store, vec
+from rowband.engine.simd cimport (
+    LANES, fmadd, inlined, load, load_first, outlined, splat, store, transpose, vec,
+)
 from rowband.engine.structs cimport FLOATS, INTEGERS, ROUNDED, Arithmetic, X, Y, i64, round_up
 
 
 cdef struct Filters:
     const float* weights
+    bint is_matrix  # they are [input][output], and neither rounded nor transformed
     float* packed
     i64 groups, outputs, inputs  # channels are per group
     i64 rows, columns
@@ -24,16 +29,49 @@ cdef struct Filters:
     const float* factors  # for the sums of whole numbers
 
 
+cdef inline void _transpose_panel(
+    const Filters* f, const float* weights, i64 channels, i64 width, float* packed
+) noexcept nogil:
+    """Whole vectors wide, and not folded."""
+    cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, first = 0, count, c, i, tap, source
+    cdef vec block[16]
+    cdef int k
+    while first < terms:
+        count, c = min(LANES, terms - first), 0
+        while c < width:
+            for k in range(LANES):
+                source = min(c + k, channels - 1) * terms + first
+                block[k] = load_first(weights + source, count) if c + k < channels else splat(0)
+            transpose(block)
+            i, tap = first // taps, first % taps
+            for k in range(count):
+                store(packed + (tap * f.inputs + i) * width + c, block[k])
+                tap += 1
+                if tap == taps:
+                    i, tap = i + 1, 0
+            c += LANES
+        first += LANES
+
+
 cdef inline void _copy_panel(
     const Filters* f, const float* weights, i64 channels, i64 width, float* packed
 ) noexcept nogil:
     cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, fold = f.fold, tap, i, c
     cdef float* target
+    if fold == 1 and width % LANES == 0 and not f.is_matrix:
+        _transpose_panel(f, weights, channels, width, packed)
+        return
     for i in range(f.inputs):
         for tap in range(taps):
             target = packed + (tap * f.inputs + i) // fold * width + i % fold
-            for c in range(channels):
-                target[c * fold] = weights[c * terms + i * taps + tap]
+            if f.is_matrix and fold == 1:
+                memcpy(target, weights + i * f.outputs, 4 * channels)
+            elif f.is_matrix:
+                for c in range(channels):
+                    target[c * fold] = weights[i * f.outputs + c]
+            else:
+                for c in range(channels):
+                    target[c * fold] = weights[c * terms + i * taps + tap]
             for c in range(channels, width // fold):
                 target[c * fold] = 0
 
@@ -157,5 +195,5 @@ cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
                     &r, floats + plane * r.runs * f.inputs * r.width,
                     f.factors + group * f.outputs + first, packed,
                 )
-            weights += channels * f.inputs * taps
+            weights += channels if f.is_matrix else channels * f.inputs * taps
             first += channels

@@ -1,15 +1,19 @@
-# Pooling, moments, bilinear upsampling and resampling of interleaved rows.
+# Pooling, moments, resizing and remapping of interleaved rows.
 from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.shares cimport Range, share_box, share_pixels
+from rowband.engine.kernels.taps cimport Sampler, Taps, factor_of, place_of, weighed_taps
 from rowband.engine.simd cimport (
     LANES, fmadd, inlined, load, maximum, outlined, splat, store, store_first, vec,
 )
 from rowband.engine.structs cimport (
     Box, Job, Step, View, Window, X, Y, ceil_div, floor_div, i64, input_step, input_view, pixel,
 )
+
+cdef enum:
+    LISTED_TAPS = 512  # of a row, that `resize` works out at a time
 
 
 cdef inline Range _taps_within(const Window* w, i64 output, i64 low, i64 high) noexcept nogil:
@@ -170,34 +174,78 @@ cdef inline outlined upsample_bilinear(const Job* job) noexcept nogil:
                 c += LANES
 
 
-cdef inline outlined resample(const Job* job) noexcept nogil:
-    """Each output row, then each output column, has `window.size` taps: their positions are a
-    table of int32 in `weights`, and their factors are in `bias`."""
-    cdef const Step* step = job.step
+cdef inline outlined copy_places(const Job* job) noexcept nogil:
+    """`weights` is a table of int32: the input's row for each row, and then its column for each."""
     cdef const View* source = input_view(job, 0)
-    cdef const int32_t* places = <const int32_t*>step.weights
-    cdef const float* factors = step.bias
+    cdef const int32_t* rows = <const int32_t*>job.step.weights
+    cdef const int32_t* columns = rows + job.step.axis[Y].extent
     cdef Box box = share_box(job)
-    cdef i64 down = step.window[Y].size, across = step.window[X].size, y, x, c, row, tap, first
+    cdef const float* start
+    cdef float* target
+    cdef i64 y, x, c
+    for y in range(box.top, box.bottom):
+        for x in range(box.left, box.right):
+            start, target = pixel(source, rows[y], columns[x]), pixel(job.out, y, x)
+            c = box.first_channel
+            while c < box.last_channel:
+                store(target + c, load(start + c))
+                c += LANES
+
+
+cdef struct Tap:
+    int32_t place
+    float factor
+
+
+cdef inline void _list_taps(const Sampler* sampler, i64 output, Tap* listed) noexcept nogil:
+    cdef Taps taps = weighed_taps(sampler, output)
+    cdef i64 tap
+    for tap in range(sampler.taps):
+        listed[tap].place = place_of(sampler, &taps, tap)
+        if sampler.side_by_side:
+            listed[tap].place = output * sampler.taps + tap
+        listed[tap].factor = factor_of(sampler, &taps, tap)
+
+
+cdef inline i64 resize_scratch_bytes(const Step* step) noexcept nogil:
+    return sizeof(Tap) * (step.window[Y].size + max(step.window[X].size, <i64>LISTED_TAPS))
+
+
+cdef inline outlined resize(const Job* job) noexcept nogil:
+    """`weights` has a sampler for each axis. No table outlasts a few columns of a band."""
+    cdef const Sampler* samplers = <const Sampler*>job.step.weights
+    cdef const View* source = input_view(job, 0)
+    cdef Box box = share_box(job)
+    cdef i64 down = samplers[Y].taps, across = samplers[X].taps, left = box.left
+    cdef i64 right, y, x, c, row, tap
+    cdef Tap* rows = <Tap*>job.scratch
+    cdef Tap* columns = rows + down
+    cdef const Tap* own
     cdef const float* start
     cdef float* target
     cdef vec total, line
-    for y in range(box.top, box.bottom):
-        for x in range(box.left, box.right):
-            target, first = pixel(job.out, y, x), step.axis[Y].extent * down + x * across
-            c = box.first_channel
-            while c < box.last_channel:
-                total = splat(-0.0)
-                for row in range(y * down, (y + 1) * down):
-                    start, line = pixel(source, places[row], source.left) + c, splat(-0.0)
-                    for tap in range(first, first + across):
-                        line = fmadd(
-                            load(start + (places[tap] - source.left) * source.pixel_stride),
-                            splat(factors[tap]), line,
-                        )
-                    total = fmadd(line, splat(factors[row]), total)
-                store(target + c, total)
-                c += LANES
+    while left < box.right and box.top < box.bottom:
+        right = min(left + max(LISTED_TAPS // across, 1), box.right)
+        for x in range(left, right):
+            _list_taps(&samplers[X], x, columns + (x - left) * across)
+        for y in range(box.top, box.bottom):
+            _list_taps(&samplers[Y], y, rows)
+            for x in range(left, right):
+                target, own = pixel(job.out, y, x), columns + (x - left) * across
+                c = box.first_channel
+                while c < box.last_channel:
+                    total = splat(-0.0)
+                    for row in range(down):
+                        start, line = pixel(source, rows[row].place, source.left) + c, splat(-0.0)
+                        for tap in range(across):
+                            line = fmadd(
+                                load(start + (own[tap].place - source.left) * source.pixel_stride),
+                                splat(own[tap].factor), line,
+                            )
+                        total = fmadd(line, splat(rows[row].factor), total)
+                    store(target + c, total)
+                    c += LANES
+        left = right
 
 
 cdef inline vec _cell_sum(

@@ -84,12 +84,12 @@ cdef inline Tolerance tolerance_of(const Step* step, i64 planes, i64 terms) noex
         # they can be while ordinary data stays in the transforms.
         ratio = 10 if planes == 8 else 14 if planes == 36 else 20
         found.largest = 1 / (ratio * ratio)
-        found.total = found.largest * step.coherence if step.coherence >= 1 else 0
+        found.total = found.largest * step.coherence[0] if step.coherence[0] >= 1 else 0
         return found
     ratio = 900 if planes == 8 else 7000 if planes == 16 else 1200 if planes == 36 else 380
     found.largest = (terms + 10) / (ratio * ratio)
     # Inputs may also follow the signs of a filter that has no coherence of its own.
-    found.total = found.largest * max(step.coherence, min(0.02, 5.0 / terms))
+    found.total = found.largest * max(step.coherence[0], min(0.02, 5.0 / terms))
     return found
 
 

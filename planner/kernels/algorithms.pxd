@@ -5,7 +5,6 @@ from rowband.planner.kernels.networks cimport NetworkSpec, Pattern
 from rowband.planner.kernels.prices cimport Prices, overflow
 from rowband.planner.kernels.steps cimport Effort, Link, Method, Step
 
-cdef Prices _WIDE, _NARROW
 cdef i64 _SHIFT_TILES
 
 cdef double _seconds(Step step, Method method, double other_weight_bytes, Prices prices)
@@ -25,12 +24,14 @@ cdef class _Notes:
 @cython.final
 cdef class Network:
     cdef readonly NetworkSpec spec
-    cdef readonly object slots
     cdef readonly list steps
-    cdef readonly i64 weight_bytes, longest_side
-    cdef readonly double most_elements
-    cdef list _notes
+    cdef readonly i64 weight_bytes
+    cdef readonly double most_elements, all_elements
+    cdef list _notes, _typical
     cdef Prices _prices
+
+    @cython.locals(step=Step, pattern=Pattern)
+    cpdef void resize(self, list slots)
 
     @cython.locals(pattern=Pattern, step=Step, notes=_Notes, method=Method, index=i64)
     cdef void _price_methods(self)
@@ -44,7 +45,7 @@ cdef class Network:
     )
     cdef double _total_seconds(self, i64 index, i64 place)
 
-    @cython.locals(step=Step, pattern=Pattern, least=double)
+    @cython.locals(step=Step, own=Step, pattern=Pattern, least=double)
     cdef void _choose_methods(self)
 
     @cython.locals(step=Step, notes=_Notes, link=Link, index=i64)

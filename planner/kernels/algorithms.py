@@ -1,26 +1,17 @@
 """Choosing each step's method and tile grid.
 
 These choices fix the bits of the result, so they follow from the graph, the image size and the
-instruction set alone: prices and caches are built in, and arrays are taken to be CHW.
+instruction set alone: prices and caches are built in, and arrays are taken to be CHW. Methods are
+those of the size's class, so that similar sizes share a schedule and one form of the weights.
 """
 
 import math
+from typing import Any
 
-from rowband.machine.limits import Machine
-from rowband.planner.costs import typical_costs
 from rowband.planner.integers import ceil_div, round_up, tile_end, tile_start
 from rowband.planner.kernels.networks import NetworkSpec
-from rowband.planner.kernels.prices import Prices, overflow
+from rowband.planner.kernels.prices import Prices, built_in_prices, overflow
 from rowband.planner.kernels.steps import Method, Step
-from rowband.planner.sizes import Slots
-
-_WIDE, _NARROW = (
-    Prices(typical_costs(machine.vectors), machine)
-    for machine in (
-        Machine("avx512", 1, 48 << 10, 1 << 20, 32 << 20, 1),
-        Machine("avx2", 1, 32 << 10, 512 << 10, 32 << 20, 1),
-    )
-)
 
 # A grid is shifted at the cost of one more tile only in images of at least this many tiles.
 _SHIFT_TILES = 48
@@ -69,13 +60,22 @@ def _shifted(period: int, extent: int, boundary: int) -> int:
 class Network:
     """The steps of a spec at one size, each with its method."""
 
-    def __init__(self, spec: NetworkSpec, slots: Slots) -> None:
-        self.spec, self.slots, self.steps = spec, slots, spec.steps_at(slots)
-        self.weight_bytes, self.longest_side, self.most_elements = 0, 0, 0.0
+    def __init__(self, spec: NetworkSpec, slots: list[Any]) -> None:
+        self.spec, self.steps, self.weight_bytes = spec, spec.steps_at(slots), 0
+        self._typical, self._prices = spec.typical_steps(slots), built_in_prices(spec.lanes)
         self._notes: list[_Notes] = []
-        self._prices = _WIDE if spec.lanes > 8 else _NARROW
         self._price_methods()
         self._choose_methods()
+        self.resize(slots)
+
+    def resize(self, slots: list[Any]) -> None:
+        """To another size of its class."""
+        self.most_elements = self.all_elements = 0.0
+        for index in range(len(self.steps)):
+            step, pattern = self.steps[index], self.spec.patterns[index]
+            pattern.fit(step, slots)
+            self.most_elements = max(self.most_elements, step.elements)
+            self.all_elements += step.elements
         self._place_grids(True)
         self._place_grids(False)
 
@@ -86,7 +86,7 @@ class Network:
             all_weights += pattern.raw_weight_bytes
             self._notes.append(_Notes())
         for index in range(len(patterns) - 1, -1, -1):
-            step, pattern, notes = self.steps[index], patterns[index], self._notes[index]
+            step, pattern, notes = self._typical[index], patterns[index], self._notes[index]
             for method in pattern.methods:
                 others = all_weights - pattern.raw_weight_bytes
                 notes.seconds.append(_seconds(step, method, others, self._prices))
@@ -106,11 +106,11 @@ class Network:
 
     def _total_seconds(self, index: int, place: int) -> float:
         """Of a method, with the layouts that it must be given and those that it leads to."""
-        step, pattern, notes = self.steps[index], self.spec.patterns[index], self._notes[index]
+        step, pattern, notes = self._typical[index], self.spec.patterns[index], self._notes[index]
         method, arrival, seconds = pattern.methods[place], 0.0, notes.seconds[place]
         for position in range(len(step.sources)):
             number = step.sources[position]
-            source, earlier = self.steps[number], self._notes[number]
+            source, earlier = self._typical[number], self._notes[number]
             if source.method.planar != (method.planar if position else method.planar_input):
                 arrival += earlier.change
             elif number < self.spec.input_count and (position or not method.reads_in_place(step)):
@@ -120,14 +120,14 @@ class Network:
 
     def _choose_methods(self) -> None:
         for index in range(len(self.steps)):
-            step, pattern, least = self.steps[index], self.spec.patterns[index], math.inf
+            step, pattern, least = self._typical[index], self.spec.patterns[index], math.inf
             for place in range(len(pattern.methods)):
                 seconds = self._total_seconds(index, place)
                 if seconds < least:
                     least, step.method = seconds, pattern.methods[place]
+            own = self.steps[index]
+            own.method = step.method
             self.weight_bytes += step.method.weight_bytes
-            self.longest_side = max(self.longest_side, step.height, step.width)
-            self.most_elements = max(self.most_elements, step.elements)
 
     def _place_grids(self, down: bool) -> None:
         """Shift tile grids so that a cut between pieces of the output falls between tiles upstream.
@@ -142,7 +142,7 @@ class Network:
             step, notes = self.steps[index], self._notes[index]
             start, end = notes.start, notes.end
             if step.method.tile:
-                period = step.method.row_period if down else step.method.column_period
+                period = step.method.period(step, down)
                 if down:
                     phase = step.row_phase = _shifted(period, step.height, end)
                 else:
@@ -161,9 +161,10 @@ class Network:
         """A convolution's algorithms with their seconds per image, the chosen one first."""
         methods, found = self.spec.patterns[index].methods, dict[str, float]()
         totals = [(self._total_seconds(index, place), place) for place in range(len(methods))]
+        scale = self.steps[index].elements / self._typical[index].elements
         for seconds, place in sorted(totals):
             if methods[place].is_convolution and seconds < math.inf:
-                found.setdefault(methods[place].label, seconds)
+                found.setdefault(methods[place].label, seconds * scale)
         return list(found.items())
 
     def outline(self) -> list[object]:

@@ -6,4 +6,5 @@ from rowband.planner.kernels.steps cimport Effort, Method, Step
 cdef class Attention(Method):
     cdef i64 _heads, _panel
 
+    cdef i64 period(self, Step step, bint down)
     cdef Effort effort(self, Step step, Prices prices)

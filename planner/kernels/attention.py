@@ -12,9 +12,11 @@ class Attention(Method):
 
     def __init__(self, spec: StepSpec, isa: Isa) -> None:
         Method.__init__(self, spec.kernel, spec, isa, INTERLEAVED, INTERLEAVED)
-        self.row_period, self.column_period = spec.windows[0].stride, spec.windows[1].stride
         self.hides_traffic, self.depth = True, spec.depth
         self._heads, self._panel = spec.groups, isa.registers // 8 * isa.lanes
+
+    def period(self, step: Step, down: bool) -> int:
+        return step.rows.stride if down else step.columns.stride
 
     def effort(self, step: Step, prices: Prices) -> Effort:
         effort, lanes, depth = Effort(), self.lanes, self.depth

@@ -69,7 +69,7 @@ def _panel_channels(outputs: int, isa: Isa) -> int:
 
 
 def _is_pointwise(along: Footprint) -> bool:
-    return along.size == along.stride == along.dilation == 1 and along.before == along.after == 0
+    return along.size == along.stride == along.dilation == 1
 
 
 class Convolution(Method):
@@ -151,12 +151,11 @@ class Gemm(Convolution):
         return self.planar_input and self.groups * self.inputs > self.lanes
 
     def suits(self, step: Step) -> bool:
-        """Planes whose size is a multiple of 1 KiB share a few cache sets."""
-        pointwise = _is_pointwise(step.rows) and _is_pointwise(step.columns)
-        return not self._walks_planes() or (pointwise and step.height * step.width % 256 != 0)
+        pointwise = _is_pointwise(step.rows) and _is_pointwise(step.columns) and not step.margins
+        return not self._walks_planes() or (pointwise and not step.is_crowded)
 
     def reads_in_place(self, step: Step) -> bool:
-        return step.has_no_margins()
+        return step.margins <= 0
 
     def effort(self, step: Step, prices: Prices) -> Effort:
         sites, terms, fold = step.height * step.width, self.planes * self.inputs, self.fold
@@ -183,7 +182,7 @@ class Unfolded(Convolution):
         self._pack_shorts(isa, arithmetic, 1, self.planes, _MOST_DIRECT_SITES)
 
     def reads_in_place(self, step: Step) -> bool:
-        return step.has_no_margins()
+        return step.margins <= 0
 
     def _block_sites(self, prices: Prices) -> int:
         """Their rows take up to a third of the second-level cache."""

@@ -1,24 +1,40 @@
 cimport cython
 
 from rowband.planner.integers cimport i64
+from rowband.planner.kernels.prices cimport Prices
 from rowband.planner.kernels.steps cimport Footprint, Link, Method, Step
 
+
+@cython.locals(top=i64)
+cdef i64 _typical(i64 size)
+
+
+@cython.locals(unit=i64)
+cdef i64 _typical_channels(i64 count)
+
 cdef Footprint _footprint(list numbers)
+cdef Footprint _typical_window(Footprint along)
+
+
+@cython.locals(method=Method, prices=Prices)
+cdef list _summing_alike(list methods, Step step)
 
 
 @cython.final
 cdef class Pattern:
-    cdef readonly list methods, needs
+    cdef readonly list methods, needs, priced, priced_channels
     cdef readonly bint is_total
     cdef public bint is_output, is_looked_up
     cdef public i64 first_reader, last_reader
     cdef readonly double raw_weight_bytes
     cdef readonly Step _step
-    cdef i64 _channels, _height, _width
+    cdef i64 _channels, _height, _width, _margins, _crowded
     cdef bint _fill_varies
     cdef list _geometry
 
+    cdef void fit(self, Step step, list slots)
     cpdef Step at(self, list slots)
+    cdef Step typical(self, list slots)
 
 
 @cython.final
@@ -34,6 +50,15 @@ cdef class NetworkSpec:
     cdef readonly tuple outputs
     cdef readonly list patterns, forced_cuts
     cdef readonly Transfers transfers
+    cdef list _priced, _channels
+
+    @cython.locals(pattern=Pattern, channels=double, height=double, width=double)
+    cpdef bint is_well_within(self, list slots, double side, double size_bytes)
+
+    cpdef tuple size_class(self, list slots)
 
     @cython.locals(pattern=Pattern)
-    cpdef list steps_at(self, slots)
+    cpdef list steps_at(self, list slots)
+
+    @cython.locals(pattern=Pattern)
+    cpdef list typical_steps(self, list slots)

@@ -1,4 +1,4 @@
-"""A lowered network: once for all the sizes that its guards allow, and then at one size."""
+"""A lowered network: for all the sizes that its guards allow, and the classes of those sizes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from rowband.machine.isa import Isa
 from rowband.planner.geometry import AXES, Reach, Shape, Window
 from rowband.planner.kernels.attention import Attention
 from rowband.planner.kernels.convolutions import convolution_methods
+from rowband.planner.kernels.prices import built_in_prices
 from rowband.planner.kernels.specs import (
     ATTENTION,
     CONVOLUTION,
@@ -19,13 +20,45 @@ from rowband.planner.kernels.specs import (
     StepSpec,
 )
 from rowband.planner.kernels.steps import Footprint, Link, Method, Step
-from rowband.planner.sizes import Slots, active_trace, always_equal, resolved, slots_in
+from rowband.planner.sizes import active_trace, always_equal, derived, resolved, slots_in
+
+_USUAL_ROWS = 64  # of a product with a matrix
+
+
+def _typical(size: int) -> int:
+    """What stands for the class of an extent or a window. Classes end at the powers of two."""
+    top = 1
+    while top < size:
+        top *= 2
+    return top - top // 8 if size > 0 else size
+
+
+def _typical_channels(count: int) -> int:
+    """Rounded up to two binary digits, which keeps whole vectors whole."""
+    unit = 1
+    while 4 * unit < count:
+        unit *= 2
+    return -(-count // unit) * unit
+
+
+def _margins(*padding: int) -> int:
+    return 1 if max(padding) > 0 else -any(padding)
+
+
+def _is_crowded(plane: int) -> int:
+    return int(plane % 256 == 0)
 
 
 def _footprint(numbers: list[int]) -> Footprint:
     """From the fields of a window, and then of each reach."""
     links = [Link(numbers[i : i + 4]) for i in range(5, len(numbers), 4)]  # type: ignore[arg-type]
     return Footprint(numbers[:5], links)  # type: ignore[arg-type]
+
+
+def _typical_window(along: Footprint) -> Footprint:
+    if along.size <= 2 and along.stride <= 2:
+        return along
+    return Footprint((_typical(along.size), _typical(along.stride), 1, 0, 0), [])  # type: ignore[arg-type]
 
 
 def _methods(spec: StepSpec, isa: Isa) -> list[Method]:
@@ -36,43 +69,91 @@ def _methods(spec: StepSpec, isa: Isa) -> list[Method]:
     return [Method(spec.kernel, spec, isa, *layouts) for layouts in spec.kernel.layouts]
 
 
+def _summing_alike(methods: list[Method], step: Step) -> list[Method]:
+    """Of a product's methods, those that give the bits of the best for a usual number of rows. Its
+    rows may be a batch, which must have no say in that."""
+    step, prices = step.copy(), built_in_prices(step.method.lanes)
+    step.resize(step.spec.shape.channels, 1, _USUAL_ROWS)
+    offered, times = [], []
+    for method in methods:
+        if method.name in ("gemm", "planar", "unfolded"):
+            offered.append(method)
+            times.append(method.effort(step, prices).seconds)
+    best = offered[times.index(min(times))]
+    return [m for m in offered if (m.fold, m.arithmetic) == (best.fold, best.arithmetic)]
+
+
 class Pattern:
     """A step but for its sizes, which it finds in a trace's slots. It is made under that trace."""
 
-    def __init__(self, spec: StepSpec, isa: Isa) -> None:
+    def __init__(self, spec: StepSpec, isa: Isa, reads_input: bool) -> None:
         self.methods, self.needs = _methods(spec, isa), spec.needs
         self.is_total, self.is_looked_up = spec.kernel is TOTAL, False
         self.first_reader, self.last_reader, self.is_output = -1, -1, False
-        taps = spec.windows[0].size * spec.windows[1].size if spec.kernel is CONVOLUTION else 0
-        inputs = spec.input_channels // spec.groups
-        self.raw_weight_bytes = 4 * spec.shape.channels * inputs * taps if taps else 0
+        (rows, columns), shape, margins, crowded = spec.windows, spec.shape, 0, 0
+        self.raw_weight_bytes = 0
+        if spec.kernel is CONVOLUTION:
+            taps, inputs = rows.size * columns.size, spec.input_channels // spec.groups
+            self.raw_weight_bytes = 4 * shape.channels * inputs * taps
+            margins = derived(_margins, rows.before, rows.after, columns.before, columns.after)
+            if reads_input and taps == 1 and not spec.is_product:
+                crowded = derived(_is_crowded, shape.height * shape.width)
         slot = active_trace().slot
-        self._channels, self._height, self._width = map(slot, spec.shape)
+        self._channels, self._height, self._width = map(slot, shape)
+        self._margins, self._crowded = slot(margins), slot(crowded)
+        # The slots of all that its price depends on, and that varies.
+        sizes = (
+            *shape.extents,
+            margins,
+            crowded,
+            rows.size,
+            rows.stride,
+            columns.size,
+            columns.stride,
+        )
+        self.priced = [slot(size) for size in sizes if type(size) is not int]
+        self.priced_channels = [] if type(shape.channels) is int else [self._channels]
         geometry = [
-            [*spec.windows[axis], *(n for _, reaches in spec.inputs for n in reaches[axis])]
+            [*spec.windows[axis], *[n for _, reaches in spec.inputs for n in reaches[axis]]]
             for axis in AXES
         ]
         self._step = step = Step()
         step.spec, step.name, step.method = spec, spec.name, self.methods[0]
         step.sources, step.lookup = [operand.source for operand in spec.inputs], spec.lookup
-        step.row_phase = step.column_phase = step.image = 0
+        step.row_phase = step.column_phase = step.image = step.margins = 0
         step.resize(0, 0, 0)
-        self._fill_varies = bool(slots_in(spec.fill))
+        self._fill_varies, step.is_crowded = bool(slots_in(spec.fill)), False
         step.fill = 0.0 if self._fill_varies else spec.fill
         self._geometry = None
         if slots_in(geometry):
             self._geometry = [list(map(slot, numbers)) for numbers in geometry]
             geometry = [list(Window())] * 2
         step.rows, step.columns = map(_footprint, geometry)
+        if spec.is_product:
+            self.methods = _summing_alike(self.methods, step)
 
-    def at(self, slots: list[Any]) -> Step:
-        step = self._step.copy()
+    def fit(self, step: Step, slots: list[Any]) -> None:
         step.resize(slots[self._channels], slots[self._height], slots[self._width])
+        step.margins, step.is_crowded = slots[self._margins], slots[self._crowded]
         if self._geometry is not None:
             step.rows = _footprint([slots[slot] for slot in self._geometry[0]])
             step.columns = _footprint([slots[slot] for slot in self._geometry[1]])
         if self._fill_varies:
             step.fill = resolved(step.spec.fill, slots)
+
+    def at(self, slots: list[Any]) -> Step:
+        step = self._step.copy()
+        self.fit(step, slots)
+        return step
+
+    def typical(self, slots: list[Any]) -> Step:
+        """What stands for the class of a size. A fixed size is rounded too, since whether it is
+        symbolic may depend on how the arrays are given."""
+        step = self.at(slots)
+        if not step.method.is_convolution:
+            step.channels = _typical_channels(step.channels)
+            step.rows, step.columns = _typical_window(step.rows), _typical_window(step.columns)
+        step.resize(step.channels, _typical(step.height), _typical(step.width))
         return step
 
 
@@ -91,15 +172,15 @@ class Transfers:
         layouts = tuple((source, made) for source in (False, True) for made in (False, True))
         spec, steps = StepSpec(kernel, "", Shape(1, 1, 1), inputs), []
         for pair in layouts:
-            steps.append(step := Pattern(spec, isa).at(active_trace().slots))
+            steps.append(step := Pattern(spec, isa, False).at(active_trace().slots))
             step.method = Method(kernel, spec, isa, *pair)
         return steps
 
     def of(self, kind: list[Step], image: Step, planar_input: bool, planar: bool) -> Step:
         step = kind[2 * planar_input + planar]
         step = step.copy()
-        step.name = image.name
-        step.resize(image.channels, image.height, image.width)
+        step.name, step.origin = image.name, image
+        step.take_sizes()
         return step
 
 
@@ -110,7 +191,12 @@ class NetworkSpec:
         self, specs: Sequence[StepSpec], input_count: int, outputs: tuple[int, ...], isa: Isa
     ) -> None:
         self.input_count, self.outputs, self.lanes = input_count, outputs, isa.lanes
-        self.patterns, self.transfers = [Pattern(spec, isa) for spec in specs], Transfers(isa)
+        self.patterns, self.transfers = list[Pattern](), Transfers(isa)
+        for spec in specs:
+            reads_input = bool(spec.inputs) and spec.inputs[0].source < input_count
+            self.patterns.append(Pattern(spec, isa, reads_input))
+        self._priced = list({slot for each in self.patterns for slot in each.priced})
+        self._channels = list({slot for each in self.patterns for slot in each.priced_channels})
         # A cut at i puts step i in a new stage. The first and last bound the network.
         self.forced_cuts, after_pixels = [input_count], 0
         for index, spec in enumerate(specs):
@@ -132,5 +218,22 @@ class NetworkSpec:
             pattern = self.patterns[index]
             pattern.is_output = True
 
-    def steps_at(self, slots: Slots) -> list[Step]:
-        return [pattern.at(slots) for pattern in self.patterns]  # type: ignore[arg-type]
+    def is_well_within(self, slots: list[Any], side: int, size_bytes: float) -> bool:
+        """Whether no image has a longer side, or takes over half so many bytes."""
+        for pattern in self.patterns:
+            height, width = slots[pattern._height], slots[pattern._width]
+            channels = slots[pattern._channels]
+            if max(height, width) > side or 8 * channels * height * width > size_bytes:
+                return False
+        return True
+
+    def size_class(self, slots: list[Any]) -> tuple[int, ...]:
+        """Equal for sizes whose steps have the same methods."""
+        sizes = [_typical(slots[slot]) for slot in self._priced]
+        return tuple(sizes + [_typical_channels(slots[slot]) for slot in self._channels])
+
+    def steps_at(self, slots: list[Any]) -> list[Step]:
+        return [pattern.at(slots) for pattern in self.patterns]
+
+    def typical_steps(self, slots: list[Any]) -> list[Step]:
+        return [pattern.typical(slots) for pattern in self.patterns]

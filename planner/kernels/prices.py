@@ -1,7 +1,7 @@
 """The costs and the cache sizes, in the form that the compiled modules read quickly."""
 
 from rowband.machine.limits import Machine
-from rowband.planner.costs import Costs
+from rowband.planner.costs import Costs, typical_costs
 
 
 def overflow(size_bytes: float, cache_bytes: float) -> float:
@@ -35,3 +35,17 @@ class Prices:
         """One pass over weights for a block of sites. The longer, the more prefetch hides."""
         waited = l2_miss * self.weight_l3_byte * (0.5 + 8 / (8 + sites))
         return size * (waited + l3_miss * self.weight_memory_byte * 24 / (24 + sites))
+
+
+_WIDE, _NARROW = (
+    Prices(typical_costs(machine.vectors), machine)
+    for machine in (
+        Machine("avx512", 1, 48 << 10, 1 << 20, 32 << 20, 1),
+        Machine("avx2", 1, 32 << 10, 512 << 10, 32 << 20, 1),
+    )
+)
+
+
+def built_in_prices(lanes: int) -> Prices:
+    """For the choices that fix a result's bits, which no machine or configuration may change."""
+    return _WIDE if lanes > 8 else _NARROW

@@ -31,6 +31,7 @@ class Kernel(NamedTuple):
     multiplies: bool = False  # it is priced as a product, with a term for each input of a group
     pools_channels: bool = False  # it reads all the input channels for the one vector that it makes
     finds_taps: bool = False  # it works out each tap's place and factor, one at a time
+    lists_taps: bool = False  # it keeps those of a row and of some columns in its scratch
     tabled: bool = False  # its weights are tables, which follow from the image's size
     label: str = "{name}"  # in reports, with the step's mode
 
@@ -89,6 +90,7 @@ class StepSpec(NamedTuple):
     direct_only: bool = False
     integers: Integers | None = None  # then its sums are exact
     may_round: bool = False  # its products, to 16-bit integers
+    is_product: bool = False  # with a matrix: then its pixels may be the images of a batch
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
     lookup: int = -1  # an image that it may read anywhere, and so reads from its store

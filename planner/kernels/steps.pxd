@@ -28,14 +28,15 @@ cdef class Step
 cdef class Method:
     cdef readonly object name, label
     cdef readonly bint planar_input, planar, is_load, is_store, transposes, reads_window, scatters
-    cdef readonly bint is_convolution, hides_traffic, calls_python
+    cdef readonly bint is_convolution, is_transfer, hides_traffic, calls_python
     cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
     cdef readonly i64 weight_bytes, row_group, fold, arithmetic, tile_rows, taps, row_taps
     cdef readonly i64 spare_floats, depth
-    cdef bint _calls_function, _exponential, _whole_pixels, _finds_taps
+    cdef bint _calls_function, _exponential, _whole_pixels, _finds_taps, _lists_taps
     cdef i64 _pools_channels
     cdef double _epilogue_moves, _single_moves, _terms
 
+    cdef i64 period(self, Step step, bint down)
     cdef bint suits(self, Step step)
     cdef bint reads_in_place(self, Step step)
     cdef bint reads_stored(self, Step step, i64 position)
@@ -50,14 +51,18 @@ cdef class Step:
     cdef readonly Method method
     cdef readonly list sources
     cdef readonly Footprint rows, columns
-    cdef readonly i64 channels, height, width, row_phase, column_phase, lookup, image
+    cdef readonly i64 channels, height, width, row_phase, column_phase, lookup, image, margins
     cdef readonly double elements, fill
-    cdef readonly bint in_file, is_stored
+    cdef readonly bint in_file, is_stored, is_crowded
+    cdef Step origin
 
     cdef Step copy(self)
+
+    @cython.locals(origin=Step)
+    cdef void take_sizes(self)
+
     cpdef void follow(self, Step other)
     cdef void resize(self, i64 channels, i64 height, i64 width)
     cpdef bint is_vector(self)
-    cdef bint has_no_margins(self)
     cdef double vectors(self, bint planar, i64 lanes)
     cdef double transpose_seconds(self, i64 lanes, Prices prices)

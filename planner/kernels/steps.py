@@ -6,6 +6,8 @@ from rowband.planner.integers import ceil_div, floor_div
 from rowband.planner.kernels.prices import Prices
 from rowband.planner.kernels.specs import FLOATS, LOAD, RELAYOUT, STORE, Kernel, StepSpec
 
+_LISTED_TAPS = 512  # as in engine/kernels/sampling.pxd
+
 _RAMPS = ("leaky_relu", "prelu")
 _RAMPING_KERNELS = ("gemm", "unfolded", "winograd")
 _CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish", "nearest", "square", "abs")
@@ -66,11 +68,12 @@ class Method:
         self.name, self.lanes = kernel.name, isa.lanes
         self.planar_input, self.planar = planar_input, planar  # other inputs share the result's
         self.is_load, self.is_store = kernel is LOAD, kernel is STORE
-        self.transposes = kernel in (LOAD, STORE, RELAYOUT) and planar != planar_input
+        self.is_transfer = kernel in (LOAD, STORE, RELAYOUT)
+        self.transposes = self.is_transfer and planar != planar_input
         self.reads, self.reads_window = kernel.reads, kernel.reads_window
         self.scatters, self._whole_pixels = planar in kernel.scatters, kernel.whole_pixels
         self._pools_channels = spec.input_channels if kernel.pools_channels else 0
-        self._finds_taps = kernel.finds_taps
+        self._finds_taps, self._lists_taps = kernel.finds_taps, kernel.lists_taps
         self._terms = spec.input_channels // spec.groups if kernel.multiplies else 0
         mode = spec.mode or ("scale" if spec.weights_node >= 0 or spec.fill else kernel.name)
         self.label = kernel.label.format(name=kernel.name, mode=mode).replace("_", " ")
@@ -93,6 +96,9 @@ class Method:
         if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in _RAMPING_KERNELS:
             self._epilogue_moves = 0.5
 
+    def period(self, step: "Step", down: bool) -> int:
+        return self.row_period if down else self.column_period
+
     def suits(self, step: "Step") -> bool:
         return True
 
@@ -102,9 +108,7 @@ class Method:
 
     def reads_stored(self, step: "Step", position: int) -> bool:
         """Whether a stored image can be its input's rows. That has tails, but no margins."""
-        return not self.is_convolution or (
-            not self.tile and (position > 0 or step.has_no_margins())
-        )
+        return not self.is_convolution or (not self.tile and (position > 0 or step.margins <= 0))
 
     def _epilogue_seconds(self, step: "Step", prices: Prices) -> float:
         if self._calls_function:
@@ -140,6 +144,8 @@ class Method:
         effort.seconds = self._moving_seconds(step, prices) + self._epilogue_seconds(step, prices)
         effort.sites = step.height * step.width
         effort.panels = 1 if self._whole_pixels else ceil_div(step.channels, self.lanes)
+        if self._lists_taps:
+            effort.scratch_bytes = 8 * (step.rows.size + max(step.columns.size, _LISTED_TAPS))
         return effort
 
 
@@ -157,12 +163,15 @@ class Step:
     width: int
     elements: float
     fill: float
+    margins: int  # of a convolution: 1 if it pads any side, -1 if it only crops, and else 0
+    is_crowded: bool  # whether it reads an input whose planes fall in a few cache sets
     row_phase: int  # of the tile grid, in image coordinates
     column_phase: int
     lookup: int  # as in the spec
     is_stored: bool  # whether the image that it loads is an earlier stage's
     in_file: bool  # whether the stored image that it loads, stores or looks up is in scratch
     image: int  # in a stage: the network's step that it computes or moves, or ~output
+    origin: "Step"  # in a stage: the network's step whose sizes it has
 
     def copy(self) -> "Step":
         step = Step()
@@ -171,8 +180,17 @@ class Step:
         step.resize(self.channels, self.height, self.width)
         step.row_phase, step.column_phase = self.row_phase, self.column_phase
         step.fill, step.lookup, step.image = self.fill, self.lookup, self.image
+        step.margins, step.is_crowded, step.origin = self.margins, self.is_crowded, self
         step.in_file = step.is_stored = False
         return step
+
+    def take_sizes(self) -> None:
+        """Those that its origin has now."""
+        origin = self.origin
+        self.resize(origin.channels, origin.height, origin.width)
+        if not self.method.is_transfer:
+            self.rows, self.columns, self.fill = origin.rows, origin.columns, origin.fill
+            self.row_phase, self.column_phase = origin.row_phase, origin.column_phase
 
     def follow(self, other: "Step") -> None:
         """Take on what fixes another's bits."""
@@ -189,10 +207,6 @@ class Step:
 
     def is_vector(self) -> bool:
         return self.height == 1 and self.width == 1
-
-    def has_no_margins(self) -> bool:
-        rows, columns = self.rows, self.columns
-        return max(rows.before, rows.after, columns.before, columns.after) <= 0
 
     def vectors(self, planar: bool, lanes: int) -> float:
         if planar:

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import AXES, AXIS_NAMES, Pair, Reach, Shape, Window
 from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, SELECT, Operand, StepSpec
 
@@ -14,8 +14,9 @@ class Lowering:
     """The steps so far. One that takes in a later operator is added anew, and the old one is
     dropped in the end if nothing reads it."""
 
-    def __init__(self, is_fast: bool) -> None:
+    def __init__(self, is_fast: bool, pads_nothing: bool) -> None:
         self.is_fast = is_fast
+        self.pads_nothing = pads_nothing  # where the amounts follow from the sizes
         self.steps: list[StepSpec] = []
         self.node = 0  # that is being lowered, by which a step asks for its parameters
         self.uses: Counter[int] = Counter()  # how many operators and outputs read each step
@@ -59,10 +60,16 @@ class Lowering:
         return self.add(step, inputs=inputs, windows=windows, **fields)
 
 
-@dataclass(frozen=True)
+@record
 class BandOp:
     """From images to an image. Sizes may be symbolic, in its fields too. A shape rule raises a
     GeometryError, which its caller prefixes with the layer's name."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash((type(self), *vars(self).values()))
 
     def channels(self, inputs: Sequence[int]) -> int:
         return inputs[0]
@@ -80,7 +87,7 @@ class BandOp:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@record
 class Source(BandOp):
     """An array that enters the bands."""
 
@@ -88,7 +95,7 @@ class Source(BandOp):
         return into.add(step, kernel=INPUT)
 
 
-@dataclass(frozen=True)
+@record
 class Same(BandOp):
     """Its input, as another image, so that it can be a result of its own."""
 

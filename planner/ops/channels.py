@@ -1,9 +1,9 @@
 """Operators along each pixel's channels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.kernels.specs import CONCAT, SELECT, Kernel, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, agreed
 
@@ -11,7 +11,7 @@ MOST_SELECTED_INPUTS = 8
 _ACROSS = Kernel("across", reads=6, whole_pixels=True, label="{mode} of channels")
 
 
-@dataclass(frozen=True)
+@record
 class Concat(BandOp):
     def channels(self, inputs: Sequence[int]) -> int:
         return sum(inputs)
@@ -23,7 +23,7 @@ class Concat(BandOp):
         return into.add(step, kernel=CONCAT)
 
 
-@dataclass(frozen=True)
+@record
 class Select(BandOp):
     """`made` channels, each a copy of one among the first `needed` of the inputs together."""
 
@@ -41,7 +41,7 @@ class Select(BandOp):
         return into.add(step, kernel=SELECT, weights_node=into.node, first_channels=firsts)
 
 
-@dataclass(frozen=True)
+@record
 class Across(BandOp):
     """A function of all the channels of each pixel, or of each group of them."""
 

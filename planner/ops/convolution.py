@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
 from rowband.planner.kernels.specs import (
     CONVOLUTION,
@@ -23,7 +24,7 @@ MOST_PHASES = 1024
 INTERLEAVE = Kernel("interleave", scatters=(PLANAR,), label="interleave phases")
 
 
-@dataclass(frozen=True)
+@record
 class Filter(BandOp):
     in_channels: int
     out_channels: int
@@ -34,6 +35,7 @@ class Filter(BandOp):
     integers: Integers | None = None
     may_round: bool = True  # at the precision "fast"
     may_scale: bool = True  # its weights, for a scale that follows it
+    is_product: bool = False  # with a matrix
 
     def as_written(self) -> Self:
         return replace(self, algorithm="direct", may_round=False, may_scale=False)
@@ -55,13 +57,14 @@ class Filter(BandOp):
             integers=self.integers,
             fill=float((self.integers and self.integers.zero_point) or 0),
             may_round=self.may_round and into.is_fast,
+            is_product=self.is_product,
             activation=self.activation,
             weights_node=into.node,
             activation_node=into.node,
         )
 
 
-@dataclass(frozen=True)
+@record
 class Conv(Filter):
     same: bool = False
     padding_mode: str = "zeros"
@@ -82,7 +85,7 @@ class Conv(Filter):
         rows, columns = ((window.before, window.after) for window in windows)
         if self.padding_mode != "zeros" and any(rows + columns):
             padding = step._replace(name=f"{step.name} padding")
-            source = Pad((rows, columns), self.padding_mode).lower(padding, sources, into)
+            source = Pad((rows, columns), self.padding_mode).add_step(padding, sources, into)
             windows = [window._replace(before=0, after=0) for window in windows]
         return into.add_windowed(self._convolution(step, into), source, windows)
 
@@ -102,7 +105,7 @@ def _phase(window: Window, phase: int, inputs: int, outputs: int) -> tuple[range
     return taps, plain._replace(after=outputs - plain.outputs(inputs))
 
 
-@dataclass(frozen=True)
+@record
 class ConvTranspose(Filter):
     """A window's padding is cut from the output; output padding is already taken off `after`."""
 

@@ -1,9 +1,9 @@
 """Arithmetic and activations. Each goes into the epilogue of the step before it, where it can."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import (
     CONCAT,
@@ -38,7 +38,7 @@ def _is_open(source: int, into: Lowering) -> bool:
     return fusable and into.uses[source] == 1
 
 
-@dataclass(frozen=True)
+@record
 class Affine(BandOp):
     """x * scale + shift, with `length` values of each or, if that is None, one."""
 
@@ -62,7 +62,7 @@ class Affine(BandOp):
         return into.add_elementwise(step, sources, weights_node=into.node)
 
 
-@dataclass(frozen=True)
+@record
 class Activate(BandOp):
     activation: Activation
 
@@ -83,7 +83,7 @@ class Activate(BandOp):
         return into.add_elementwise(step, sources, **fields)
 
 
-@dataclass(frozen=True)
+@record
 class Arithmetic(BandOp):
     """Of two images, one of which may be a single pixel."""
 
@@ -133,7 +133,7 @@ class Arithmetic(BandOp):
         return into.add_elementwise(step, sources, mode=self.mode)
 
 
-@dataclass(frozen=True)
+@record
 class Where(BandOp):
     """Of three images of one shape: the second where the first is not zero, and else the third."""
 

@@ -1,8 +1,8 @@
 """Operators that read anywhere: in a stored image, or in a constant."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from rowband.machine.records import record
 from rowband.planner.geometry import Pair, Shape, Window
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering
@@ -12,7 +12,7 @@ _CONSTANT = _REMAP._replace(label="constant")
 _GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, whole_pixels=True, finds_taps=True)
 
 
-@dataclass(frozen=True)
+@record
 class Remap(BandOp):
     """A table names the input's row for each row that is `made`, and another its column. The tables
     repeat, and have these `lengths`."""
@@ -29,7 +29,7 @@ class Remap(BandOp):
         return into.add(step, kernel=_REMAP, inputs=(), weights_node=into.node, **fields)
 
 
-@dataclass(frozen=True)
+@record
 class Constant(BandOp):
     """The same from its weight, which is [row][column][channel] and has this `width`."""
 
@@ -45,7 +45,7 @@ class Constant(BandOp):
         return into.add(step, kernel=_CONSTANT, windows=windows, weights_node=into.node)
 
 
-@dataclass(frozen=True)
+@record
 class GridSample(BandOp):
     """The first image where the second says, which has x and y for each group of its channels."""
 

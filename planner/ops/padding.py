@@ -1,9 +1,9 @@
 """Adding and removing rows and columns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import AXIS_NAMES, Pair, Reach, Window
 from rowband.planner.kernels.specs import Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering
@@ -19,12 +19,7 @@ def _reach(mode: str, before: int, after: int) -> Reach:
     return Reach(1, 1, -before - below, -before + above)
 
 
-def _any(*amounts: int) -> int:
-    """As one number, on which one guard is enough."""
-    return int(any(amounts))
-
-
-@dataclass(frozen=True)
+@record
 class Pad(BandOp):
     """Negative amounts crop."""
 
@@ -44,16 +39,18 @@ class Pad(BandOp):
         return extent + sum(padding)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        is_idle = into.pads_nothing and slots_in(self.amounts)
+        return sources[0] if is_idle else self.add_step(step, sources, into)
+
+    def add_step(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         rows, columns = self.amounts
-        if slots_in(self.amounts) and not derived(_any, *rows, *columns):
-            return sources[0]
         operand = Operand(sources[0], (_reach(self.mode, *rows), _reach(self.mode, *columns)))
         windows = Window(before=rows[0]), Window(before=columns[0])
         shape = self.shape([into.steps[sources[0]].shape])
         return into.add(StepSpec(_PAD, step.name, shape, (operand,), windows, self.mode, self.fill))
 
 
-@dataclass(frozen=True)
+@record
 class CropLike(BandOp):
     """The middle of the first input, at the size of the second."""
 
@@ -66,4 +63,4 @@ class CropLike(BandOp):
         _, height, width = into.steps[sources[0]].shape
         excess = height - step.shape.height, width - step.shape.width
         rows, columns = ((-(cut // 2), cut // 2 - cut) for cut in excess)
-        return Pad((rows, columns)).lower(step, sources, into)
+        return Pad((rows, columns)).add_step(step, sources, into) if any(excess) else sources[0]

@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from rowband.machine.records import record
 from rowband.planner.geometry import AXES, Pair, Shape, Window, ceil_div
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, check_fit
@@ -21,7 +21,7 @@ _MAX_CELL = (16, 64)
 _SINGLE_CELL_PIXELS = 1024
 
 
-@dataclass(frozen=True)
+@record
 class Pool(BandOp):
     mode: str  # "max", "sum", "mean_with_padding" or "mean_of_pixels"
     windows: tuple[Window, Window]
@@ -71,7 +71,7 @@ def add_extreme(step: StepSpec, last: Kernel, source: int, into: Lowering) -> in
     return _add_whole(step._replace(kernel=last), source, into)
 
 
-@dataclass(frozen=True)
+@record
 class GlobalPool(BandOp):
     mode: str  # "mean", "sum" or "max"
 
@@ -93,7 +93,7 @@ class GlobalPool(BandOp):
         return total.lower(step, [cells], into)
 
 
-@dataclass(frozen=True)
+@record
 class Total(BandOp):
     """The exact sum of an image's pixels, times a factor. It is slow, and so is given cells."""
 
@@ -107,7 +107,7 @@ class Total(BandOp):
         return into.add(step, inputs=(Operand(total),), fill=self.factor)
 
 
-@dataclass(frozen=True)
+@record
 class Moments(BandOp):
     """For each cell of the image: the mean of every channel, and then the variance of every one."""
 

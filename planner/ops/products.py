@@ -1,8 +1,8 @@
 """Products of two images, in groups of channels, and attention."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from rowband.machine.records import record
 from rowband.planner.geometry import AXES, Pair, Reach, Shape, Window, ceil_div
 from rowband.planner.kernels.specs import (
     ATTENTION,
@@ -23,7 +23,7 @@ _GRAM = _MIX._replace(name="gram", label="product over pixels")
 _CELL = (8, 64)
 
 
-@dataclass(frozen=True)
+@record
 class Mix(BandOp):
     """Each pixel of the first image, times the matrices of its window: one for each group.
 
@@ -47,7 +47,7 @@ class Mix(BandOp):
         return into.add(step, inputs=inputs, windows=tuple(Window(stride=n) for n in self.window))
 
 
-@dataclass(frozen=True)
+@record
 class Gram(BandOp):
     """For each window and group: the sum over its pixels of the outer product of two images."""
 
@@ -74,7 +74,7 @@ class Gram(BandOp):
         return Total().lower(step, [self._add_cells(cells, sources, _CELL, into)], into)
 
 
-@dataclass(frozen=True)
+@record
 class Attend(BandOp):
     """softmax(scale * queries . keys + addends) . values, for each head.
 

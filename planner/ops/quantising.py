@@ -1,8 +1,8 @@
 """Dynamic quantisation: to the 256 steps that span an image's values and 0."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from rowband.machine.records import record
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering
 from rowband.planner.ops.pooling import add_extreme
@@ -14,7 +14,7 @@ _FIND_GRID = _RANGES._replace(name="find_grid")
 _TO_GRID = Kernel("to_grid", ONLY_INTERLEAVED, 3, per_channel=True, label="quantise")
 
 
-@dataclass(frozen=True)
+@record
 class FindGrid(BandOp):
     """A pixel with the scale and the zero point."""
 
@@ -29,7 +29,7 @@ class FindGrid(BandOp):
         return add_extreme(cells, _FIND_GRID, sources[0], into)
 
 
-@dataclass(frozen=True)
+@record
 class ToGrid(BandOp):
     """An image as distances from the zero point of the grid that is its second input."""
 

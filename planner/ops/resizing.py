@@ -1,9 +1,9 @@
 """Changing an image's size: by whole factors, by tables, or by trading channels for pixels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Pair, Reach, Window
 from rowband.planner.kernels.specs import (
     EITHER_LAYOUT,
@@ -18,7 +18,8 @@ from rowband.planner.ops.base import BandOp, Lowering
 
 _NEAREST = Kernel("nearest", scatters=(PLANAR,), per_channel=True)
 _BILINEAR = Kernel("bilinear", ONLY_INTERLEAVED, 6, per_channel=True)
-_RESAMPLE = Kernel("resample", ONLY_INTERLEAVED, 0, reads_window=True, tabled=True)
+_RESAMPLE = Kernel("resample", ONLY_INTERLEAVED, 0, reads_window=True, lists_taps=True, tabled=True)
+_COPY_PLACES = Kernel("copy_places", ONLY_INTERLEAVED, tabled=True, label="remap")
 _SHUFFLE = Kernel(
     "shuffle", (*EITHER_LAYOUT, (INTERLEAVED, PLANAR)), scatters=(PLANAR, INTERLEAVED)
 )
@@ -26,7 +27,7 @@ _SPACE_TO_DEPTH = Kernel("space_to_depth", ONLY_INTERLEAVED, whole_pixels=True)
 _DEPTH_TO_SPACE = Kernel("depth_to_space", ONLY_INTERLEAVED)
 
 
-@dataclass(frozen=True)
+@record
 class Upsample(BandOp):
     scale: Pair
     mode: str = "nearest"  # or bilinear, by "half_pixel" or "align_corners"
@@ -40,14 +41,16 @@ class Upsample(BandOp):
         return into.add_enlarging(step, sources, self.scale, 1, kernel=_BILINEAR, mode=self.mode)
 
 
-@dataclass(frozen=True)
+@record
 class Resample(BandOp):
-    """By tables with `taps` weighted inputs for each row and column that is `made`."""
+    """With `taps` weighted inputs for each row and column that is `made`. Its parameters are a
+    sampler for each axis or, if it `copies`, a table of the one input of each."""
 
     made: Pair
     taps: Pair
     reaches: tuple[Reach, Reach]
-    repeats: Pair = (0, 0)  # how often a table gives each input, if that is all that it does
+    repeats: Pair = (0, 0)  # how often it gives each input, if that is all that it does
+    copies: bool = False
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return self.made[axis]
@@ -56,12 +59,11 @@ class Resample(BandOp):
         if self.repeats[0] * self.repeats[1]:
             return Upsample(self.repeats).lower(step, sources, into)
         windows, inputs = tuple(map(Window, self.taps)), (Operand(sources[0], self.reaches),)
-        return into.add(
-            step, kernel=_RESAMPLE, windows=windows, inputs=inputs, weights_node=into.node
-        )
+        kernel = _COPY_PLACES if self.copies else _RESAMPLE
+        return into.add(step, kernel=kernel, windows=windows, inputs=inputs, weights_node=into.node)
 
 
-@dataclass(frozen=True)
+@record
 class Shuffle(BandOp):
     factor: int
 
@@ -80,7 +82,7 @@ class Shuffle(BandOp):
         return into.add_enlarging(step, sources, (self.factor, self.factor), kernel=_SHUFFLE)
 
 
-@dataclass(frozen=True)
+@record
 class SpaceToDepth(BandOp):
     """Each window becomes a pixel, with channels in the order row, column, channel."""
 
@@ -99,7 +101,7 @@ class SpaceToDepth(BandOp):
         )
 
 
-@dataclass(frozen=True)
+@record
 class DepthToSpace(BandOp):
     """The reverse."""
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
@@ -10,8 +10,10 @@ from rowband.planner.costs import Costs
 from rowband.planner.geometry import ceil_div
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 from rowband.planner.recurrent.memory import Offsets, Split, has_rounded_matrices, weight_floats
-from rowband.planner.report.text import count, format_seconds, format_shape
-from rowband.planner.sharding.record import Sharding
+from rowband.planner.wording import count, format_seconds, format_shape
+
+if TYPE_CHECKING:
+    from rowband.planner.sharding.record import Sharding
 
 
 class RecurrentRequest(NamedTuple):
@@ -61,7 +63,7 @@ class RecurrentPlan:
     _chosen: Choice
     _others: tuple[Choice, ...]
     memory_limit: int
-    sharding: Sharding | None = None  # with it, the workspace and the time are one worker's
+    sharding: "Sharding | None" = None  # with it, the workspace and the time are one worker's
 
     @property
     def machine(self) -> Machine:

@@ -4,16 +4,8 @@ import html
 from collections.abc import Iterator
 
 from rowband.machine.sizes import format_bytes
-from rowband.planner.report.text import (
-    Summary,
-    count,
-    describe_arrays,
-    describe_bands,
-    describe_threads,
-    format_seconds,
-    format_shape,
-    printable,
-)
+from rowband.planner.report.text import describe_arrays, describe_bands, describe_threads
+from rowband.planner.wording import Summary, count, format_seconds, format_shape, printable
 
 _WIDTH, _MARGIN, _LINE = 900, 20, 17
 _MAP_SIDE, _MOST_MAP_LINES = 150, 40

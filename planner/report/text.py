@@ -1,12 +1,10 @@
 """The printed report of a plan, from its `to_dict()`."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
 
 from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
-
-Summary: TypeAlias = Mapping[str, Any]
+from rowband.planner.wording import Summary, aligned, count, format_seconds, format_shape, printable
 
 _HEADINGS = ("layer", "output", "algorithm", "band", "halo", "bytes", "time", "notes")
 _RIGHT_ALIGNED = range(3, 7)
@@ -18,26 +16,6 @@ _MOST_LINES, _SHOWN_STAGES, _SHOWN_LAYERS = 60, 3, 6
 
 def _price(part: Summary) -> str:
     return f"{format_seconds(part['predicted_seconds'])}, {format_bytes(part['workspace_bytes'])}"
-
-
-def printable(text: str) -> str:
-    """A user's name on one line, with control characters spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def format_seconds(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= 0.9995 * size:
-            return f"{seconds / size:.3g} {unit}" if seconds < 999 else f"{seconds:,.0f} s"
-    return f"{seconds * 1e6:.3g} us" if seconds >= 1e-7 else "0 us"
-
-
-def format_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def describe_bands(layout: Summary) -> str:
@@ -83,16 +61,6 @@ def _notes(layer: Summary) -> str:
             )
         )
     return "; ".join(notes)
-
-
-def aligned(rows: Sequence[Sequence[str]], to_the_right: range) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (
-            cell.rjust(widths[i]) if i in to_the_right else cell.ljust(widths[i])
-            for i, cell in enumerate(row)
-        )
-        yield "  ".join(cells).rstrip()
 
 
 def _slowest(parts: Sequence[Summary], shown: int | None) -> tuple[list[int], list[Summary]]:

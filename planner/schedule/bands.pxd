@@ -30,15 +30,23 @@ cdef class Carry:
     cdef readonly i64 fresh, carried, ring
 
 
+@cython.locals(span=Span)
+cdef list _cleared(list spans)
+
+
 @cython.final
 cdef class Axis:
     cdef readonly list tracks
     cdef readonly i64 extent, period
     cdef i64 _finest_num, _finest_den
     cdef dict _pieces, _bands
+    cdef list _steps, _spans, _earlier
+    cdef bint _down
+
+    cpdef void forget(self)
 
     @cython.locals(step=Step, track=Track)
-    cdef void _lay_tracks(self, list steps, bint down)
+    cdef void lay_tracks(self)
 
     @cython.locals(link=Link, source=Track)
     cdef i64 _pass_scale(self, Track track)
@@ -50,9 +58,10 @@ cdef class Axis:
     cdef bint _measure(self)
 
     cdef list _new_spans(self)
+    cpdef list spans(self, i64 start, i64 end, bint clip=*)
 
     @cython.locals(track=Track, span=Span, source=Span, link=Link, index=i64)
-    cpdef list spans(self, i64 start, i64 end, bint clip=*)
+    cdef list _find_spans(self, list spans, i64 start, i64 end, bint clip)
 
     cdef i64 from_finest(self, i64 size)
     cpdef i64 lattice_size(self, i64 size)
@@ -62,7 +71,7 @@ cdef class Axis:
     cpdef list pieces(self, i64 size)
 
     @cython.locals(track=Track, span=Span, source=Span, link=Link, index=i64)
-    cdef list _edge(self, i64 position)
+    cdef list _edge(self, list spans, i64 position)
 
     @cython.locals(carry=Carry, before=Span, after=Span, carries=list, earlier=list)
     cpdef list bands(self, i64 size)

@@ -38,54 +38,61 @@ class Track:
 class Span:
     """Of one step, for one piece."""
 
-    def __init__(self) -> None:
-        self.low = self.high = 0  # what it holds, margins included
-        self.start = self.end = 0  # what it computes
-        self.needed = False
+    low: int  # what it holds, margins included
+    high: int
+    start: int  # what it computes
+    end: int
+    needed: bool
 
 
 class Share:
     """Of one step, when the axis is cut into pieces."""
 
-    def __init__(self) -> None:
-        self.held = 0  # the most positions that a piece holds
-        self.computed = 0  # the most that a piece computes
-        self.total = 0.0  # computed by all the pieces together, overlaps included
+    held: int  # the most positions that a piece holds
+    computed: int  # the most that a piece computes
+    total: float  # computed by all the pieces together, overlaps included
 
 
 class Carry:
     """Of one step, when rows are made in bands."""
 
-    def __init__(self) -> None:
-        self.fresh = 0  # the most rows that it makes in one band
-        self.carried = 0  # the most that it carries to the next
-        self.ring = 0  # the most in its ring at once: those carried in and those to carry on
+    fresh: int  # the most rows that it makes in one band
+    carried: int  # the most that it carries to the next
+    ring: int  # the most in its ring at once: those carried in and those to carry on
+
+
+def _cleared(spans: list[Span]) -> list[Span]:
+    for span in spans:
+        span.low = span.high = span.start = span.end = 0
+        span.needed = False
+    return spans
 
 
 class Axis:
     """The rows or the columns of a stage."""
 
     def __init__(self, steps: list[Step], down: bool) -> None:
-        self.tracks: list[Track] = []
-        self.extent = self.period = self._finest_num = self._finest_den = 1
-        self._pieces: dict[int, list[Share]] = {}
-        self._bands: dict[int, list[Carry]] = {}
-        self._lay_tracks(steps, down)
+        self._steps, self._down, self.tracks = steps, down, [Track.__new__(Track) for _ in steps]
+        self._spans, self._earlier = self._new_spans(), self._new_spans()
+        self.lay_tracks()
 
     def forget(self) -> None:
         """The pieces and bands that were worked out."""
-        self._pieces, self._bands = {}, {}
+        self._pieces: dict[int, list[Share]] = {}
+        self._bands: dict[int, list[Carry]] = {}
 
-    def _lay_tracks(self, steps: list[Step], down: bool) -> None:
-        for step in steps:
-            track = Track()
+    def lay_tracks(self) -> None:
+        """At the sizes that the steps have now."""
+        down = self._down
+        for index in range(len(self.tracks)):
+            step, track = self._steps[index], self.tracks[index]
             track.extent = step.height if down else step.width
-            track.period = step.method.row_period if down else step.method.column_period
+            track.period = step.method.period(step, down)
             track.phase = step.row_phase if down else step.column_phase
             track.links = step.rows.links if down else step.columns.links
             track.sources, track.is_store = step.sources, step.method.is_store
             track.num = track.den = 0
-            self.tracks.append(track)
+        self.extent = self.period = self._finest_num = self._finest_den = 1
         if not self._find_scales() or not self._measure():
             # A stage whose paths disagree in scale can only be done whole: it has one position.
             for track in self.tracks:
@@ -93,6 +100,7 @@ class Axis:
             self.extent = self.period = self._finest_num = self._finest_den = 1
             for track in self.tracks:
                 self._finest_num = max(self._finest_num, track.extent)
+        self.forget()
 
     def _pass_scale(self, track: Track) -> int:
         """Between a step and its sources. Returns how many it set, or -1 if two paths disagree."""
@@ -157,11 +165,13 @@ class Axis:
         return True
 
     def _new_spans(self) -> list[Span]:
-        return [Span() for _ in self.tracks]
+        return [Span.__new__(Span) for _ in self.tracks]
 
     def spans(self, start: int, end: int, clip: bool = True) -> list[Span]:
         """For [start, end) of the stage."""
-        spans = self._new_spans()
+        return self._find_spans(_cleared(self._new_spans()), start, end, clip)
+
+    def _find_spans(self, spans: list[Span], start: int, end: int, clip: bool) -> list[Span]:
         for index in range(len(spans) - 1, -1, -1):
             track, span = self.tracks[index], spans[index]
             if track.is_store:
@@ -205,11 +215,15 @@ class Axis:
         shares = self._pieces.get(size)
         if shares is not None:
             return shares
-        count, shares = ceil_div(self.extent, size), [Share() for _ in self.tracks]
+        count, shares = ceil_div(self.extent, size), [Share.__new__(Share) for _ in self.tracks]
+        for share in shares:
+            share.held, share.computed, share.total = 0, 0, 0.0
         exact = count <= _EXACT_PIECES
         samples = count if exact else self._phases(size)
         for sample in range(samples):
-            spans = self.spans(sample * size, (sample + 1) * size, exact)
+            spans = self._find_spans(
+                _cleared(self._spans), sample * size, (sample + 1) * size, exact
+            )
             for index in range(len(spans)):
                 span, share = spans[index], shares[index]
                 share.held = max(share.held, span.high - span.low)
@@ -226,10 +240,9 @@ class Axis:
         self._pieces[size] = shares
         return shares
 
-    def _edge(self, position: int) -> list[Span]:
+    def _edge(self, spans: list[Span], position: int) -> list[Span]:
         """When the stores stand at a position, each step stands at its span's end, and carries
         the rows from its start."""
-        spans = self._new_spans()
         for index in range(len(spans) - 1, -1, -1):
             track, span = self.tracks[index], spans[index]
             goal = track.place(position) if track.is_store else span.end
@@ -247,9 +260,12 @@ class Axis:
         carries = self._bands.get(size)
         if carries is not None:
             return carries
-        carries, edge = [Carry() for _ in self.tracks], self._edge(0)
+        carries = [Carry.__new__(Carry) for _ in self.tracks]
+        for carry in carries:
+            carry.fresh = carry.carried = carry.ring = 0
+        earlier, edge = self._earlier, self._edge(_cleared(self._spans), 0)
         for phase in range(self._phases(size)):
-            earlier, edge = edge, self._edge((phase + 1) * size)
+            earlier, edge = edge, self._edge(_cleared(earlier), (phase + 1) * size)
             for index in range(len(carries)):
                 carry, before, after = carries[index], earlier[index], edge[index]
                 fresh, carried = after.end - before.end, after.end - after.start

@@ -33,15 +33,21 @@ def _staggered(floats: int) -> int:
 class Buffer:
     """One step's rows. Offsets are bytes into the team's memory; strides are floats."""
 
-    def __init__(self) -> None:
-        self.pixel_stride = self.channel_stride = self.row_stride = self.columns = 0
-        self.band_offset = self.band_rows = self.ring_offset = self.ring_rows = 0
-        self.table_offset = 0
-        self.slot = 0  # steps with the same slot take turns in one band buffer
-        self.slot_rows = 0  # how many of its rows that has room for
+    pixel_stride: int
+    channel_stride: int
+    row_stride: int
+    columns: int
+    band_offset: int
+    band_rows: int
+    ring_offset: int
+    ring_rows: int
+    table_offset: int
+    slot: int  # steps with the same slot take turns in one band buffer
+    slot_rows: int  # how many of its rows that has room for
 
     def hold(self, step: Step, columns: int) -> None:
         self.columns, lanes = columns, step.method.lanes
+        self.pixel_stride = self.channel_stride = self.row_stride = 0
         if step.method.is_store or not columns:
             return
         if step.method.planar:
@@ -53,14 +59,12 @@ class Buffer:
 
 
 class TeamMemory:
-    def __init__(self) -> None:
-        self.buffers: list[Buffer] = []
-        self.zeros_offset = self.zeros_bytes = self.ring_bytes = self.band_bytes = 0
-        self.scratch_offset = self.total_bytes = 0
-        self.scratch_bytes = 0  # for each thread
+    def __init__(self, steps: int) -> None:
+        self.buffers = [Buffer.__new__(Buffer) for _ in range(steps)]
 
     def lay_out(self, slot_count: int, scratch_bytes: int, team_size: int) -> None:
-        """Give the buffers their offsets."""
+        """Give the buffers their offsets. `scratch_bytes` are for each thread."""
+        self.zeros_bytes = self.ring_bytes = self.band_bytes = 0
         table, slots = len(self.buffers) * STEP_STATE_BYTES, [0] * slot_count
         for buffer in self.buffers:
             buffer.table_offset, row = table, 4 * buffer.row_stride

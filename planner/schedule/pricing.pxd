@@ -26,7 +26,7 @@ cdef class StepModel:
     cdef readonly Effort effort
     cdef readonly double area, pixel_bytes, pixel_seconds
     cdef readonly i64 readers, last_reader, store, readers_in_store, backing, slot
-    cdef bint read_in_place, buffered
+    cdef bint read_in_place, buffered, is_skipped
 
 
 cdef class Price:
@@ -44,6 +44,12 @@ cdef class StageModel:
     cdef readonly double array_bytes
     cdef readonly bint _starts_grouped, calls_python
 
+    @cython.locals(step=Step)
+    cdef void resize(self)
+
+    @cython.locals(model=StepModel)
+    cdef void _measure_steps(self)
+
     @cython.locals(step=Step, source=StepModel)
     cdef void _model_steps(self)
 
@@ -55,8 +61,12 @@ cdef class StageModel:
     @cython.locals(model=StepModel, best=i64, until=i64, held=double)
     cdef void _share_slots(self)
 
-    @cython.locals(model=StepModel, rows=Share, columns=Share, carry=Carry, carries=list)
     cpdef TeamMemory memory(self, Tiling tiling)
+
+    @cython.locals(
+        model=StepModel, buffer=Buffer, rows=Share, columns=Share, carry=Carry, carries=list
+    )
+    cdef void lay_out(self, TeamMemory memory, Tiling tiling)
 
     cdef double _rounds(self, Tiling tiling)
 

@@ -8,7 +8,7 @@ from rowband.planner.integers import ceil_div, round_up
 from rowband.planner.kernels.prices import Prices, overflow
 from rowband.planner.kernels.steps import Effort, Step
 from rowband.planner.schedule.bands import Axis
-from rowband.planner.schedule.buffers import Buffer, TeamMemory, file_buffer_bytes
+from rowband.planner.schedule.buffers import TeamMemory, file_buffer_bytes
 from rowband.planner.schedule.tilings import Tiling
 
 # Around each meeting, with the lines that the hardware prefetches.
@@ -55,6 +55,7 @@ class StepModel:
     # The load or store whose array may serve as its rows, or -1. The engine then skips that copy,
     # if the array turns out to be float32 in the step's layout.
     backing: int
+    is_skipped: bool  # it is such a copy
     buffered: bool
     slot: int
 
@@ -76,22 +77,44 @@ class StageModel:
         self.steps, self.setting, self.prices = steps, setting, setting.prices
         self.rows, self.columns = Axis(steps, True), Axis(steps, False)
         self.models: list[StepModel] = []
-        self.weight_bytes = self._scratch_bytes = self._slot_count = 0
-        self.array_bytes = 0.0  # that it loads and stores for one image
+        self.weight_bytes = self._slot_count = 0
         self._starts_grouped = self.calls_python = False
         self._model_steps()
         self._find_backings()
+        self._measure_steps()
         self._share_slots()
+
+    def resize(self) -> None:
+        """To its network's new size."""
+        for step in self.steps:
+            step.take_sizes()
+        self.rows.lay_tracks()
+        self.columns.lay_tracks()
+        self._measure_steps()
+
+    def _measure_steps(self) -> None:
+        self._scratch_bytes = 0
+        self.array_bytes = 0.0  # that it loads and stores for one image
+        for model in self.models:
+            step, method = model.step, model.step.method
+            model.effort = method.effort(step, self.prices)
+            if model.is_skipped:
+                model.effort.seconds = 0.0
+            model.area = 1.0 * step.height * step.width
+            model.pixel_bytes = 4 * method.lanes * step.vectors(method.planar, method.lanes)
+            model.pixel_bytes /= model.area
+            model.pixel_seconds = model.effort.seconds / model.area
+            if method.is_load or method.is_store:
+                self.array_bytes += 4 * step.elements
+            if step.in_file:
+                self._scratch_bytes = max(self._scratch_bytes, file_buffer_bytes(step))
+            self._scratch_bytes = max(self._scratch_bytes, model.effort.scratch_bytes)
 
     def _model_steps(self) -> None:
         for index in range(len(self.steps)):
             step, model = self.steps[index], StepModel()
             method = step.method
-            model.step, model.effort = step, method.effort(step, self.prices)
-            model.area = 1.0 * step.height * step.width
-            model.pixel_bytes = 4 * method.lanes * step.vectors(method.planar, method.lanes)
-            model.pixel_bytes /= model.area
-            model.pixel_seconds = model.effort.seconds / model.area
+            model.step, model.is_skipped = step, False
             model.readers, model.last_reader, model.read_in_place = 0, index, True
             model.backing, model.buffered = -1, not method.is_store
             model.store, model.readers_in_store = -1, 0
@@ -109,13 +132,8 @@ class StageModel:
                     source.read_in_place = False
             if method.is_convolution and not self.weight_bytes:
                 self._starts_grouped = step.spec.groups > 1
-            if method.is_load or method.is_store:
-                self.array_bytes += 4 * step.elements
-            if step.in_file:
-                self._scratch_bytes = max(self._scratch_bytes, file_buffer_bytes(step))
             self.calls_python = self.calls_python or method.calls_python
             self.weight_bytes += method.weight_bytes
-            self._scratch_bytes = max(self._scratch_bytes, model.effort.scratch_bytes)
 
     def _may_share_store(self, model: StepModel) -> bool:
         """Whether its other readers can read it where it is stored."""
@@ -134,8 +152,7 @@ class StageModel:
             elif model.readers == 1 or self._may_share_store(model):
                 model.backing = model.store
             if model.backing >= 0 and not array.step.method.transposes:
-                array.effort.seconds = array.pixel_seconds = 0.0
-                model.buffered = False
+                array.is_skipped, model.buffered = True, False
 
     def _share_slots(self) -> None:
         """A band's slot passes to a later step once its last reader has run."""
@@ -160,23 +177,26 @@ class StageModel:
         self._slot_count = len(sizes)
 
     def memory(self, tiling: Tiling) -> TeamMemory:
-        memory = TeamMemory()
+        memory = TeamMemory(len(self.steps))
+        self.lay_out(memory, tiling)
+        return memory
+
+    def lay_out(self, memory: TeamMemory, tiling: Tiling) -> None:
         down, across = (
             self.rows.pieces(tiling.piece_rows),
             self.columns.pieces(tiling.strip_columns),
         )
         carries = self.rows.bands(tiling.band_rows) if tiling.band_rows else []
         for index in range(len(self.models)):
-            model, rows, columns, buffer = self.models[index], down[index], across[index], Buffer()
+            model, buffer = self.models[index], memory.buffers[index]
+            rows, columns = down[index], across[index]
             buffer.hold(model.step, columns.held)
-            buffer.slot, buffer.band_rows = model.slot, rows.computed
+            buffer.slot, buffer.band_rows, buffer.ring_rows = model.slot, rows.computed, 0
             if tiling.band_rows:
                 carry = carries[index]
                 buffer.band_rows = min(carry.fresh, rows.computed)
                 buffer.ring_rows = min(carry.ring, rows.computed)
-            memory.buffers.append(buffer)
         memory.lay_out(self._slot_count, self._scratch_bytes, tiling.team_size)
-        return memory
 
     def _rounds(self, tiling: Tiling) -> float:
         """The time of all teams together, in whole images done by one."""

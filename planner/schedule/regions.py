@@ -7,7 +7,6 @@ chooses a sweep instead, in the memory that the plan leaves.
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from typing import NamedTuple
 
 from rowband.planner.costs import pace
@@ -129,8 +128,10 @@ class _Cut(NamedTuple):
     moves: float  # of the average chunk, if nothing is held
 
 
-def _scale(axis: Axis, step: int) -> Fraction:
-    return Fraction(axis.tracks[step].num, axis.tracks[step].den)
+def _unit(axis: Axis, step: int, chunk: int) -> int:
+    """The fewest positions of the stage that are whole chunks of a step's image."""
+    track = axis.tracks[step]
+    return chunk * track.den // math.gcd(chunk * track.den, track.num)
 
 
 def _cut(axis: Axis, size: int, steps: Sequence[int], chunk: int) -> _Cut:
@@ -139,17 +140,17 @@ def _cut(axis: Axis, size: int, steps: Sequence[int], chunk: int) -> _Cut:
         axis.tracks[steps[0]].extent,
         ceil_div(axis.extent, size),
     )
-    stride = size * _scale(axis, steps[0])
+    track, is_aligned = axis.tracks[steps[0]], size % _unit(axis, steps[0], chunk) == 0
     window = min(sum(shares[i].computed for i in steps), extent)
-    halo = max(window - float(stride), 0)
-    shared = 2 * math.ceil(halo / 2 / chunk) if stride % chunk == 0 else halo / chunk + 1
+    halo = max(window - size * track.num / track.den, 0)
+    shared = 2 * math.ceil(halo / 2 / chunk) if is_aligned else halo / chunk + 1
     moves = min(1 + (count - 1) * shared / ceil_div(extent, chunk), count)
     return _Cut(window, min(round_up(window, chunk), extent) if chunk > 1 else 0, moves)
 
 
 def _sizes(axis: Axis, stores: Sequence[Store], number: int) -> list[int]:
     """Powers of two, and whole numbers of chunks."""
-    units = [(store.chunk[number] / _scale(axis, store.steps[0])).numerator for store in stores]
+    units = [_unit(axis, store.steps[0], store.chunk[number]) for store in stores]
     sizes = {unit * count for unit in (*units, math.lcm(*units)) for count in _CHUNKS_PER_SIDE}
     return sorted({min(n, axis.extent) for n in (*sizes, *_SIDES, axis.extent) if n >= _SIDES[0]})
 

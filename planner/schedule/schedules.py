@@ -4,26 +4,17 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from rowband.machine.errors import CapacityError
-from rowband.planner.costs import PRICE_NAMES, Costs, pace
-from rowband.planner.geometry import Shape, ceil_div
+from rowband.machine.records import record
+from rowband.planner.costs import PRICE_NAMES, Costs
+from rowband.planner.geometry import ceil_div
 from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.prices import Prices
 from rowband.planner.requests import Request
 from rowband.planner.schedule.pricing import Setting, StageModel
-from rowband.planner.schedule.search import Outcome, Outline, Search
-from rowband.planner.schedule.stages import Section
+from rowband.planner.schedule.search import Outcome, Search
 from rowband.planner.schedule.tuning import Stage
-
-# A search takes about 60 µs for each step, on the machine of the default prices, and may save a
-# tenth of the time. So it is repaid once runs have taken this long for each step.
-_REPAYING_STEP_SECONDS = 600e-6
-
-# Sizes are similar if no side of the first input differs by more than this factor.
-_SIMILAR = 2.0
-_MOST_PRECEDENTS = 16
 
 
 class NoRoomError(CapacityError):
@@ -34,15 +25,13 @@ class NoRoomError(CapacityError):
         self.cause = cause
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@record
 class Schedule:
     """Array slots are the inputs, then the outputs, then the stored images."""
 
     network: Network
     request: Request
     outcome: Outcome
-    # If it was made without a search: how long it must run to repay one.
-    repaying_seconds: float = 0.0
     lacked_disk: bool = False  # with more room in scratch, another might have been chosen
     # Only for a report.
     alternatives: Sequence[Sequence[Stage]] = ()
@@ -55,12 +44,6 @@ class Schedule:
     @property
     def scratch_bytes(self) -> int:
         return self.outcome.scratch_bytes if self.request.images else 0
-
-    @property
-    def arena_bytes(self) -> int:
-        """The workspace without the regions of arrays that are not in memory."""
-        pairs = zip(self.outcome.tops, self.outcome.stages, strict=True)
-        return max([top + stage.tiling.teams * stage.memory.total_bytes for top, stage in pairs])
 
     @property
     def weight_bytes(self) -> int:
@@ -120,7 +103,7 @@ class Schedule:
         return ceil_div(self.request.images, self.outcome.pass_images) * one_pass + costs.call
 
 
-def _best(search: Search) -> Schedule:
+def best_schedule(search: Search) -> Schedule:
     outcome = search.best(search.request.under.limit_bytes)
     if outcome is None:
         raise NoRoomError(*search.smallest())
@@ -130,7 +113,7 @@ def _best(search: Search) -> Schedule:
 def explained_schedule(network: Network, request: Request) -> Schedule:
     """The best, with what a report sets beside it."""
     search, limit = Search(network, request), request.under.limit_bytes
-    best, unlimited = _best(search), search.best(math.inf)
+    best, unlimited = best_schedule(search), search.best(math.inf)
     outcome = best.outcome
     alternatives = [
         search.tuner(outcome, section).alternatives(limit - top, search.arriving(outcome, i))
@@ -143,71 +126,5 @@ def explained_schedule(network: Network, request: Request) -> Schedule:
 def rival_schedules(chosen: Schedule) -> Iterator[Schedule]:
     """Those that it beat, whatever their memory. All give the same bits."""
     search = Search(chosen.network, chosen.request)
-    rivals = search.rivals(_best(search).outcome)
+    rivals = search.rivals(best_schedule(search).outcome)
     return (Schedule(chosen.network, chosen.request, each) for each in rivals)
-
-
-class _Precedent(NamedTuple):
-    conditions: tuple[object, ...]
-    size: Shape
-    limit_bytes: int  # a tighter limit than the next call's may have made it slow
-    outline: Outline
-
-    def distance(self, size: Shape) -> float:
-        return max([max(a / b, b / a) for a, b in zip(size, self.size, strict=True)])
-
-
-class Scheduler:
-    """For one network spec at any size. Similar sizes share one search: the last few are kept."""
-
-    def __init__(self) -> None:
-        self._precedents: list[_Precedent] = []
-        self._plain: list[Section] = []
-        self._unsearched_seconds = 0.0  # predicted for the sizes that had no precedent
-
-    def _quick(self, search: Search, precedent: _Precedent | None) -> Schedule | None:
-        """Like a similar size, or else with the fewest stages. None if a search would be repaid."""
-        network, request = search.network, search.request
-        if precedent is None:
-            self._plain = self._plain or search.fewest_sections()
-        outline = precedent.outline if precedent else search.plain_outline(self._plain)
-        outcome = search.follow(outline, request.under.limit_bytes)
-        if outcome is None:
-            return None
-        repaying = _REPAYING_STEP_SECONDS * pace(request.under.costs.region) * len(network.steps)
-        self._unsearched_seconds += 0.0 if precedent else outcome.seconds
-        if outcome.seconds > 5 * repaying or self._unsearched_seconds > repaying:
-            return None
-        return Schedule(network, request, outcome, repaying)
-
-    def schedule(self, network: Network, request: Request, thorough: bool) -> Schedule:
-        """Unless it is to be `thorough`, it searches only when runs could repay that."""
-        search, under, size = Search(network, request), request.under, network.steps[0].shape
-        if request.streamed or request.piece:
-            return _best(search)
-        conditions = (
-            request.images,
-            request.channels_last,
-            under.threads,
-            under.machine,
-            under.costs,
-        )
-        limit = under.limit_bytes
-        if not thorough:
-            alike = [
-                (distance, place)
-                for place, each in enumerate(self._precedents)
-                if each.conditions == conditions
-                and limit < 1.25 * each.limit_bytes
-                and (distance := each.distance(size)) <= _SIMILAR
-            ]
-            if quick := self._quick(search, self._precedents[min(alike)[1]] if alike else None):
-                return quick
-        best, self._unsearched_seconds = _best(search), 0.0
-        outcome = best.outcome
-        tilings = [stage.tiling for stage in outcome.stages]
-        found = _Precedent(
-            conditions, size, limit, (outcome.sections, outcome.pass_images, tilings)
-        )
-        self._precedents = [found, *self._precedents[: _MOST_PRECEDENTS - 1]]
-        return best

@@ -16,8 +16,11 @@ cdef class Outcome:
     cdef public list stages, tops
     cdef public dict stored
     cdef public i64 scratch_bytes
-    cdef readonly i64 pass_images, size_bytes
+    cdef readonly i64 pass_images, images, size_bytes
     cdef readonly double seconds
+
+    @cython.locals(image=StoredImage, stage=Stage, top=i64)
+    cpdef bint resize(self, Network network, list slots, i64 images)
 
     cpdef tuple in_file(self, Section section)
 
@@ -31,8 +34,6 @@ cdef class Search:
     cdef double _array_bytes
     cdef dict _tuners
     cdef readonly bint lacked_disk
-
-    cdef Tuner _new_tuner(self, Section section, i64 images, tuple in_file)
 
     @cython.locals(tuner=Tuner)
     cpdef Tuner tuner(self, Outcome outcome, Section section)
@@ -50,4 +51,4 @@ cdef class Search:
     cdef Outcome _summed(self, Outcome outcome)
 
     @cython.locals(section=Section, top=i64)
-    cpdef Outcome tuned(self, Outcome outcome, double limit, precedents)
+    cpdef Outcome tuned(self, Outcome outcome, double limit, bint quickly)

@@ -4,8 +4,9 @@ The leanest cuttings are on offer under every limit, so the smallest limit that 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 from rowband.planner.integers import ceil_div
 from rowband.planner.kernels.algorithms import Network
@@ -15,7 +16,6 @@ from rowband.planner.schedule import stages
 from rowband.planner.schedule.buffers import StoredImage, beyond_budget, place_images
 from rowband.planner.schedule.pricing import Setting, StageModel
 from rowband.planner.schedule.stages import Section
-from rowband.planner.schedule.tilings import Tiling
 from rowband.planner.schedule.tuning import Stage, Tuner, score
 
 _MOST_STORAGE_BOUNDS = 4
@@ -41,9 +41,6 @@ _WORTH_OF_DOUBLING_DISK = 0.03
 
 _BISECTIONS = 10
 
-# What carries over to another size: the sections, the images of a pass, and any tilings.
-Outline = tuple[list[Section], int, Sequence[Tiling | None]]
-
 
 def _rung(limit: float) -> float:
     """Rounded down to a ladder."""
@@ -55,10 +52,31 @@ class Outcome:
 
     def __init__(self, sections: list[Section], pass_images: int) -> None:
         self.sections, self.pass_images = sections, pass_images
+        self.images = 1  # of the batch that its seconds are for
         self.stored: dict[int, StoredImage] = {}  # by their step
         self.tops: list[int] = []  # for each stage, where the images that live through it end
         self.stages: list[Stage] = []
         self.seconds, self.size_bytes, self.scratch_bytes = 0.0, 0, 0
+
+    def resize(self, network: Network, slots: list[Any], images: int) -> bool:
+        """With its network, to another size of their class. It must use no scratch. If it fails,
+        it is of no more use."""
+        elements, self.images = network.all_elements * self.images, max(images, 1)
+        network.resize(slots)
+        self.seconds *= network.all_elements * self.images / elements
+        if self.stored:
+            for index, image in self.stored.items():
+                image.hold(network.steps[index], self.pass_images)
+            self.tops = place_images(list(self.stored.values()), len(self.stages))
+        else:
+            self.pass_images = self.images
+        self.size_bytes = 0
+        for number in range(len(self.stages)):
+            stage, top = self.stages[number], self.tops[number]
+            if not stage.resize(self.pass_images):
+                return False
+            self.size_bytes = max(self.size_bytes, top + stage.size_bytes)
+        return True
 
     def in_file(self, section: Section) -> tuple[int, ...]:
         """Those of a section's stored images that lie in scratch."""
@@ -106,18 +124,16 @@ class Search:
         self._tuners: dict[object, Tuner] = {}
         self.lacked_disk = False  # whether more room in scratch would have given it more to try
 
-    def _new_tuner(self, section: Section, images: int, in_file: tuple[int, ...]) -> Tuner:
-        steps = stages.stage_steps(self.network, section, not self.request.channels_last, in_file)
-        setting = Setting(self.prices, images, self.network.weight_bytes, self._array_bytes)
-        inputs = self.network.spec.input_count
-        return Tuner(StageModel(steps, setting), self.request, self.threads, inputs)
-
     def tuner(self, outcome: Outcome, section: Section) -> Tuner:
-        in_file = outcome.in_file(section)
-        key = section.key, outcome.pass_images, in_file
+        network, in_file, images = self.network, outcome.in_file(section), outcome.pass_images
+        key = section.key, images, in_file
         tuner = self._tuners.get(key)
         if tuner is None:
-            tuner = self._tuners[key] = self._new_tuner(section, outcome.pass_images, in_file)
+            steps = stages.stage_steps(network, section, not self.request.channels_last, in_file)
+            setting = Setting(self.prices, images, network.weight_bytes, self._array_bytes)
+            tuner = self._tuners[key] = Tuner(
+                StageModel(steps, setting), self.request, self.threads, network.spec.input_count
+            )
         return tuner
 
     def _stage_seconds(self, start: int, end: int, wanted: list[int], budget: float) -> float:
@@ -291,24 +307,19 @@ class Search:
             outcome.size_bytes = max(outcome.size_bytes, top + stage.size_bytes)
             outcome.seconds += stage.seconds
         outcome.seconds *= ceil_div(self.images, outcome.pass_images)
-        outcome.seconds += self.prices.call
+        outcome.seconds, outcome.images = outcome.seconds + self.prices.call, self.images
         return outcome
 
-    def tuned(
-        self, outcome: Outcome, limit: float, precedents: Sequence[Tiling | None]
-    ) -> Outcome | None:
+    def tuned(self, outcome: Outcome, limit: float, quickly: bool) -> Outcome | None:
         if max(outcome.tops) > limit:
             return None
         for number in range(len(outcome.sections)):
             section, top = outcome.sections[number], outcome.tops[number]
-            if precedents:
-                tuner = self._new_tuner(section, outcome.pass_images, ())
-                stage = tuner.follow(
-                    precedents[number], limit - top, self.arriving(outcome, number)
-                )
+            tuner, arriving = self.tuner(outcome, section), self.arriving(outcome, number)
+            if quickly:
+                stage = tuner.choose_quickly(limit - top, arriving)
             else:
-                tuner = self.tuner(outcome, section)
-                stage = tuner.choose(limit - top, self.arriving(outcome, number))
+                stage = tuner.choose(limit - top, arriving)
             if stage is None:
                 return None
             outcome.stages.append(stage)
@@ -317,25 +328,17 @@ class Search:
     def best(self, limit: float) -> Outcome | None:
         race = _Race()
         for outline in self._outlines(race, limit):
-            outcome = self.tuned(outline, limit, ())
+            outcome = self.tuned(outline, limit, False)
             if outcome is not None:
                 race.enter(outcome)
         return race.winner()
 
-    def follow(self, outline: Outline, limit: float) -> Outcome | None:
-        """With the outline's cuts, and its tilings where those serve."""
-        sections, pass_images, tilings = outline
-        return self.tuned(self._outline(sections, pass_images, math.inf), limit, tilings)
-
-    def fewest_sections(self) -> list[Section]:
-        """With nothing computed twice."""
+    def plain(self, limit: float) -> Outcome | None:
+        """What suits small images: the fewest stages, with nothing computed twice."""
         cuts = self.network.spec.forced_cuts
-        return stages.cut(self.network, cuts, math.inf, set(), (), math.inf)
-
-    def plain_outline(self, sections: list[Section]) -> Outline:
-        """What suits small images: each stage whole, with the threads sharing its steps."""
+        sections = stages.cut(self.network, cuts, math.inf, set(), (), math.inf)
         images = 1 if any([each.stored for each in sections]) else self.images
-        return sections, images, [None] * len(sections)
+        return self.tuned(self._outline(sections, images, math.inf), limit, True)
 
     def _cause(self, outcome: Outcome, number: int, band_bytes: int) -> str:
         """What takes most of a stage's least memory."""
@@ -366,7 +369,7 @@ class Search:
     def rivals(self, chosen: Outcome) -> Iterator[Outcome]:
         """Each cutting at its best, and the chosen one with each other tiling of each stage."""
         for outline in self._outlines(_Race(), math.inf):
-            tuned = self.tuned(outline, math.inf, ())
+            tuned = self.tuned(outline, math.inf, False)
             if tuned is not None and tuned.seconds != chosen.seconds:
                 yield tuned
         for number, own in enumerate(chosen.stages):

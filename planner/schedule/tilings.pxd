@@ -23,7 +23,7 @@ cdef class TilingSpace:
     @cython.locals(down=i64, across=i64)
     cdef Tiling tiling(self, str split, i64 threads, i64 columns, i64 rows)
 
-    cdef list like(self, Tiling other, i64 threads)
+    cdef list few(self, i64 threads)
     cdef list _splits(self, i64 threads)
 
     @cython.locals(last=i64)

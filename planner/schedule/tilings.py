@@ -92,11 +92,8 @@ class TilingSpace:
         tiling.band_rows = band_rows if band_rows < tiling.piece_rows else 0
         return tiling
 
-    def like(self, other: Tiling | None, threads: int) -> list[Tiling | None]:
-        """That of a similar size or, without one, a few that suit small images."""
-        if other is not None:
-            strip, band = other.nominal_columns, other.nominal_rows
-            return [self.tiling(other.split, other.threads, strip, band)]
+    def few(self, threads: int) -> list[Tiling | None]:
+        """Those that suit small images."""
         found = [self.tiling("none", 1, _STRIP_COLUMNS[-1], 0)]
         for split in self._splits(threads):
             if threads > 1:

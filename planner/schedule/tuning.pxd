@@ -24,6 +24,8 @@ cdef class Stage:
     cdef readonly i64 moved_bytes, size_bytes
     cdef readonly double moving_seconds, seconds
 
+    cdef bint resize(self, i64 images)
+
     @cython.locals(longest=double)
     cpdef double rank(self)
 
@@ -51,4 +53,4 @@ cdef class Tuner:
     cpdef Stage choose(self, double budget, dict arriving, str split=*)
 
     @cython.locals(tiling=Tiling, best=Stage)
-    cpdef Stage follow(self, Tiling precedent, double budget, dict arriving)
+    cpdef Stage choose_quickly(self, double budget, dict arriving)

@@ -45,6 +45,18 @@ class Stage:
     seconds: float
     size_bytes: int
 
+    def resize(self, images: int) -> bool:
+        """To its network's new size, unless that is too small for its split. Its prices stay."""
+        model, old = self.model, self.tiling
+        model.resize()
+        space = TilingSpace(model.rows, model.columns, images, model.array_bytes)
+        tiling = space.tiling(old.split, old.threads, old.nominal_columns, old.nominal_rows)
+        if tiling is None:
+            return False
+        model.lay_out(self.memory, tiling)
+        self.tiling, self.size_bytes = tiling, tiling.teams * self.memory.total_bytes
+        return True
+
     def rank(self) -> float:
         tiling, model = self.tiling, self.model
         calls = 1.0 * model.setting.images * model.rows.extent * model.columns.extent / tiling.teams
@@ -168,12 +180,10 @@ class Tuner:
         self._forget_losers()
         return best
 
-    def follow(
-        self, precedent: Tiling | None, budget: float, arriving: dict[str, int]
-    ) -> Stage | None:
-        """Take the tiling of a similar size, unless it does not fit or a comparison would pay."""
+    def choose_quickly(self, budget: float, arriving: dict[str, int]) -> Stage | None:
+        """From a few, unless none fits or a comparison would pay."""
         best = None
-        for tiling in self.space.like(precedent, self.threads):
+        for tiling in self.space.few(self.threads):
             if tiling is not None and self.size_bytes(tiling) <= budget:
                 stage = self.stage(tiling, None, arriving)
                 if best is None or stage.rank() < best.rank():

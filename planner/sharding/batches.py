@@ -1,24 +1,18 @@
 """Work on a mesh that splits by batch only, such as a recurrent layer."""
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from rowband.machine.errors import UnsupportedError
 from rowband.planner.geometry import Pair
-from rowband.planner.recurrent import RecurrentPlan, plan_recurrence
-from rowband.planner.recurrent.geometry import Batch
 from rowband.planner.sharding.mesh import (
     WHOLE,
     Box,
     box_elements,
-    box_shape,
     checked_mesh,
     even_share,
 )
 from rowband.planner.sharding.record import Sharding, Worker, idle_worker
-from rowband.planner.sharding.rules import infer_forward
 
 
 class Operand(NamedTuple):
@@ -94,37 +88,3 @@ def shard_by_batch(
         alternatives=[],
     )
     return sharding, max(plans, key=lambda plan: plan.workspace_bytes)
-
-
-def recurrent_split_axis(shape: Sequence[int], batch_first: bool) -> int | None:
-    """The one axis of a sequence whose split the recurrent rule lets through, if there is one."""
-    everywhere = range(len(shape))
-    kept = infer_forward(
-        "recurrent", [2] * len(shape), [shape], [everywhere], batch_first=batch_first
-    )
-    return next((axis for axis in everywhere if kept.output[axis] != WHOLE), None)
-
-
-def recurrent_on_mesh(
-    whole: RecurrentPlan, mesh: Any, batch_first: bool, lengths: Sequence[int] | None
-) -> RecurrentPlan:
-    request = whole._request
-    if request.training:
-        raise UnsupportedError("a mesh is for inference only; leave out mesh or training")
-    x = Operand(request.shape, recurrent_split_axis(request.shape, batch_first))
-
-    def plan_share(samples: Pair) -> RecurrentPlan:
-        if x.axis is None:
-            return whole
-        steps, count = request.batch.steps, samples[1] - samples[0]
-        batch = Batch(steps, count, steps * count)
-        if lengths is not None:
-            own = lengths[slice(*samples)]
-            batch = Batch(max(own, default=0), count, sum(own))
-        shape = box_shape(x.box(samples))
-        return plan_recurrence(whole._net, request._replace(shape=shape, batch=batch))
-
-    note = "splits by batch only: a recurrent layer's time axis cannot be split"
-    y = Operand(whole.output_shape, x.axis)
-    sharding, largest = shard_by_batch(mesh, {"input": x}, {"output": y}, plan_share, note)
-    return dataclasses.replace(largest, _request=request, sharding=sharding)

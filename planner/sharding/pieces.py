@@ -126,7 +126,7 @@ class Splitting:
 
     def _network(self, machine: Machine) -> Network:
         under = self.request.under._replace(machine=machine)
-        return self._graph.network(self._slots, self.request.images, under)[0]
+        return self._graph.network(self._slots, self.request.images, under)
 
     def _cutter(self, network: Network, machine: Machine) -> Cutter:
         setting = Setting(Prices(self.request.under.costs, machine), 1, 0, 0)

@@ -3,14 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from rowband.machine.sizes import format_bytes
-from rowband.planner.report.text import (
-    Summary,
-    aligned,
-    count,
-    format_seconds,
-    format_shape,
-    printable,
-)
+from rowband.planner.wording import Summary, aligned, count, format_seconds, format_shape, printable
 
 _HEADINGS = ("worker", "piece", "halo", "memory", "traffic", "time")
 _MOST_ROWS = 16

@@ -9,6 +9,7 @@ and so its bits.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 from rowband.planner.graph import BandGraph
 from rowband.planner.kernels.algorithms import Network
@@ -16,7 +17,6 @@ from rowband.planner.kernels.networks import NetworkSpec
 from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, Operand, StepSpec
 from rowband.planner.requests import Conditions
 from rowband.planner.schedule import stages
-from rowband.planner.schedule.schedules import Scheduler
 from rowband.planner.sizes import Slots, Trace, resolved
 
 
@@ -25,15 +25,16 @@ class Segment:
     by their steps."""
 
     def __init__(
-        self, whole: Callable[[Conditions], Network], under: Conditions, section: stages.Section
+        self, whole: Callable[[Conditions], Any], spec: NetworkSpec, section: stages.Section
     ) -> None:
-        spec, self._whole, self._computed = whole(under).spec, whole, section.computed
+        """`whole` gives the whole network and its slots."""
+        self._whole, self._computed = whole, section.computed
         needs = (source for index in section.computed for source in spec.patterns[index].needs)
         self.inputs = sorted(set(needs).difference(section.computed))
         self.outputs = sorted({*section.stored, *(spec.outputs[i] for i in section.outputs)})
 
-    def network(self, slots: Slots, images: int, under: Conditions) -> tuple[Network, Scheduler]:
-        whole = self._whole(under)
+    def network(self, slots: Slots, images: int, under: Conditions) -> Network:
+        whole, slots = self._whole(under)
         specs = [StepSpec(INPUT, whole.steps[i].name, whole.steps[i].shape) for i in self.inputs]
         place = {index: number for number, index in enumerate(self.inputs)}
         copies = {-1: -1}  # a step looks up a stored image, never an input
@@ -44,7 +45,7 @@ class Segment:
                 specs.append(specs[place[index]]._replace(**copy))  # type: ignore[arg-type]
         for index in self._computed:
             own = whole.steps[index].spec
-            own = StepSpec(own.kernel, *resolved(own[1:], whole.slots))
+            own = StepSpec(own.kernel, *resolved(own[1:], slots))
             inputs = tuple(Operand(place[source], reaches) for source, reaches in own.inputs)
             place[index] = len(specs)
             specs.append(own._replace(inputs=inputs, lookup=(place | copies)[own.lookup]))
@@ -54,13 +55,18 @@ class Segment:
         network = Network(spec, trace.slots)
         for index in self._computed:
             network.steps[place[index]].follow(whole.steps[index])
-        return network, Scheduler()
+        return network
 
 
 def segments_of(graph: BandGraph, slots: Slots, images: int, under: Conditions) -> list[Segment]:
     """None, unless that frees the network's large images to be split."""
-    whole = functools.cache(lambda under: graph.network(slots, images, under)[0])
-    network = whole(under)
+
+    @functools.cache
+    def whole(under: Conditions) -> tuple[Network, Slots]:
+        spec, filled = graph.sized_spec(slots, images, under)
+        return Network(spec, filled), filled
+
+    network = whole(under)[0]
     steps, spec, cuts = network.steps, network.spec, set(network.spec.forced_cuts)
     for index, step in enumerate(steps):
         if step.lookup >= 0 and not steps[step.lookup].is_vector():
@@ -72,4 +78,4 @@ def segments_of(graph: BandGraph, slots: Slots, images: int, under: Conditions) 
     if cuts == set(spec.forced_cuts) or min(spec.outputs) < spec.input_count:
         return []
     sections = stages.cut(network, sorted(cuts), math.inf, set(), (), math.inf)
-    return [Segment(whole, under, section) for section in sections]
+    return [Segment(whole, spec, section) for section in sections]

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from rowband._threadpoolctl import register_when_imported as _register_when_imported
+from rowband._hooks.threadpoolctl import register_when_imported as _register_when_imported
 
 __version__ = "0.1.0"
 

@@ -31,16 +31,14 @@ def select(x):
 
 
 def resample(x):
-    """From 35x40 to 14x80: the mean of two rows, and each column twice."""
-    rows = (np.arange(14) * 5 // 2)[:, None] + [0, 1]
-    places = np.int32([*rows.flat, *np.arange(80) // 2])
-    op = Resample((14, 80), (2, 1), (Reach(5, 2, 0, 2), Reach(1, 2)))
-    return applied(op, Parameters(np.float32([0.5] * 28 + [1] * 80), places=places))(x)
+    """From 35x40 to 14x80: two rows in five, and each column twice."""
+    places = np.int32([*np.arange(14) * 5 // 2, *np.arange(80) // 2])
+    op = Resample((14, 80), (1, 1), (Reach(5, 2), Reach(1, 2)), copies=True)
+    return applied(op, Parameters(places=places))(x)
 
 
 def resampled(x):
-    rows = np.arange(14) * 5 // 2
-    return (x[:, :, rows] + x[:, :, rows + 1]).repeat(2, 3) / 2
+    return x[:, :, np.arange(14) * 5 // 2].repeat(2, 3)
 
 
 def standardised(x):

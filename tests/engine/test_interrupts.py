@@ -14,7 +14,7 @@ import signal, time
 import numpy as np, rowband as rb
 from drafting import Draft
 from recurrent_reference import Net
-from rowband._products import matmul, numpy_matmul
+from rowband._graph.matrices import matmul, numpy_matmul
 from rowband.engine.kernel_set import kernels
 from scaffold import *
 

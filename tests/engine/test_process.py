@@ -218,7 +218,7 @@ def test_what_the_parts_of_a_model_free_does_not_add_up(channels):
 @pytest.mark.resident
 def test_making_room_keeps_only_the_spares_that_are_wanted_or_fit():
     run_python("""
-        from rowband._allocation import make_room, new_result
+        from rowband._calls.allocation import make_room, new_result
         from rowband.engine._memory import workspaces
 
         def held_after(*room):
@@ -253,7 +253,7 @@ def test_a_child_forked_while_weights_are_being_packed_can_pack_its_own(call):
     run_python(f"""
         import os, signal, threading, time, warnings
         from recurrent_reference import Net
-        from rowband._products import Dense
+        from rowband._graph.matrices import Dense
         warnings.simplefilter("ignore")
         image, row, weight = noise(256, 4, 4), noise(1, 512), noise(512, 4096)
 

@@ -13,8 +13,8 @@ from recurrent_reference import Net, assert_close, batches, nets, parts
 from scaffold import noise
 
 import rowband as rb
-from rowband import _products
-from rowband._products import Dense, matmul, numpy_matmul
+from rowband._graph import matrices
+from rowband._graph.matrices import Dense, matmul, numpy_matmul
 from rowband.planner.recurrent import planning
 from rowband.planner.recurrent.memory import Split
 
@@ -194,7 +194,7 @@ def test_products_that_are_taken_in_blocks_are_exact(rows, depth, columns):
 )
 def test_copies_and_numpy_products_are_whole_when_cut_into_pieces(shapes, dtype, monkeypatch):
     for name in ("_COPIED_ELEMENTS", "_BLAS_TERMS", "_LOOP_TERMS"):
-        monkeypatch.setattr(_products, name, 20)
+        monkeypatch.setattr(matrices, name, 20)
     a, b = (small_integers(*shape).astype(dtype) for shape in shapes)
     np.testing.assert_array_equal(numpy_matmul(a, b), a @ b, strict=True)
     np.testing.assert_array_equal(matmul(a, b), a @ b)

@@ -31,12 +31,8 @@ def main():
     command = ["--quiet", "build", f"--build-base={base}", f"--build-lib={base / 'lib'}"]
     distribution = run_setup("setup.py", command, stop_after="commandline")
     left_out = tuple(f"_{isa}" for isa in ISAS if isa not in options.isas)
-    # The planner stays plain Python here, so these builds also check that it runs as such.
-    distribution.ext_modules = [
-        module
-        for module in distribution.ext_modules
-        if module.name.startswith("rowband.engine.") and not module.name.endswith(left_out)
-    ]
+    modules = distribution.ext_modules
+    distribution.ext_modules = [module for module in modules if not module.name.endswith(left_out)]
     for module in distribution.ext_modules:
         module.extra_compile_args += options.flags
         module.extra_link_args += options.flags

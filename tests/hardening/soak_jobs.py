@@ -8,7 +8,7 @@ from recurrent_reference import Net, parts
 from scaffold import chain, conv, machine, noise, squeeze_excite, unet
 
 import rowband as rb
-from rowband._products import Dense, matmul
+from rowband._graph.matrices import Dense, matmul
 
 # Plans with these costs split even small images among all the threads that they may use.
 EAGER = rb.Costs(wake=0, barrier=0, step=0, repartition_byte=0)

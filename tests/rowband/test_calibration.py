@@ -6,7 +6,7 @@ from reference import assert_same_bits
 from scaffold import chain, noise, run_python
 
 import rowband as rb
-from rowband._calibration import fit
+from rowband._api.calibration import fit
 from rowband.planner.costs import PRICE_NAMES
 
 

@@ -14,9 +14,9 @@ from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, machine, noise, run_python, squeeze_excite, unet
 
 import rowband as rb
+from rowband._calls.requests import Options
+from rowband._clusters import meshes, pieces
 from rowband._dask import tasks
-from rowband._requests import Options
-from rowband._session import meshes, pieces
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -9,7 +9,7 @@ from scaffold import noise, squeeze_excite, unet
 
 from rowband._importers.onnx.translator import OnnxBody
 from rowband.engine.weights import Parameters
-from rowband.planner.schedule import schedules
+from rowband.planner.schedule import classes
 
 SIDES = [(40, 48), (44, 52), (48, 40), (52, 56), (36, 60)]
 
@@ -43,7 +43,7 @@ def test_a_file_is_translated_once_and_its_weights_are_reordered_once():
 
 def test_similar_sizes_share_a_search():
     net = unet()
-    with counted(schedules, "_best") as searches:
+    with counted(classes, "best_schedule") as searches:
         for side in range(400, 440, 4):
             net(noise(3, side, 480), 1)
     assert searches.call_count <= 1

@@ -16,8 +16,8 @@ def parsed(text, opset=18):
 
 
 def traces(holder):
-    forks = (each.result for each in holder.traces if hasattr(each.result, "traces"))
-    return len(holder.traces) + sum(map(traces, forks))
+    forks = (built for _, _, built in holder.traces.kept if hasattr(built, "traces"))
+    return len(holder.traces.kept) + sum(map(traces, forks))
 
 
 POSITIVES = """g (float[N] x) => (float[M] y, float[N] all) <float zero = {0}> {

@@ -1,6 +1,7 @@
 """ONNX Runtime's interface, without ONNX Runtime."""
 
 import queue
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ from scaffold import ROOT, noise, run_python
 
 import rowband as rb
 import rowband.ort as ort
+from rowband._session.sized import Sized
 
 TEXT = """<ir_version: 9, opset_import: ["" : 18], producer_name: "tests",
 metadata_props: ["k": "v"]>
@@ -74,9 +76,10 @@ def test_threads_and_the_memory_limit_reach_the_plan():
     options.intra_op_num_threads = 3
     options.add_session_config_entry("rowband.memory_limit", "1MiB")
     session = ort.InferenceSession(MODEL, options)
-    session.run(None, {"x": X})
-    (call,) = session._session._calls.values()
-    assert (call.key.under.threads, call.key.under.memory_limit) == (3, 1 << 20)
+    with mock.patch.object(Sized, "plan", autospec=True, side_effect=Sized.plan) as planning:
+        session.run(None, {"x": X})
+    under = planning.call_args.args[1]
+    assert (under.threads, under.memory_limit) == (3, 1 << 20)
     with pytest.raises(rb.CapacityError):
         session.run(None, {"x": np.ones((500_000, 2), np.float16)})
 

@@ -32,7 +32,7 @@ def test_it_is_close_and_has_the_same_bits_under_any_limit():
     assert_close(fast, exact, 2e-3)
     assert not (GAINS and np.array_equal(fast, exact))
     assert_same_bits(net(X), exact)
-    assert_same_bits(net(X, 1, "1MiB", precision="fast"), fast)
+    assert_same_bits(net(X, 1, "3MiB", precision="fast"), fast)
     assert_same_bits(net(np.concatenate([X * 9, X]), precision="fast")[1:], fast)
     assert_same_bits(net(X, precision="fast", pad_to_fit="zeros"), fast)
     assert_same_bits(net.run(None, {"input": X}, precision="fast")[0], fast)

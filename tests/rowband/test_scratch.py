@@ -22,8 +22,8 @@ from reference import assert_close, assert_same_bits
 from scaffold import chain, conv, in_scratch, machine, noise, run_python, squeeze_excite, with_norms
 
 import rowband as rb
+from rowband._calls.requests import SharedFolder
 from rowband._graph import values
-from rowband._requests import SharedFolder
 
 HUGE = 1, 3, 20000, 20000
 

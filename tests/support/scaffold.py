@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 
 import rowband as rb
+from rowband._layers.convolution import _recent_layers
 from rowband._layers.layer import shared_compiler
 from rowband.engine._executor import assume_leads
 from rowband.planner.kernels import networks
@@ -94,8 +95,8 @@ def in_scratch(net, shape, folder):
         plan = net.plan(shape, threads, None, machine(cores=threads), scratch=folder)
         (part,) = plan._parts
         search = Search(part.network, part.request)
-        outlines = search._placements(search.fewest_sections(), 0)
-        outcome = search.tuned(min(outlines, key=lambda each: max(each.tops)), math.inf, ())
+        outlines = search._placements(search.plain(math.inf).sections, 0)
+        outcome = search.tuned(min(outlines, key=lambda each: max(each.tops)), math.inf, False)
         plans.append(
             dataclasses.replace(plan, _parts=[Schedule(part.network, part.request, outcome)])
         )
@@ -123,11 +124,13 @@ def only_methods(choose, of_bytes=False):
         return choose(offered(spec, isa._replace(integer_share=0.5, multiplies_bytes=runs_bytes)))
 
     shared_compiler.cache_clear()
+    _recent_layers.clear()
     try:
         with mock.patch.object(networks, "convolution_methods", methods):
             yield
     finally:
         shared_compiler.cache_clear()
+        _recent_layers.clear()
 
 
 PRELUDE = "import numpy as np, rowband as rb\nfrom scaffold import *\n"

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from rowband._calibration import calibrate
+from rowband._api.calibration import calibrate
 from rowband._cli.failures import Subparsers
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from rowband._calls.requests import Options
 from rowband._cli import arguments
 from rowband._cli.failures import UsageError
 from rowband._cli.job import Spread
 from rowband._cli.models import call_keywords
 from rowband._cli.progress import Progress
+from rowband._clusters.meshes import lazy_call
 from rowband._dask.graphs import unique_name
 from rowband._io.staging import hidden_folder
 from rowband._io.zarrs import CHUNK_SIDE
-from rowband._requests import Options
-from rowband._session.meshes import lazy_call
 from rowband.machine.errors import import_extra
 from rowband.machine.limits import this_machine
 from rowband.planner.sharding.chunks import Sizes

@@ -12,12 +12,12 @@ from typing import IO, Any
 
 import rowband
 from rowband import miopen
-from rowband._arguments import whole
+from rowband._calls.arguments import whole
+from rowband._calls.requests import limit_bytes, thread_ceiling
 from rowband._cli.failures import Subparsers, UsageError, describe
-from rowband._requests import limit_bytes, thread_ceiling
 from rowband.machine.errors import FormatError, GeometryError, RowbandError
 from rowband.machine.sizes import format_bytes
-from rowband.planner.report.text import count, format_seconds, printable
+from rowband.planner.wording import count, format_seconds, printable
 
 # Beyond these, malformed parts are only counted and notes are dropped, so memory stays flat.
 _MOST_ERRORS = 1000

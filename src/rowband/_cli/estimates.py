@@ -13,7 +13,7 @@ from rowband._io.staging import check_replaceable
 from rowband.engine.scratch import free_bytes
 from rowband.io import format_of
 from rowband.machine.sizes import format_bytes
-from rowband.planner.report.text import count, format_seconds
+from rowband.planner.wording import count, format_seconds
 
 _PROCESS_BYTES = 150 << 20  # the most that Python, the libraries and their codecs take
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TypeAlias
 
 from rowband.machine.errors import RowbandError
-from rowband.planner.report.text import printable
+from rowband.planner.wording import printable
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 

@@ -21,7 +21,7 @@ from rowband._cli.settings import Settings, settings_of
 from rowband._io.staging import existing_folder
 from rowband.io import format_of
 from rowband.machine.errors import GeometryError
-from rowband.planner.report.text import format_seconds
+from rowband.planner.wording import format_seconds
 
 # Runs a job, or only counts it. It returns a description of the outputs.
 Action: TypeAlias = Callable[[Job, Console], str]

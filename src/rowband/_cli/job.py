@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from rowband._calls.requests import SharedFolder, scratch_folder
 from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
 from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
@@ -21,7 +22,6 @@ from rowband._cli.results import with_results
 from rowband._cli.scales import MisjudgedError
 from rowband._cli.settings import Settings
 from rowband._cli.steps import scores_output
-from rowband._requests import SharedFolder, scratch_folder
 from rowband.engine.scratch import free_bytes
 from rowband.io import Image, format_of, output_files
 from rowband.machine.sizes import format_bytes

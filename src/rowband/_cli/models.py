@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import rowband
 from rowband._importers.torch.checkpoints import is_checkpoint
-from rowband._layers.fitted import Fitted
 from rowband._layers.masked import Masked
+from rowband._layers.model import Fitted
 
 _MOVING = (
     *("Cast", "Clip", "Expand", "Gather", "Identity", "Pad", "Reshape", "Resize", "Slice", "Split"),

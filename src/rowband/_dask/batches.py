@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rowband._arrays import as_array
-from rowband._dask import is_dask
+from rowband._calls.arrays import as_array, is_dask
 from rowband._dask.graphs import Chunks, TaskGraph, chunk_name, from_numpy, is_expression, model_key
 from rowband.planner.geometry import Pair
 from rowband.planner.sharding.batches import Operand

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._arrays import as_input
-from rowband._dask import is_dask
-from rowband._requests import Options
+from rowband._calls.arrays import as_input, is_dask
+from rowband._calls.requests import Options
 from rowband.machine.errors import GeometryError, import_extra
 
 Chunks = tuple[tuple[int, ...], ...]

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rowband._arrays import as_array
-from rowband._dask import is_dask
+from rowband._calls.arrays import as_array, is_dask
+from rowband._calls.requests import limit_bytes, thread_ceiling
 from rowband._dask.batches import arriving_shares, lazy_by_batch
 from rowband._dask.graphs import check_lazy
 from rowband._dask.tasks import Limits, task_threads
-from rowband._requests import limit_bytes, thread_ceiling
 from rowband.planner.geometry import Pair
-from rowband.planner.sharding.batches import Operand, recurrent_split_axis
+from rowband.planner.recurrent.meshes import recurrent_split_axis
+from rowband.planner.sharding.batches import Operand
 
 _STATE_BATCH_AXIS = 1
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from rowband._dask import is_dask
+from rowband._calls.arrays import is_dask
 from rowband._dask.graphs import TaskGraph, chunk_name, dask_module, unique_name
 from rowband._dask.mosaic import slices_within
 from rowband.planner.sharding.mesh import Box, box_elements, box_shape, overlap

@@ -4,8 +4,8 @@ import os
 import sys
 from typing import NamedTuple
 
+from rowband._calls.requests import conditions
 from rowband._dask.graphs import dask_module
-from rowband._requests import conditions
 from rowband.machine.limits import this_machine
 from rowband.machine.system import threads_from_environment
 from rowband.planner.requests import Conditions

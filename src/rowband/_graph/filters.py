@@ -33,21 +33,33 @@ def _if_finite(weight: Any, bias: Any, last: Any) -> Parameters | None:
     return Parameters(weight, bias, last.activation) if is_finite else None
 
 
+class _Scaled(Parameters):
+    """Another's weight times some factors. The product is made only for as long as it is read."""
+
+    def __init__(self, of: Any, bias: Any, scale: Any) -> None:
+        self._of, self._scale = of, scale
+        super().__init__(bias=bias)
+
+    @property
+    def weight(self) -> Any:
+        return self._of.weight * self._scale
+
+
 def scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
     """A convolution followed by a scale and shift."""
     scale = np.broadcast_to(affine.weight, op.out_channels)
     if op.integers:
         is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
         return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
+    bias = (_bias(conv) * scale.astype(np.float64) + affine.bias).astype(FLOAT32)
+    if (scale == 1).all() and type(conv) is Parameters:
+        return Parameters(conv.weight, bias)
     if isinstance(op, ConvTranspose):
-        grouped = conv.weight.reshape(op.groups, -1, *conv.weight.shape[1:])
-        weight = (grouped * scale.reshape(op.groups, 1, -1, 1, 1)).reshape(conv.weight.shape)
+        factors = scale.reshape(op.groups, -1).repeat(op.in_channels // op.groups, 0)
+        both = _Scaled(conv, bias, factors[:, :, None, None])
     else:
-        weight = conv.weight * scale.reshape(-1, 1, 1, 1)
-    bias = _bias(conv) * scale.astype(np.float64) + affine.bias
-    if not np.isfinite(weight).all() or not scale.all():
-        return None
-    return Parameters(weight, bias.astype(FLOAT32))
+        both = _Scaled(conv, bias, scale.reshape(-1, 1, 1, 1))
+    return both if scale.all() and np.isfinite(both.weight).all() else None
 
 
 def composed(first: Any, second: Any) -> Parameters | None:
@@ -70,6 +82,6 @@ def diagonal(affine: Any, channels: int, group_channels: int) -> Parameters:
 
 def summed(outer: Any, inner: Any, row: int, column: int) -> Parameters | None:
     """Two convolutions of one image, of which the inner begins at this tap of the outer."""
-    weight, (height, width) = outer.weight.copy(), inner.weight.shape[2:]
+    weight, (height, width) = np.array(outer.weight, FLOAT32, order="C"), inner.weight.shape[2:]
     weight[:, :, row : row + height, column : column + width] += inner.weight
     return _if_finite(weight, _bias(outer) + _bias(inner), outer)

@@ -1,29 +1,26 @@
 """Images: float32 NCHW values that band operators make, and the arithmetic of such images."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rowband._graph.axes import NCHW, Axes, C, N
 from rowband._graph.layouts import layout_of
-from rowband._graph.values import FLOAT32, Array, Op, Placed, Value
+from rowband._graph.values import FLOAT32, Array, Bands, Op, Placed, Value
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.convolution import Filter
 from rowband.planner.ops.elementwise import Activate, Affine
 
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
-
 NO_PARAMETERS = Parameters()
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Band(Op):
     """A band operator in the graph. Its `parameters` may be a symbol, as tables for a size are."""
 
@@ -34,7 +31,7 @@ class Band(Op):
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         return [(each, NCHW) for each in value.inputs]
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed:
+    def on_bands(self, value: Value, bands: Bands) -> Placed:
         inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
         op = self
         if isinstance(self.op, Filter) and value in bands.strict:

@@ -18,6 +18,10 @@ class Patchwork:
     def __init__(self, core: Array, places: Sequence[Array]) -> None:
         self.core, self.places = core, places
 
+    @property
+    def nbytes(self) -> int:
+        return self.core.nbytes + sum([each.nbytes for each in self.places])
+
     def whole(self) -> Array:
         return np.asarray(self.core[np.ix_(*self.places)])
 

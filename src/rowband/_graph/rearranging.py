@@ -1,9 +1,9 @@
 """The band operators that take an image from one layout to another, or broadcast it."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ import numpy as np
 from rowband._graph.axes import C, H, N, Sizes, W
 from rowband._graph.images import Band, applied, band_op
 from rowband._graph.layouts import Factor, Layout, along, image_shape, paired, size_of
-from rowband._graph.ops.tables import Table, check_tables, narrowest_reach, table_parameters
 from rowband._graph.patchworks import Patchwork, runs
+from rowband._graph.tables import check_tables, narrowest_reach, table_offsets
 from rowband._graph.values import FLOAT32, Array, Value
 from rowband.engine.weights import Parameters
+from rowband.machine.records import record
 from rowband.planner.geometry import Reach, Shape
 from rowband.planner.ops import lookup, resizing
 from rowband.planner.ops.channels import MOST_SELECTED_INPUTS, Concat, Select
@@ -34,19 +35,19 @@ class Places(NamedTuple):
     made: int
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class _Remapped(Band):
     places: tuple[Places | None, Places | None] = None, None
     stored: bool = False
 
 
-def _table(places: Places | None, given: int) -> Table:
-    table = np.arange(given) if places is None else np.resize(places.table, places.made)
-    return Table(table[:, None], np.ones((len(table), 1), FLOAT32))
+def _table(places: Places | None, given: int) -> Array:
+    return np.arange(given) if places is None else np.resize(places.table, places.made)
 
 
-def _local_reach(table: Table, given: int) -> tuple[int, ...]:
-    num, den, low, high = reach = narrowest_reach(table, given)
+def _local_reach(table: Array, given: int) -> tuple[int, ...]:
+    offsets = functools.partial(table_offsets, table)
+    num, den, low, high = reach = narrowest_reach(given, len(table), offsets)
     return int(max(high - low, num) <= _MOST_LOCAL_ROWS * den and den <= _MOST_REPEATS), *reach
 
 
@@ -81,8 +82,9 @@ def remapped(
     ]
     op: Any
     if facts and all(is_local for is_local, *_ in facts):
-        op = resizing.Resample(made, (1, 1), (Reach(*facts[0][1:]), Reach(*facts[1][1:])))
-        parameters = derived(table_parameters, *tables)
+        reaches = Reach(*facts[0][1:]), Reach(*facts[1][1:])
+        op = resizing.Resample(made, (1, 1), reaches, copies=True)
+        parameters = derived(_lookup_parameters, *tables)
     else:
         down, across = (own or Places(derived(np.arange, n), n, n) for own, n in sides)
         op = lookup.Remap(made, (down.length, across.length))

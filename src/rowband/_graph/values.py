@@ -2,23 +2,22 @@
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rowband._graph.axes import Axes, Sizes
 from rowband._graph.layouts import Layout
+from rowband._graph.weights import Store
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.requests import Conditions
-from rowband.planner.sizes import Symbol, derived, example, greatest, pinned
+from rowband.planner.sizes import Symbol, active_trace, derived, exact_quotient, greatest, pinned
 from rowband.planner.wholes import WholePlan
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
-    from rowband._graph.weights import Store
 
 Array: TypeAlias = NDArray[Any]
 _Item = TypeVar("_Item")
@@ -37,7 +36,24 @@ class Placed(NamedTuple):
     layout: Layout
 
 
-@dataclass(frozen=True, eq=False)
+class Bands(Protocol):
+    """What an operator may ask while it is put on bands. passes/banding.py explains each."""
+
+    store: Store
+    placed: dict["Value", Placed]
+    wanted: dict["Value", Axes]
+    uses: "Counter[Value]"
+    strict: set["Value"]
+
+    def image(self, value: "Value", layout: Layout) -> "Value": ...
+    def upright(self, value: "Value") -> "Value": ...
+    def operand(self, x: "Value", name: str, layout: Layout, keep_pixel: bool = ...) -> "Value": ...
+    def moved(self, value: "Value", layout: Layout, anywhere: bool = ...) -> "Value | None": ...
+    def like(self, value: "Value", other: "Value") -> Placed | None: ...
+    def on_one_level(self, inputs: Sequence["Value"]) -> list["Value"]: ...
+
+
+@record
 class Op:
     """Its fields may hold symbolic sizes, which get their values before it is planned or run."""
 
@@ -61,7 +77,7 @@ class Op:
         """What it needs on whole arrays beside its result."""
         return 0
 
-    def with_weights(self, store: "Store") -> "Op":
+    def with_weights(self, store: Store) -> "Op":
         """Ready to run on whole arrays."""
         return self
 
@@ -76,10 +92,10 @@ class Op:
         """How its inputs had better lie in images, given how its readers want it to, if they do."""
         return ()
 
-    def on_bands(self, value: "Value", bands: "Banding") -> Placed | None:
+    def on_bands(self, value: "Value", bands: Bands) -> Placed | None:
         return None
 
-    def on_demand(self, value: "Value", layout: Layout, bands: "Banding") -> Placed | None:
+    def on_demand(self, value: "Value", layout: Layout, bands: Bands) -> Placed | None:
         """For a value that follows from the sizes alone: in its reader's layout, or close to it."""
         return None
 
@@ -128,8 +144,17 @@ class Value:
         return self.size * self.dtype.itemsize
 
     @property
+    def image_size(self) -> int:
+        """Its size for one image of the batch. Only that may choose how it is computed."""
+        batch = active_trace().batch
+        if self.rank < 2 or type(batch) is int or exact_quotient(self.shape[0], batch) is None:
+            return self.size
+        size: int = exact_quotient(self.size, batch)
+        return size
+
+    @property
     def is_large(self) -> bool:
-        return self.size >= LARGE_ELEMENTS
+        return self.image_size >= LARGE_ELEMENTS
 
     @property
     def is_empty(self) -> bool:
@@ -177,6 +202,14 @@ def constant(data: Any, dtype: Any = None) -> Value:
     return Value(CONSTANT, (), array.shape, array.dtype, array)
 
 
+def empty_constant(shape: Sizes, dtype: np.dtype[Any]) -> Value:
+    """Its other sizes may be symbolic."""
+    made: Any = derived(np.empty, shape, dtype)
+    return (
+        Value(CONSTANT, (), shape, dtype, formula=made) if type(made) is Symbol else constant(made)
+    )
+
+
 def sizes_constant(sizes: Any, dtype: np.dtype[Any] = INT64) -> Value:
     """Of integers, any of which may be symbolic."""
     array = np.asarray(sizes, object)
@@ -210,16 +243,18 @@ def integers(given: Value | Iterable[int] | None) -> Sizes:
     if given.formula is None:
         return tuple(map(int, known(given).ravel().tolist()))
     found = (derived(_item, given.formula, place) for place in range(given.size))
-    return tuple(int(size) if abs(example(size)) <= 1 else size for size in found)
+    return tuple(int(size) if -1 <= size <= 1 else size for size in found)
 
 
 def scalar(value: Value) -> float | None:
+    if value.data is not None:
+        return float(value.data.item()) if value.data.size == 1 else None
     if not value.is_fixed or any(size != 1 for size in value.shape):
         return None
     return float(known(value).item())
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Function(Op):
     """One that has no form on bands. It is given its inputs' arrays, and then its `arguments`."""
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rowband._arguments import one_of, real
-from rowband._arrays import as_array, per_channel
+from rowband._calls.arguments import one_of, real
+from rowband._calls.arrays import as_array, per_channel
 from rowband._layers.layer import Layer
 from rowband.engine.weights import Floats, Held, Parameters, UserActivation
 from rowband.machine.errors import GeometryError

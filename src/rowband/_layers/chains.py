@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rowband._calls.pickles import check_pickle_version, pickled
 from rowband._graph.bodies import Body, Port
 from rowband._graph.passes.folding import Builder
 from rowband._graph.values import Value
 from rowband._layers.model import Model
-from rowband._pickles import check_pickle_version, pickled
 
 
 class Link(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rowband._arguments import one_of, whole
+from rowband._calls.arguments import one_of, whole
 from rowband._graph.axes import C
 from rowband._graph.ops.reductions import reduce
 from rowband._graph.rearranging import selected

@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
-from rowband import _arguments
-from rowband._arguments import Ints, Padding, one_of, whole
-from rowband._arrays import as_array, own_floats
+from rowband._calls import arguments as _arguments
+from rowband._calls.arguments import Ints, Padding, one_of, whole
+from rowband._calls.arrays import as_array, own_floats
 from rowband._layers.activations import ActivationLike, Resolved, resolve
 from rowband._layers.layer import Layer
+from rowband.engine._executor import exact_key
 from rowband.engine.weights import Floats, Parameters
+from rowband.machine.caching import LRU
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
@@ -18,6 +21,10 @@ from rowband.planner.ops.elementwise import Activate
 
 _ALGORITHMS = ("auto", "direct")
 _PADDING_MODES = ("zeros", "reflect", "replicate")
+
+# conv2d() keeps the layers of small weights, and gives them the numbers of the next like call.
+_recent_layers = LRU[Any, "Conv2d"](16)
+_MOST_KEPT_WEIGHTS = 1 << 16
 
 
 def _checked_weight(label: str, weight: ArrayLike, groups: Any, axes: str) -> tuple[Any, int]:
@@ -66,8 +73,8 @@ class _Filter(Layer):
     @property
     def weight(self) -> Floats:
         """The layer's own copy, read-only."""
-        assert self._parameters.weight is not None
-        return self._parameters.weight.view()
+        weight: Floats = self._parameters.weight
+        return weight.view()
 
     @property
     def bias(self) -> Floats | None:
@@ -203,15 +210,19 @@ def conv2d(
     precision: str | None = None,
 ) -> Any:
     """One convolution, with the same result as a `Conv2d`, which reorders its weight only once."""
-    layer = Conv2d(
-        weight,
-        bias,
-        stride,
-        padding,
-        dilation,
-        groups,
-        padding_mode=padding_mode,
-        activation=activation,
-        algorithm=algorithm,
+    geometry = stride, padding, dilation, groups
+    key = type(x) is np.ndarray and exact_key(
+        (weight, bias, geometry, padding_mode, activation, algorithm)
     )
-    return layer(x, threads=threads, out=out, channels_last=channels_last, precision=precision)
+    # A layer is taken out while it is in use, so that no other thread changes its numbers.
+    if key and (layer := _recent_layers.pop(key, None)) is not None:
+        layer._parameters.refill(weight, bias)
+    else:
+        named = {"padding_mode": padding_mode, "activation": activation, "algorithm": algorithm}
+        layer = Conv2d(weight, bias, *geometry, **named)  # type: ignore[arg-type]
+        if key := layer.weight.size <= _MOST_KEPT_WEIGHTS and key:
+            layer._parameters.make_refillable()
+    result = layer(x, threads, None, out, channels_last, precision=precision)
+    if key:
+        _recent_layers.keep(key, layer)
+    return result

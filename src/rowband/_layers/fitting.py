@@ -19,7 +19,7 @@ from rowband._graph.passes.folding import Builder
 from rowband._graph.values import INPUT, UnknownValueError, Value
 from rowband.machine.errors import GeometryError, RowbandError
 from rowband.planner.geometry import Pair
-from rowband.planner.sizes import Formulas, Trace, derived, items, resolved, size_in, slots_in
+from rowband.planner.sizes import Trace, Traces, derived, items, resolved, size_in, slots_in
 
 PAD_MODES = {"reflect": "reflect", "replicate": "edge", "zeros": "constant"}
 
@@ -47,9 +47,9 @@ class _Survey:
     def __init__(self, body: Body, forms: Sequence[tuple[tuple[int | str, ...], Any]]) -> None:
         """`forms` has each input's shape, with "H" and "W" for the picture's sides, and dtype."""
         self._body, self._forms = body, forms
-        self._traces: list[tuple[Formulas, list[Sizes] | None]] = []
+        self._traces = Traces[list[Sizes] | None](_MOST_TRACES)
 
-    def _trace(self, size: Pair) -> tuple[Formulas, list[Sizes] | None]:
+    def _trace(self, size: Pair) -> tuple[list[Sizes] | None, Trace]:
         with Trace(size) as trace:
             sides = {"H": size_in(0), "W": size_in(1)}
             inputs = [
@@ -57,18 +57,13 @@ class _Survey:
                 for port, (shape, dtype) in zip(self._body.inputs, self._forms, strict=True)
             ]
             with contextlib.suppress(RowbandError, UnknownValueError):
-                return trace.formulas, [y.shape for y in self._body.build(inputs, Builder())]
-        return trace.formulas, None
+                return [y.shape for y in self._body.build(inputs, Builder())], trace
+        return None, trace
 
     def outputs(self, size: Pair) -> list[_Output | None] | None:
         """None if the model does not take the size, or for an output that is no image."""
-        for formulas, shapes in self._traces:  # noqa: B007
-            if (slots := formulas.evaluate(size)) is not None:
-                break
-        else:
-            formulas, shapes = found = self._trace(size)
-            self._traces, slots = [found, *self._traces[:_MOST_TRACES]], formulas.evaluate(size)
-        if shapes is None or slots is None:
+        shapes, slots = self._traces.find(None, size, lambda: self._trace(size))
+        if shapes is None:
             return None
         return [_as_image(shape, resolved(shape, slots), size) for shape in shapes]
 

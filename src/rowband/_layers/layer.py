@@ -4,11 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rowband._calls.pickles import check_pickle_version, pickled
 from rowband._graph.values import Value
 from rowband._layers.graphs import TensorGraph
+from rowband._layers.model import Fitted
 from rowband._layers.operator import Operator
 from rowband._layers.tensors import Composite, Input, Tensor
-from rowband._pickles import check_pickle_version, pickled
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.engine.weights import Parameters
@@ -69,6 +70,9 @@ class Layer(Operator):
         if isinstance(self._op, Composite):
             return Session(_compiler(self.name, self._op))
         return Session(shared_compiler(self.name, self._op), {_ANY_PARAMETERS: self._parameters})
+
+    def _new_fitted(self, mode: str) -> Operator:
+        return Fitted(self, mode)
 
     def _outputs_for(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return [Tensor(self.name, self._op, inputs, self._parameters, self)]

@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from rowband._calls.pickles import check_pickle_version, pickled
+from rowband._calls.requests import Options
 from rowband._graph.bodies import Body, Port, as_declared
 from rowband._graph.passes.folding import Builder
 from rowband._graph.passes.pipelines import distinct
 from rowband._graph.values import Value
 from rowband._layers.graphs import TensorGraph
-from rowband._layers.layer import Layer
 from rowband._layers.operator import Operator
 from rowband._layers.tensors import Composite, Input, Tensor, as_tensors
-from rowband._pickles import check_pickle_version, pickled
-from rowband._requests import Options
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.documents import FilePath
@@ -53,6 +52,9 @@ class Model(Operator):
     def _new_session(self) -> Session:
         return Session(Compiler(self._body))
 
+    def _new_fitted(self, mode: str) -> Operator:
+        return Fitted(self, mode)
+
     def _build(self, inputs: Sequence[Value], builder: Builder, path: str) -> list[Value]:
         inputs = list(map(as_declared, inputs, self._body.inputs))
         builder.settle(inputs, "input")
@@ -88,7 +90,7 @@ class Model(Operator):
             raise GeometryError(f"output_names={output_names!r} must be a list from {names}")
         model = self if pad_to_fit is None else self._fitted(pad_to_fit)
         options = Options(threads, memory_limit, scratch=scratch, precision=precision)
-        results = model._session.call(model, input_feed, options)
+        results = model._session.call(input_feed, options, model._lazy)
         return [results[names.index(name)] for name in output_names or names]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,10 +101,9 @@ class Model(Operator):
         if "source" not in state:
             self._body = TensorGraph.from_record(state)
             return
-        from rowband._importers.onnx.nodes import from_record
-        from rowband._importers.onnx.translator import OnnxBody
+        from rowband._importers.onnx.protos import body_from_record
 
-        self._body = OnnxBody(from_record(state["source"]))
+        self._body = body_from_record(state["source"])
 
     def __repr__(self) -> str:
         inputs, outputs = self._input_names, self._body.output_names
@@ -135,7 +136,7 @@ def from_torch(module: Any, example_input: Any) -> Model:
 class Pipeline(Model):
     """A model that is a plain chain of layers, or of other models."""
 
-    def __init__(self, layers: Iterable[Layer | Model]) -> None:
+    def __init__(self, layers: Iterable[Operator]) -> None:
         self.layers = tuple(layers)
         if not self.layers:
             raise GeometryError("Pipeline: layers must not be empty")
@@ -153,7 +154,7 @@ class Pipeline(Model):
                 raise GeometryError(f"Pipeline: layers[{position}], {error}") from None
         super().__init__(source, tensor)
 
-    def __iter__(self) -> Iterator[Layer | Model]:
+    def __iter__(self) -> Iterator[Operator]:
         return iter(self.layers)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -162,3 +163,25 @@ class Pipeline(Model):
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_pickle_version(state)
         Pipeline.__init__(self, state["layers"])
+
+
+class Fitted(Model):
+    """A layer or model that pads its input to fit. It is pickled only on its way to a worker."""
+
+    def __init__(self, operator: Any, mode: str, full_size: bool = False) -> None:
+        from rowband._layers.fitting import FittedBody
+
+        self._arguments: Sequence[Any] = operator, mode, full_size
+        model = operator if isinstance(operator, Model) else Pipeline([operator])
+        self._body = body = FittedBody(model._body, mode, full_size)
+        self.fit = body.fit
+
+    def _fitted(self, mode: Any) -> Operator:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickled(arguments=self._arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_pickle_version(state)
+        Fitted.__init__(self, *state["arguments"])

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowband._arguments import real, whole
-from rowband._arrays import per_channel
+from rowband._calls.arguments import real, whole
+from rowband._calls.arrays import per_channel
 from rowband._graph import images
 from rowband._graph.axes import C, H, W
 from rowband._graph.ops.normalisation import is_far, standardise_groups

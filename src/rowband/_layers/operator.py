@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rowband._allocation import FLOAT32, new_result
-from rowband._arguments import one_of
+from rowband._calls.allocation import FLOAT32, new_result
+from rowband._calls.arguments import one_of
+from rowband._calls.requests import Options, by_name, conditions, limits_key
 from rowband._layers.tensors import Tensor, as_tensors
-from rowband._requests import Options, by_name, conditions, limits_key
 from rowband._session.session import Session
 from rowband.engine._executor import run_whole
 from rowband.machine.caching import CachedProperty
@@ -47,13 +47,20 @@ class Operator(ABC):
     def _fitted_by_mode(self) -> dict[str, "Operator"]:
         return {}
 
+    @abstractmethod
+    def _new_fitted(self, mode: str) -> "Operator": ...
+
     def _fitted(self, mode: Any) -> "Operator":
-        from rowband._layers.fitted import Fitted
         from rowband._layers.fitting import PAD_MODES
 
         known = self._fitted_by_mode
         mode = one_of(mode, "pad_to_fit", list(PAD_MODES))
-        return known.get(mode) or known.setdefault(mode, Fitted(self, mode))
+        return known.get(mode) or known.setdefault(mode, self._new_fitted(mode))
+
+    def _lazy(self, session: Session, arrays: list[Any], options: Options) -> list[Any] | None:
+        from rowband._clusters.meshes import lazy_call
+
+        return lazy_call(self, session, arrays, options)
 
     def __call__(
         self,
@@ -91,7 +98,7 @@ class Operator(ABC):
         if plain and type(x) is np.ndarray and x.dtype is FLOAT32:
             key = x.shape, channels_last, limits_key(threads, memory_limit, precision)
             try:
-                shortcut = self._session.shortcuts.find(key)
+                shortcut = self._session.calls.shortcuts.find(key)
             except TypeError:
                 shortcut = key = None
             if shortcut is not None:
@@ -106,7 +113,7 @@ class Operator(ABC):
         options = Options(
             threads, memory_limit, out, channels_last, progress, plan, scratch, precision
         )
-        results = self._session.call(self, x, options, key)
+        results = self._session.call(x, options, self._lazy, key)
         return results[0] if len(results) == 1 else tuple(results)
 
     def plan(
@@ -149,7 +156,7 @@ class Operator(ABC):
         sized, signature = session.sized(shape, channels_last, precision)
         under = conditions(threads, memory_limit, machine, costs, scratch, precision)
         if mesh is not None:
-            from rowband._session.meshes import plan_on_mesh
+            from rowband._clusters.meshes import plan_on_mesh
 
             mapped = mesh, input_mapping, output_mapping
             return plan_on_mesh(session, sized, signature, under, bool(streamed), *mapped)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rowband import _arguments
-from rowband._arguments import Ints, Padding, one_of, pair, real, sides, whole
+from rowband._calls import arguments as _arguments
+from rowband._calls.arguments import Ints, Padding, one_of, pair, real, sides, whole
 from rowband._graph.axes import C, H, W
 from rowband._graph.ops.movement import reshape, transpose
-from rowband._graph.ops.resizing import Target, resize, scaled_size
-from rowband._graph.ops.tables import Sampling
+from rowband._graph.ops.resizing import Sampling, Target, resize, scaled_size
 from rowband._graph.values import Value
 from rowband._layers.layer import Layer
 from rowband.engine.weights import Parameters

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._arguments import whole
-from rowband._arrays import per_channel
+from rowband._calls.arguments import whole
+from rowband._calls.arrays import per_channel
 from rowband._graph.bodies import Port
 from rowband._graph.images import NO_PARAMETERS, affine_op
 from rowband._graph.values import Value

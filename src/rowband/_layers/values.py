@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rowband._arguments import real
-from rowband._arrays import per_channel
+from rowband._calls.arguments import real
+from rowband._calls.arrays import per_channel
 from rowband._graph import images
 from rowband._graph.values import Value
 from rowband._layers.layer import Layer

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rowband._arguments import whole
-from rowband._arrays import as_array
+from rowband._calls.arguments import whole
+from rowband._calls.arrays import as_array
 from rowband.machine.errors import GeometryError
 from rowband.planner.recurrent.geometry import Batch, Recurrence
 

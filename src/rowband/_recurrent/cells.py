@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rowband._arguments import one_of
+from rowband._calls.arguments import one_of
 from rowband._recurrent.layer import Recurrent
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rowband._arguments import one_of
-from rowband._arrays import as_array
+from rowband._calls.arguments import one_of
+from rowband._calls.arrays import as_array
 from rowband._recurrent.state_dicts import Place, Raw, places_of
 from rowband.engine.weights import Floats
 from rowband.machine.errors import GeometryError, UnsupportedError

@@ -5,15 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from rowband._arguments import real, whole
-from rowband._arrays import as_array
-from rowband._dask import is_dask
-from rowband._pickles import check_pickle_version, pickled
+from rowband._calls.arguments import real, whole
+from rowband._calls.arrays import as_array, is_dask
+from rowband._calls.pickles import check_pickle_version, pickled
+from rowband._calls.requests import conditions, limits_key
 from rowband._recurrent import flat
 from rowband._recurrent.batches import Form, Ragged, sequence_form, step_form
 from rowband._recurrent.passes import Pass, Reserve
 from rowband._recurrent.state_dicts import Raw, infer_network, read_keys, read_weights
-from rowband._requests import conditions, limits_key
 from rowband.engine.recurrent_weights import RecurrentWeights
 from rowband.engine.weights import Floats
 from rowband.machine.caching import LRU
@@ -22,8 +21,8 @@ from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.recurrent import Recurrence, RecurrentPlan, RecurrentRequest, plan_recurrence
+from rowband.planner.recurrent.meshes import recurrent_on_mesh
 from rowband.planner.requests import Conditions
-from rowband.planner.sharding.batches import recurrent_on_mesh
 
 _EVEN = Ragged()
 

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowband._allocation import FLOAT32, check_memory, new_result
-from rowband._arrays import as_array
+from rowband._calls.allocation import FLOAT32, check_memory, new_result
+from rowband._calls.arrays import as_array
 from rowband._recurrent.batches import Form, Ragged
 from rowband._recurrent.state_dicts import Raw
 from rowband.engine import _memory

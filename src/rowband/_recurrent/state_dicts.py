@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from rowband._arrays import as_array, own_floats
+from rowband._calls.arrays import as_array, own_floats
 from rowband.engine.weights import Floats
 from rowband.machine.errors import GeometryError
 from rowband.planner.recurrent.geometry import GATES, Recurrence

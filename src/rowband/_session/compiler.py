@@ -5,7 +5,7 @@ weights depend on data, the trace ends in a fork instead, from which other trace
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +17,12 @@ from rowband._graph.passes.folding import Builder
 from rowband._graph.passes.partition import Partition
 from rowband._graph.values import INPUT, UnknownValueError, Value
 from rowband._graph.weights import Store
-from rowband._session.forks import Fork, Turn, leg
+from rowband._session.forks import MOST_TRACES, Fork, Turn, leg
 from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
 from rowband.planner.plan import Plan
-from rowband.planner.sizes import Formulas, Slots, Trace, size_in
+from rowband.planner.sizes import Slots, Trace, Traces, size_in
 
-_MOST_TRACES = 32
 _MOST_PLANS = 32
 
 _SUGGESTED_MULTIPLES = (2, 4, 8, 16, 32, 64)
@@ -94,33 +93,12 @@ class _Tracing(NamedTuple):
             return False
 
 
-class _Traced(NamedTuple):
-    key: Hashable
-    formulas: Formulas
-    result: Partition | Fork
-
-
-def _traced(
-    holder: "Compiler | Fork", key: Any, given: Slots, make: Callable[[], tuple[Any, Trace]]
-) -> tuple[Partition | Fork, Slots]:
-    """From one of the holder's last traces, if its guards allow, or else from a new one."""
-    for traced in holder.traces:
-        if traced.key == key and (slots := traced.formulas.evaluate(given)) is not None:
-            break
-    else:
-        result, trace = make()
-        traced, slots = _Traced(key, trace.formulas, result), trace.slots
-    others = [each for each in holder.traces if each is not traced]
-    holder.traces = [traced, *others[: _MOST_TRACES - 1]]
-    return traced.result, slots
-
-
 class Compiler:
     """It keeps a body's last few traces and plans. Any number of threads may use it at once."""
 
     def __init__(self, body: Body) -> None:
         self.body, self.plans = body, LRU[Hashable, Plan](_MOST_PLANS)
-        self.traces: list[Any] = []
+        self.traces = Traces[Partition | Fork](MOST_TRACES)
         self._weights: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
     def _attempt(self, signature: Signature, unbatched: bool, parted: bool) -> Any:
@@ -176,7 +154,9 @@ class Compiler:
         self.body.check(signature.shapes, signature.channels_last)
         sizes = [size for shape in signature.shapes for size in shape]
         forms = [[min(size, 2) for size in shape] for shape in signature.shapes]
-        return _traced(self, (forms, signature[1:3]), sizes, lambda: self._first_trace(signature))
+        return self.traces.find(
+            (forms, signature[1:3]), sizes, lambda: self._first_trace(signature)
+        )
 
     def after(self, signature: Signature) -> tuple[Partition | Fork, Slots]:
         """From the last of its turns to the outputs, or to the next fork."""
@@ -188,4 +168,4 @@ class Compiler:
                 tracing = _Tracing(self.body, *fork.resumed(data), *layout)
                 return tracing.result(Store(self._weights)), trace
 
-        return _traced(fork, fork.key(data), [*slots, *fork.numbers(data)], trace_on)
+        return fork.traces.find(fork.key(data), [*slots, *fork.numbers(data)], trace_on)

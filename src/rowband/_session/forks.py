@@ -25,7 +25,9 @@ from rowband._graph.values import (
     sizes_constant,
 )
 from rowband._graph.weights import Store
-from rowband.planner.sizes import Slots, Trace, active_trace, example, size_in
+from rowband.planner.sizes import Slots, Trace, Traces, active_trace, example, size_in
+
+MOST_TRACES = 32
 
 # What depends only on the caller's integer inputs, of at most this size, is told apart by them.
 _MOST_KEY_ELEMENTS = 64
@@ -81,10 +83,10 @@ class Fork:
         needed = self.needed = unknown.value
         self.is_condition = unknown.is_condition
         self.frames, self.callers = builder.frames, inputs[: len(names)]
-        self.traces: list[Any] = []  # those that go on from here, kept by the compiler
+        self.traces = Traces[Partition | Fork](MOST_TRACES)  # those that go on from here
         trace = active_trace()
         self._operands = trace.operands
-        self._earlier, self._functions = builder.earlier, trace.formulas.functions
+        self._earlier, self._tape = builder.earlier, trace.tape
         computed = set(in_order([needed], _sources))
         # The numbers of the inputs that the data depends on.
         self.reads = [place for place, x in enumerate(inputs) if x in computed]
@@ -156,8 +158,8 @@ class Fork:
         found.name = self.needed.name
         inputs = [Value(INPUT, (), x.shape, x.dtype, name=x.name) for x in self._inputs]
         new = dict(zip(self._inputs, inputs, strict=True)) | {self.needed: found}
-        given = [None] * (first - len(self._earlier) - len(self._functions))
-        builder = Builder(earlier=[*self._earlier, *given, *self._functions])
+        given = [None] * (first - len(self._earlier) - len(self._tape))
+        builder = Builder(earlier=[*self._earlier, *given, *self._tape])
         for value in self._rest:
             sources = tuple([new.get(each, each) for each in value.inputs])
             new[value] = copy = dataclasses.replace(value, inputs=sources)

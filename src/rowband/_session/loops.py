@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rowband._calls.requests import Options
 from rowband._graph.axes import Sizes
 from rowband._graph.bodies import Body
 from rowband._graph.ops.random import Unrepeatable
 from rowband._graph.values import Array, Op
 from rowband._graph.weights import Store
-from rowband._requests import Options
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.errors import CapacityError, GeometryError
+from rowband.machine.records import record
 from rowband.machine.sizes import format_bytes
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
@@ -55,7 +56,7 @@ def _left(limit: int, held: int, number: int) -> int:
     return left - left % (1 << max(left.bit_length() - 3, 0))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@record
 class Loop(Unrepeatable):
     """The inputs are the most rounds, whether to start, the states, what is scanned, and the rest.
     The body takes the round's number in place of the first two. It gives whether to go on, the
@@ -121,7 +122,7 @@ class Loop(Unrepeatable):
                     options = usual._replace(memory_limit=_left(limit, held, number))
                 rows = [source[number, ...] for source in sources]
                 given = np.array(number).reshape(number_shape), *states, *rows, *rest
-                goes_on, *made = session.call(None, dict(zip(names, given, strict=True)), options)
+                goes_on, *made = session.call(dict(zip(names, given, strict=True)), options)
                 states = tuple(made[:count])
                 for each, row in zip(gathered, made[count:], strict=True):
                     each.add(row)

@@ -5,8 +5,7 @@ import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from rowband._arrays import mapping_of
-from rowband.planner.schedule.schedules import Schedule
+from rowband._calls.arrays import mapping_of
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -27,13 +26,9 @@ def _shared_mappings(arrays: Sequence[Any]) -> list[mmap.mmap]:
 
 
 class Watcher:
-    def __init__(
-        self, schedule: Schedule, arrays: Sequence[Any], progress: Progress | None
-    ) -> None:
+    def __init__(self, pixels: int, arrays: Sequence[Any], progress: Progress | None) -> None:
         self._progress, self._mappings = progress, _shared_mappings(arrays)
-        models = (stage.model for stage in schedule.outcome.stages)
-        pixels = sum(model.rows.extent * model.columns.extent for model in models)
-        self._total, self._reported = schedule.request.images * pixels, -1
+        self._total, self._reported = pixels, -1
 
     @property
     def on_pause(self) -> Callable[[int], None] | None:

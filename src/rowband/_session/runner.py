@@ -2,13 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from rowband._allocation import FLOAT32, make_room, new_result
+from rowband._calls.allocation import FLOAT32, make_room, new_result
 from rowband._graph.ops.elementwise import saturated
 from rowband._graph.passes.partition import Whole
 from rowband._graph.passes.pipelines import Pipeline
@@ -18,13 +18,12 @@ from rowband._session.views import SlicedView, all_of, read_whole, viewer
 from rowband.engine._executor import run_whole
 from rowband.engine._program import Program
 from rowband.engine.scratch import check_room, scratch_file
-from rowband.engine.streaming import run_streamed
 from rowband.machine.errors import GeometryError, RowbandError
 from rowband.planner.plan import Plan
-from rowband.planner.report.text import printable
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sizes import resolved
 from rowband.planner.wholes import WholePlan
+from rowband.planner.wording import printable
 
 Action: TypeAlias = Callable[[list[Any]], None]
 Shortcut: TypeAlias = tuple[Program, tuple[int, ...], int]  # with its result's shape and bytes
@@ -72,7 +71,7 @@ class _Bands:
     def __init__(
         self, part: Pipeline, schedule: Schedule | None, program: Program, sized: Sized
     ) -> None:
-        """Without its schedule, it runs only unwatched and with no scratch."""
+        """Without its schedule, it runs only on arrays in memory, and with no scratch."""
         self.part, self.schedule, self.program = part, schedule, program
         partition, slots, ends = sized.partition, sized.slots, []
         for value, axes in (*part.entries, *part.exits):
@@ -104,12 +103,15 @@ class _Bands:
             in_memory = self.part.is_plain or isinstance(arrays[place], np.ndarray | np.generic)
             seen.append(view(arrays[place]) if in_memory else SlicedView(arrays[place], axes))
         schedule, count = self.schedule, len(self.entries)
-        assert schedule is not None
-        on_pause = (watcher := Watcher(schedule, seen, progress)).on_pause
-        with scratch_file(schedule.request.under.scratch, schedule.scratch_bytes) as file:
+        on_pause = (watcher := Watcher(self.program.pixels, seen, progress)).on_pause
+        disk = (schedule.request.under.scratch, schedule.scratch_bytes) if schedule else (None, 0)
+        with scratch_file(*disk) as file:
             if all(isinstance(array, np.ndarray) for array in seen):
                 run_whole(self.program, seen[:count], seen[count:], on_pause, file)
             else:
+                from rowband.engine.streaming import run_streamed
+
+                assert schedule is not None
                 spare_bytes = max(limit_bytes - schedule.workspace_bytes, 0)
                 run_streamed(schedule, self.program, seen, on_pause, None, spare_bytes, file)
         watcher.finish()
@@ -123,9 +125,15 @@ class Runner:
         sized: Sized,
         plan: Plan,
         program_of: Callable[[Pipeline, Schedule, Sized], Program],
-        watchable: bool,
+        borrowed: Collection[Schedule],
     ) -> None:
-        """This is where weights are reordered, so it comes after every check."""
+        """This is where weights are reordered, so it comes after every check. It keeps none of
+        the plan but the schedules that are not `borrowed`."""
+        self._seconds, self._held = (
+            [part.predicted_seconds for part in plan._parts],
+            plan._held_bytes,
+        )
+        self.size_bytes = 0  # about what it takes
         self.partition, self._has_scratch = sized.partition, plan.scratch_bytes > 0
         partition, slots = sized.partition, sized.slots
         self._rest = [x if x is None else resolved(x, slots) for x in partition.constants]
@@ -142,8 +150,12 @@ class Runner:
                 actions = [_whole_action(part, own, plan._under.threads, sized)]
             else:
                 assert isinstance(own, Schedule)
-                kept = own if watchable or own.scratch_bytes else None
-                actions = [_Bands(part, kept, program_of(part, own, sized), sized)]
+                program, is_own = (
+                    program_of(part, own, sized),
+                    own.scratch_bytes or own not in borrowed,
+                )
+                actions = [_Bands(part, own if is_own else None, program, sized)]
+                self.size_bytes += program.size_bytes
             # What earlier parts have freed stays resident as spares, though no plan counts it.
             in_engine = isinstance(part, Pipeline) or not part.op.in_numpy
             results = [partition.size_bytes(value, slots) for value in part.writes] * in_engine
@@ -185,7 +197,6 @@ class Runner:
 
     def run_watched(
         self,
-        plan: Plan,
         inputs: list[Any],
         outs: Sequence[Any],
         progress: Progress | None,
@@ -198,7 +209,7 @@ class Runner:
         for value, out in zip(partition.outputs.values(), outs, strict=False):
             if value in partition.written_directly:
                 arrays[partition.place[value]] = out
-        shares = [math.ceil(1e6 * part.predicted_seconds) or 1 for part in plan._parts]
+        shares = [math.ceil(1e6 * seconds) or 1 for seconds in self._seconds]
         finished, reported, total = 0, -1, sum(shares)
 
         def report(done: int, of: int) -> None:
@@ -207,7 +218,7 @@ class Runner:
                 progress(reported := now, total)
 
         alone = len(shares) == 1 and isinstance(partition.parts[0], Pipeline)
-        for actions, share, held in zip(self._actions, shares, plan._held_bytes, strict=True):
+        for actions, share, held in zip(self._actions, shares, self._held, strict=True):
             for action in actions:
                 if isinstance(action, _Bands):
                     action.run_watched(

@@ -7,19 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._allocation import check_memory, is_large
-from rowband._arguments import whole
-from rowband._arrays import as_array, as_input, as_output, check_apart, mapping_of
-from rowband._dask import holds_dask
-from rowband._graph.axes import Sizes
+from rowband._calls.arguments import whole
+from rowband._calls.arrays import as_array, as_input, is_dask, mapping_of
+from rowband._calls.requests import Options, by_name, chosen_precision, limit_bytes, thread_ceiling
 from rowband._graph.passes.partition import Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Array
-from rowband._requests import Options, by_name, chosen_precision, limit_bytes, thread_ceiling
+from rowband._session.calls import ENTRY_BYTES, Call, Calls
 from rowband._session.compiler import Compiler, Signature
 from rowband._session.forks import Fork, Turn
-from rowband._session.runner import Runner, Shortcut
-from rowband._session.sized import Sized
+from rowband._session.runner import Runner
+from rowband._session.sized import Sized, table_bytes
 from rowband._session.views import read_whole
 from rowband.engine._program import Program
 from rowband.engine.compilation import compile_schedule
@@ -30,66 +28,45 @@ from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
 from rowband.planner.plan import Plan
 from rowband.planner.requests import Conditions
+from rowband.planner.schedule.classes import Loan
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sizes import Slots, resolved
 
-_MOST_CALLS = 32
+_MOST_CACHED = 32
 _PLAIN_TYPES = frozenset("?bBhHiIlLqQefd")
 
-# About what a call costs when it cannot take a shortcut.
-_CALL_SECONDS = 10e-6
+
+def _plan_key(sized: Sized, signature: Signature, under: Conditions, streamed: bool) -> Hashable:
+    """Free space is no part of it, since that differs from call to call."""
+    numbers = (tuple(fork.numbers(data)) for fork, _, data in signature.turns)
+    return sized.partition, *signature.shapes, *numbers, under.on_any_disk(), streamed
 
 
-class _PlanKey(NamedTuple):
-    partition: Partition
-    shapes: tuple[Sizes, ...]
-    under: Conditions
+class _Job(NamedTuple):
+    """What a call, or one leg of it, is given."""
+
+    arrays: list[Any]
+    outs: list[Any]
+    options: Options
     streamed: bool
-    copied_out: bool  # whether an output is made whole, and then copied into `out`
+    is_plain: bool  # its arrays need no check or conversion, and nothing watches it
 
-
-def _plan_key(
-    sized: Sized, signature: Signature, under: Conditions, streamed: bool, has_out: bool
-) -> _PlanKey:
-    partition = sized.partition
-    direct = partition.written_directly.issuperset(partition.outputs.values())
-    shapes = *signature.shapes, *(tuple(fork.numbers(data)) for fork, _, data in signature.turns)
-    return _PlanKey(partition, shapes, under, streamed, has_out and not direct)
-
-
-class _Call:
-    """A model at one size, under one set of conditions."""
-
-    def __init__(self, sized: Sized, key: Any, plan: Plan, is_steered: bool) -> None:
-        self.sized, self.key = sized, key
-        self.plan: Plan | None = plan
-        self.runner: Runner | None = None
-        self.seconds = plan.predicted_seconds + _CALL_SECONDS
-        # A plan that was made without a search gets one once its runs could have repaid it.
-        schedules = (part for part in plan._parts if isinstance(part, Schedule))
-        self.unpaid_seconds = sum([schedule.repaying_seconds for schedule in schedules])
-        self.is_quick = self.unpaid_seconds > 0
-        self.is_small = not is_large(plan.workspace_bytes + plan.output_bytes)
-        self.is_steered = is_steered  # by the values of the inputs
-        self.minds_disk = key is not None and plan._minds_disk
-
-    def suits_disk(self, options: Options) -> bool:
-        plan = self.plan
-        return plan is None or plan._suits_disk(options.conditions().scratch_room)
-
-    @property
-    def shortcut(self) -> Shortcut | None:
-        settled = self.is_small and not self.is_quick and not self.is_steered
-        return self.runner.shortcut if settled and self.runner else None
+    def run(self, call: Call) -> list[Any]:
+        outs = self.outs
+        if not (self.is_plain and call.is_small):
+            outs = call.checked(self.arrays, outs, self.options)
+        if self.is_plain:
+            return call.runner.run(self.arrays)
+        return call.run_watched(self.arrays, outs, self.options)
 
 
 class _Steering:
-    """A fork at one size, and where each value that it has seen leads."""
+    """A fork at one size. Its probe and its branches are kept under it."""
 
-    def __init__(self, fork: Fork, signature: Signature, slots: Slots) -> None:
+    def __init__(self, fork: Fork, signature: Signature, slots: Slots, passed: int = 0) -> None:
         self.fork, self.signature, self.slots = fork, signature, slots
-        self.probe: _Call | None = None
-        self.branches = LRU[Hashable, "_Call | _Steering"](_MOST_CALLS)
+        self.passed = passed  # the forks and probes of a call up to here, itself included
+        self.size_bytes = ENTRY_BYTES + table_bytes(slots)
 
     def turned(self, data: Array) -> Signature:
         turn = Turn(self.fork, self.slots, np.array(data))
@@ -133,11 +110,14 @@ def _is_for(plan: Plan, sized: Sized) -> bool:
         return False
     for part, own in zip(parts, plan._parts, strict=True):
         if isinstance(part, Whole):
-            if isinstance(own, Schedule) or sized.whole_plan(part, plan._under)[1:3] != own[1:3]:
+            if isinstance(own, Schedule):
+                return False
+            wanted = sized.whole_plan(part, plan._under, own.memory_limit)
+            if (wanted.algorithm, wanted.shape) != (own.algorithm, own.shape):
                 return False
             continue
         request = sized.request(part, plan._under, False)
-        network, _ = part.graph.network(sized.slots, request.images, plan._under)
+        network = part.graph.network(sized.slots, request.images, plan._under)
         if not isinstance(own, Schedule) or own.request[:3] != request[:3]:
             return False
         if own.network.outline() != network.outline():
@@ -180,17 +160,16 @@ class Session:
         """Layers that differ only in their weights share a compiler. `own` then has this one's."""
         self.compiler, self._own = compiler, own
         self.input_names = [port.name for port in compiler.body.inputs]
-        self._calls = LRU[Hashable, Any](_MOST_CALLS)
-        self.shortcuts = LRU[Hashable, Shortcut](_MOST_CALLS)
+        self.calls, self._cached = Calls(), LRU[Hashable, Any](_MOST_CACHED)
 
     def program(self, part: Pipeline, schedule: Schedule, sized: Sized) -> Program:
-        parameters = part.parameters_at(sized.slots)
         if self._own is None:
-            return compile_schedule(schedule, parameters, part.attachments)
-        return compile_schedule(schedule, [self._own.get(each, each) for each in parameters], {})
+            return compile_schedule(schedule, part.parameters, sized.slots, part.prototypes)
+        parameters = [self._own.get(each, each) for each in part.parameters]
+        return compile_schedule(schedule, parameters, sized.slots, {})
 
     def cached(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        return self._calls.find(key) or self._calls.keep(key, make())
+        return self._cached.find(key) or self._cached.keep(key, make())
 
     def feeding(self, given: Any) -> "Session":
         """That of the model whose inputs include the optional ones that are given."""
@@ -201,168 +180,136 @@ class Session:
         session: Session = self.cached(names, lambda: Session(Compiler(body.feeding(names))))
         return session
 
-    def _planned(self, sized: Sized, key: _PlanKey, effort: str) -> Plan:
-        """Free space is no part of a plan's key, since it differs from call to call."""
-        lasting = key._replace(under=key.under.on_any_disk())
-        plan = self.compiler.plans.find(lasting)
-        if (
-            plan is None
-            or (effort == "explained" and not plan._is_explained)
-            or not plan._suits_disk(key.under.scratch_room)
-        ):
-            plan = sized.plan(key.under, key.streamed, key.copied_out, effort)
-            if not any(
-                isinstance(part, Schedule) and part.repaying_seconds for part in plan._parts
-            ):
-                self.compiler.plans.keep(lasting, plan)
-        return plan
+    def _dry_run(self, key: Hashable, under: Conditions) -> Plan | None:
+        plan = self.compiler.plans.find(key)
+        return plan if plan and plan._suits_disk(under.scratch_room) else None
 
-    def _prepare(self, signature: Signature, options: Options, streamed: bool) -> _Call | _Steering:
-        found, slots = (self.compiler.after if signature.turns else self.compiler.at)(signature)
-        if isinstance(found, Fork):
-            return _Steering(found, signature, slots)
-        return self._call_of(Sized(found, slots), signature, options, streamed)
-
-    def _call_of(
-        self, sized: Sized, signature: Signature, options: Options, streamed: bool
-    ) -> _Call:
-        plan, is_steered = options.plan, bool(signature.turns)
-        if plan is not None:
-            if is_steered:  # then the parts of the probes come first
-                own = slice(-len(sized.partition.parts), None)
+    def _plan_for(
+        self, sized: Sized, signature: Signature, job: _Job, effort: str, loans: list[Loan]
+    ) -> Plan:
+        """The caller's, or that of a dry run, or else its classes' schedules at this size."""
+        options, partition = job.options, sized.partition
+        if (plan := options.plan) is not None:
+            if signature.turns:  # then the parts of the probes come first
+                own = slice(-len(partition.parts), None)
                 plan = dataclasses.replace(
                     plan, _parts=plan._parts[own], _held_bytes=plan._held_bytes[own]
                 )
             check_plan(plan, sized)
-            return _Call(sized, None, plan, is_steered)
-        key = _plan_key(sized, signature, options.conditions(), streamed, options.out is not None)
-        return _Call(sized, key, self._planned(sized, key, "quick"), is_steered)
+            return plan  # type: ignore[no-any-return]
+        under = options.conditions()
+        copied_out = bool(job.outs) and not partition.written_directly.issuperset(
+            partition.outputs.values()
+        )
+        if self.compiler.plans and not copied_out:
+            plan = self._dry_run(_plan_key(sized, signature, under, job.streamed), under)
+        return plan or sized.plan(under, job.streamed, copied_out, effort, loans)
 
-    def _probe(
-        self, at: _Steering, arrays: list[Any], options: Options, plain: bool
-    ) -> tuple[Array, list[Any]]:
+    def _bound(self, sized: Sized, signature: Signature, job: _Job, effort: str) -> Call:
+        loans: list[Loan] = []
+        plan = self._plan_for(sized, signature, job, effort, loans)
+        call = Call(sized, plan, sum([loan.repaying_seconds for loan in loans]))
+        if not (job.is_plain and call.is_small):
+            call.checked(job.arrays, job.outs, job.options)
+        call.start(Runner(sized, plan, self.program, {loan.schedule for loan in loans}))
+        for loan in loans:
+            loan.give_back()
+        return call
+
+    def _found(self, key: Hashable, job: _Job, passed: int, at: Callable[[], Any]) -> Any:
+        """The call or the fork that is kept under a key, after the job has `passed` so many. `at`
+        gives a signature, and the trace that it leads to, with its slots."""
+        entry = None if key is None else self.calls.find(key)
+        if entry is not None and (type(entry) is _Steering or not entry.is_due(job.options)):
+            return entry
+        self.calls.make_room(passed)
+        signature, found, slots = at()
+        if isinstance(found, Fork):
+            entry = _Steering(found, signature, slots, passed + 1)
+        else:
+            entry = self._bound(
+                Sized(found, slots), signature, job, "thorough" if entry else "quick"
+            )
+        if key is not None:
+            self.calls.keep(key, entry)
+        return entry
+
+    def _traced(self, signature: Signature) -> tuple[Signature, Partition | Fork, Slots]:
+        return signature, *(self.compiler.after if signature.turns else self.compiler.at)(signature)
+
+    def _probe(self, at: _Steering, job: _Job) -> tuple[Array, list[Any]]:
         """The data that a fork needs, and the inputs of the leg after it."""
-        fork, plan = at.fork, options.plan
+        fork, arrays, plan = at.fork, job.arrays, job.options.plan
         if fork.probe is None:
             return read_whole(arrays[fork.reads[0]]), arrays
-        limits = options.limits()
+        limits = job.options.limits()
         if plan:
             limit, scratch = plan._under.memory_limit, plan._under.scratch
             limits = Options(plan.threads, limit, scratch=scratch, precision=plan.precision)
-        if at.probe is None:
-            streamed = any(x is not None and not isinstance(x, np.ndarray) for x in arrays)
-            at.probe = self._call_of(Sized(fork.probe, at.slots), at.signature, limits, streamed)
-        data, *carried = self._run(at.probe, arrays, [], limits, plain)
+        streamed = job.streamed and any(not isinstance(x, np.ndarray | None) for x in arrays)
+        own = _Job(arrays, [], limits, streamed, job.is_plain)
+        probe = self._found(at, own, at.passed, lambda: (at.signature, fork.probe, at.slots))
+        data, *carried = own.run(probe)
         return data, [arrays[place] for place in fork.kept] + carried
 
-    def _run(
-        self, call: _Call, arrays: list[Any], outs: list[Any], options: Options, plain: bool
-    ) -> list[Any]:
-        if call.is_quick and call.runner:
-            call.unpaid_seconds -= call.seconds
-            if call.unpaid_seconds <= 0:
-                call.is_quick = False
-                self._plan_again(call, options, plain)
-        if call.minds_disk and not call.suits_disk(options):
-            self._plan_again(call, options, plain)
-        plan, runner = call.plan, call.runner
-        if plan is None:
-            assert runner is not None
-            return runner.run(arrays)
-        pairs = zip(outs, plan.output_shapes.values(), strict=False)
-        outs = [as_output(out, "out", shape) for out, shape in pairs]
-        check_apart(arrays, outs)
-        if options.progress is not None and not callable(options.progress):
-            raise TypeError(
-                f"progress must be a function of (done, total), not {options.progress!r}"
-            )
-        advice = "set a memory_limit" if outs else "pass a memmap or a zarr array as out"
-        needed = plan.workspace_bytes + plan.output_bytes * (not outs)
-        check_memory(needed, f"the output {plan.output_shape} and the workspace", advice)
-        runner = runner or self._start(call, plan, plain)
-        if plain:
-            return runner.run(arrays)
-        limit = min(plan.memory_limit, limit_bytes(options.memory_limit) or plan.memory_limit)
-        return runner.run_watched(plan, arrays, outs, options.progress, limit)
-
-    def _plan_again(self, call: _Call, options: Options, plain: bool) -> None:
-        under = call.key.under._replace(scratch_room=options.conditions().scratch_room)
-        plan = self._planned(call.sized, call.key._replace(under=under), "thorough")
-        call.minds_disk = plan._minds_disk
-        self._start(call, plan, plain)
-
-    def _start(self, call: _Call, plan: Plan, plain: bool) -> Runner:
-        """A small call on plain arrays lets go of its plan. That has thousands of objects, and
-        the garbage collector's walks through those of many sizes would cost more than the runs."""
-        is_lean = plain and call.is_small and not call.minds_disk
-        runner = call.runner = Runner(call.sized, plan, self.program, not is_lean)
-        call.plan = None if is_lean else plan
-        return runner
-
-    def _find_call(
-        self, arrays: list[Any], options: Options, streamed: bool, plain: bool
-    ) -> tuple[_Call, list[Any]]:
-        """With its inputs, which after a fork include what the probes have computed."""
-        forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
-        layout = options.channels_last, streamed, options.out is None, plain
-        key: Any = forms, options.limits_key(), layout, options.plan
-        try:
-            call = self._calls.find(key)
-        except TypeError:
-            call = key = None
-        if call is None:
-            call = self._prepare(signature_of(arrays, options), options, streamed)
-            if key is not None:
-                self._calls.keep(key, call)
-        while isinstance(call, _Steering):
-            at, fork, data = call, call.fork, None
-            if fork.is_by_inputs:
-                seen: Hashable = tuple([read_whole(arrays[i]).tobytes() for i in fork.reads])
-            else:
-                data, arrays = self._probe(at, arrays, options, plain)
-                seen = data.tobytes()
-            if (call := at.branches.find(seen)) is None:
-                data = self._probe(at, arrays, options, plain)[0] if data is None else data
-                call = at.branches.keep(seen, self._prepare(at.turned(data), options, streamed))
-        return call, arrays
+    def _past(self, at: _Steering, job: _Job) -> tuple[Any, _Job]:
+        """What follows a fork, with its inputs, which include what the probe has computed."""
+        if at.fork.is_by_inputs:
+            seen = tuple([read_whole(job.arrays[place]).tobytes() for place in at.fork.reads])
+            turned = lambda: self._traced(at.turned(self._probe(at, job)[0]))  # noqa: E731
+            return self._found((at, seen), job, at.passed, turned), job
+        data, arrays = self._probe(at, job)
+        job = _Job(arrays, *job[1:])
+        key = at, data.tobytes()
+        return self._found(key, job, at.passed + 1, lambda: self._traced(at.turned(data))), job
 
     def call(
-        self, operator: Any, x: Any, options: Options, shortcut_key: Hashable = None
+        self, x: Any, options: Options, lazy: Any = None, shortcut_key: Hashable = None
     ) -> list[Any]:
-        """With a key, the call is kept as a shortcut, if it needs no check the next time."""
+        """With a key, the call is kept as a shortcut, if it needs no check the next time.
+
+        `lazy` is given the session, Dask arrays and the options. It gives lazy results, or None if
+        what is to be computed depends on values, so that no task can be described.
+        """
         names, out = self.input_names, options.out
         if type(x) is dict and len(x) == len(names) and all(map(x.__contains__, names)):
             arrays = [x[name] for name in names]
         elif self.compiler.body.optional and (fed := self.feeding(x)) is not self:
-            return fed.call(operator, x, options)
+            return fed.call(x, options, lazy)
         else:
             arrays = by_name(x, names, "the input")
         plain, outs, streamed = out is None and all(map(_is_plain, arrays)), [], False
         if not plain:
-            if (
-                out is None
-                and holds_dask(arrays)
-                and (lazy := self._lazy(operator, arrays, options))
-            ):
-                return lazy
+            is_lazy = lazy and out is None and any(map(is_dask, arrays))
+            if is_lazy and (results := lazy(self, arrays, options)):
+                return list(results)
             arrays = list(map(as_input, arrays, names))
             outs = [] if out is None else by_name(out, self.compiler.body.output_names, "out")
             streamed = not all(
                 isinstance(array, np.ndarray) or hasattr(array, "__dlpack__")
                 for array in (*arrays, *outs)
             )
-        plain = plain and options.progress is None
-        call, arrays = self._find_call(arrays, options, streamed, plain)
-        results = self._run(call, arrays, outs, options, plain)
-        if shortcut_key and plain and (shortcut := call.shortcut):
-            self.shortcuts.keep(shortcut_key, shortcut)
+        job = _Job(arrays, outs, options, streamed, plain and options.progress is None)
+        forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
+        key: Any = (
+            forms,
+            options.limits_key(),
+            options.channels_last,
+            streamed,
+            not outs,
+            options.plan,
+        )
+        try:
+            hash(key)
+        except TypeError:  # then an option is about to be refused
+            key = None
+        call = self._found(key, job, 0, lambda: self._traced(signature_of(arrays, options)))
+        while type(call) is _Steering:
+            (call, job), shortcut_key = self._past(call, job), None
+        results = job.run(call)
+        if shortcut_key and job.is_plain and (shortcut := call.shortcut):
+            self.calls.shortcuts.keep(shortcut_key, shortcut)
         return outs or results
-
-    def _lazy(self, operator: Any, given: list[Any], options: Options) -> list[Any] | None:
-        """None if what is to be computed depends on values, so that no task can be described."""
-        from rowband._session.meshes import lazy_call
-
-        return lazy_call(operator, self, given, options)
 
     def sized(
         self, shape: Any, channels_last: bool, precision: str | None = None
@@ -395,7 +342,8 @@ class Session:
             names = enumerate(self.input_names)
             missing += [name for i, name in names if i in found.reads and arrays[i] is None]
             if not any(unknown):
-                data, arrays = self._probe(at, arrays, Options(precision=precision), False)
+                job = _Job(arrays, [], Options(precision=precision), False, False)
+                data, arrays = self._probe(at, job)
             elif found.is_condition:
                 data = np.ones(resolved(found.needed.shape, slots), bool)
                 arrays = [arrays[place] for place in found.kept] + [None] * len(found.carried)
@@ -415,10 +363,11 @@ class Session:
             for place, (fork, slots, _) in enumerate(signature.turns)
             if fork.probe and not fork.is_by_inputs
         ]
-        plans = [
-            self._planned(own, _plan_key(own, upto, under, streamed, False), "explained")
-            for own, upto in (*legs, (sized, signature))
-        ]
+        plans = []
+        for own, upto in (*legs, (sized, signature)):
+            key = _plan_key(own, upto, under, streamed)
+            plan = self._dry_run(key, under) or own.plan(under, streamed, False, "explained")
+            plans.append(self.compiler.plans.keep(key, plan))
         if not legs:
             return plans[0]
         return dataclasses.replace(

@@ -1,22 +1,33 @@
 """A model at one size, and its plan."""
 
-import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.movement import Move
-from rowband._graph.passes.partition import Part, Partition, Whole
+from rowband._graph.passes.partition import Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Value
 from rowband.machine.errors import CapacityError
 from rowband.machine.sizes import format_bytes
 from rowband.planner.plan import PartPlan, Plan, fit_parts
 from rowband.planner.requests import Conditions, Request
-from rowband.planner.schedule.schedules import explained_schedule
+from rowband.planner.schedule.classes import Loan
+from rowband.planner.schedule.schedules import best_schedule, explained_schedule
+from rowband.planner.schedule.search import Search
 from rowband.planner.sizes import Slots, resolved
 from rowband.planner.wholes import WholePlan, numpy_seconds
+
+_SLACK_BYTES = 512 << 10  # of tables, which the slack of the memory promise covers
+
+
+def table_bytes(slots: Slots) -> int:
+    """Of the tables and constants that were made for a size. A view takes none of its own."""
+    made = [each for each in slots if type(each) is not int]
+    owners = {id(each): each for each in (getattr(x, "base", None) for x in made)}
+    owners |= {id(each): each for each in made if getattr(each, "base", None) is None}
+    return sum([getattr(each, "nbytes", 0) for each in owners.values()])
 
 
 class Sized(NamedTuple):
@@ -30,7 +41,7 @@ class Sized(NamedTuple):
         images = resolved(pipeline.batch, self.slots)
         return Request(images, pipeline.batched, pipeline.channels_last, under, streamed)
 
-    def whole_plan(self, part: Whole, under: Conditions) -> WholePlan:
+    def whole_plan(self, part: Whole, under: Conditions, limit: int) -> WholePlan:
         partition, slots, costs = self.partition, self.slots, under.costs
         elements = slots[part.largest_size] * part.op.in_numpy
         seconds = numpy_seconds(part.op.label, elements, slots[part.moved_bytes], costs)
@@ -41,22 +52,12 @@ class Sized(NamedTuple):
             partition.size_bytes(part.value, slots),
             slots[part.scratch_bytes],
             costs.step if part.op.is_view else seconds,
-            under.memory_limit or 0,
+            limit,
         )
         if part.op.in_numpy:
             return plan
-        return part.op.plan(plan, [partition.shape(each, slots) for each in part.reads], under)
-
-    def _plan_part(self, part: Part, streamed: bool, effort: str, under: Conditions) -> PartPlan:
-        if isinstance(part, Whole):
-            return self.whole_plan(part, under)
-        ends = *self.partition.inputs.values(), *self.partition.outputs.values()
-        streamed = streamed and any(value in ends for value in (*part.reads, *part.writes))
-        request = self.request(part, under, streamed)
-        network, scheduler = part.graph.network(self.slots, request.images, under)
-        if effort == "explained":
-            return explained_schedule(network, request)
-        return scheduler.schedule(network, request, effort == "thorough")
+        shapes = [partition.shape(each, slots) for each in part.reads]
+        return part.op.plan(plan, shapes, under._replace(memory_limit=limit))
 
     def output_bytes(self) -> int:
         outputs = self.partition.outputs.values()
@@ -67,15 +68,39 @@ class Sized(NamedTuple):
         inputs, outputs = self.shapes(partition.inputs), self.shapes(partition.outputs)
         return Plan(inputs, outputs, output_bytes, partition.channels_last, under, parts, held)
 
-    def plan(self, under: Conditions, streamed: bool, copied_out: bool, effort: str) -> Plan:
-        """`effort` is "quick", "thorough", or "explained" for one that a user will see."""
-        parts = self.partition.parts
-        held = self.partition.held_bytes(self.slots, streamed, copied_out or streamed)
-        planners = [functools.partial(self._plan_part, part, streamed, effort) for part in parts]
+    def plan(
+        self,
+        under: Conditions,
+        streamed: bool,
+        copied_out: bool,
+        effort: str,
+        loans: list[Loan] | None = None,
+    ) -> Plan:
+        """`effort` is "quick", "thorough", or "explained" for one that a user will see. Given a
+        list of `loans`, it borrows the schedules of its classes, and adds them to that."""
+        partition, slots = self
+        held = partition.held_bytes(slots, streamed, copied_out or streamed)
+        if (tables := table_bytes(slots)) > _SLACK_BYTES:
+            held = [each + tables for each in held]
+
+        def plan_part(under: Conditions, number: int, limit: int) -> PartPlan:
+            part = partition.parts[number]
+            if isinstance(part, Whole):
+                return self.whole_plan(part, under, limit)
+            streams = streamed and not partition.ends.isdisjoint((*part.reads, *part.writes))
+            request = self.request(part, Conditions(under.threads, limit, *under[2:]), streams)
+            if loans is not None and not streams:
+                loans.append(part.graph.lend(slots, request, effort == "thorough"))
+                return loans[-1].schedule
+            network = part.graph.network(slots, request.images, under)
+            if effort == "explained":
+                return explained_schedule(network, request)
+            return best_schedule(Search(network, request))
+
         try:
-            return self.plan_of(fit_parts(planners, self._cause, held, under), held, under)
+            return self.plan_of(fit_parts(plan_part, self._cause, held, under), held, under)
         except CapacityError as error:
-            raise _with_scratch_advice(error, planners, held, under) from None
+            raise _with_scratch_advice(error, plan_part, held, under) from None
 
     def _cause(self, number: int) -> str:
         """Of the whole arrays around a part: the first operator that has large ones, and no form
@@ -92,7 +117,7 @@ class Sized(NamedTuple):
 
 
 def _with_scratch_advice(
-    error: CapacityError, planners: Sequence[Any], held: Sequence[int], under: Conditions
+    error: CapacityError, plan_part: Callable[..., PartPlan], held: Sequence[int], under: Conditions
 ) -> CapacityError:
     """If a scratch folder would lower the smallest limit, or more room in the one that is given."""
     roomy = under._replace(memory_limit=1, scratch="", scratch_room=math.inf)
@@ -104,7 +129,7 @@ def _with_scratch_advice(
     else:
         return error
     try:
-        fit_parts(planners, lambda _: "", held, roomy)
+        fit_parts(plan_part, lambda _: "", held, roomy)
     except CapacityError as other:
         least, without = other.smallest_limit_bytes, error.smallest_limit_bytes
         if least is not None and (without is None or least < 0.9 * without):

@@ -8,7 +8,7 @@ import numpy as np
 
 from rowband._graph.axes import NCHW, Axes, Sizes, image_shape
 from rowband._graph.values import Array
-from rowband.engine.streaming import chunks_of, computed
+from rowband.engine.slicing import chunks_of, computed
 
 
 def viewer(axes: Axes, shape: Sizes) -> Callable[[Array], Array]:

@@ -9,7 +9,7 @@ from rowband.machine.errors import FormatError
 from rowband.miopen._problem import DATA_TYPES, Problem, Sizes
 from rowband.miopen._values import LARGEST_INT
 from rowband.planner.geometry import Window
-from rowband.planner.report.text import format_shape
+from rowband.planner.wording import format_shape
 
 
 class AxisFlags(NamedTuple):

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rowband._calls.requests import conditions
 from rowband._layers.layer import shared_compiler
-from rowband._requests import conditions
 from rowband._session.session import Session
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.miopen._conv_problem import ConvProblem

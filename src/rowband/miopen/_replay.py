@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rowband._arguments import whole
+from rowband._calls.arguments import whole
 from rowband._layers.convolution import Conv2d, ConvTranspose2d
 from rowband._recurrent.cells import GRU, LSTM, RNN
 from rowband._recurrent.layer import Recurrent

@@ -1,7 +1,6 @@
 """Taking ONNX Runtime's name, for programs that import it or ask whether it is installed."""
 
 import importlib.machinery
-import importlib.metadata
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,24 +12,25 @@ from rowband.ort._environment import ORT_VERSION
 TOOLS = "datasets", "quantization", "tools", "transformers"
 
 
-class _Distribution(importlib.metadata.Distribution):
-    def read_text(self, filename: str) -> str | None:
-        text = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {ORT_VERSION}\n"
-        return text if filename == "METADATA" else None
-
-    def locate_file(self, path: Any) -> Any:
-        raise FileNotFoundError(f"rowband stands in for onnxruntime, and has no {path}")
-
-
-class _Finder(importlib.metadata.DistributionFinder):
+class _Finder:
     """Some programs run pip if they find no such distribution. A real one is found first."""
 
     def find_spec(self, *arguments: Any) -> None:
         return None
 
-    def find_distributions(self, context: Any = None) -> Iterator[_Distribution]:
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        import importlib.metadata  # which is slow, but whoever asks has imported it
+
+        class Distribution(importlib.metadata.Distribution):
+            def read_text(self, filename: str) -> str | None:
+                text = f"Metadata-Version: 2.1\nName: onnxruntime\nVersion: {ORT_VERSION}\n"
+                return text if filename == "METADATA" else None
+
+            def locate_file(self, path: Any) -> Any:
+                raise FileNotFoundError(f"rowband stands in for onnxruntime, and has no {path}")
+
         if getattr(context, "name", None) == "onnxruntime":
-            yield _Distribution()
+            yield Distribution()
 
 
 def install() -> None:

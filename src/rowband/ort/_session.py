@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from rowband._calls.requests import Options, chosen_precision, limit_bytes, thread_ceiling
 from rowband._graph.bodies import Port
 from rowband._graph.values import Array
 from rowband._importers.onnx.file import File, onnx_package
 from rowband._importers.onnx.protos import body_of
-from rowband._requests import Options, chosen_precision, limit_bytes, thread_ceiling
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.errors import FormatError, GeometryError, UnsupportedError, import_extra
@@ -228,7 +228,7 @@ class InferenceSession:
             options = options._replace(progress=(check := _watching(run_options)))
             check()
         try:
-            results = self._session.call(None, feed, options)
+            results = self._session.call(feed, options)
         except GeometryError as error:
             raise _errors.InvalidArgument(str(error)) from None
         for place, dtype in self._narrowed.items():

@@ -1,7 +1,7 @@
 """Recognising attention, which exporters spell as two products with a softmax between them."""
 
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,14 +20,11 @@ from rowband._graph.layouts import (
 from rowband._graph.ops.elementwise import Binary
 from rowband._graph.ops.movement import Reshape
 from rowband._graph.ops.reductions import Across
-from rowband._graph.values import Placed, Value, scalar
+from rowband._graph.values import Bands, Placed, Value, scalar
 from rowband.planner.ops import lookup
 from rowband.planner.ops.channels import Select
 from rowband.planner.ops.products import Attend
 from rowband.planner.sizes import Symbol
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
 
 _MOST_ADDENDS = 3
 
@@ -65,7 +62,7 @@ def _scores(value: Value, product: type, depth: int = 8) -> _Scores | None:
     return None
 
 
-def own_layout(x: Value, like: Value, bands: "Banding") -> Layout | None:
+def own_layout(x: Value, like: Value, bands: Bands) -> Layout | None:
     """Of an operand that is on bands, and is not broadcast."""
     if x not in bands.placed or padded(x.shape, like.rank)[:-2] != like.shape[:-2]:
         return None
@@ -91,7 +88,7 @@ def _shared_by_heads(image: Value, heads: int) -> Value:
     return image
 
 
-def _addends(scores: _Scores, layout: Layout, name: str, bands: "Banding") -> list[Value] | None:
+def _addends(scores: _Scores, layout: Layout, name: str, bands: Bands) -> list[Value] | None:
     found: list[Value] = []
     moved: Layout | None = layout
     for value, term in scores.path:
@@ -102,7 +99,7 @@ def _addends(scores: _Scores, layout: Layout, name: str, bands: "Banding") -> li
     return found if moved is not None and len(found) <= _MOST_ADDENDS else None
 
 
-def attention(value: Value, bands: "Banding") -> Placed | None:
+def attention(value: Value, bands: Bands) -> Placed | None:
     """For a product of a softmax with values, whose queries and keys are the pixels of windows."""
     weights, values = value.inputs
     op, rank = weights.op, value.rank
@@ -142,7 +139,7 @@ def attention(value: Value, bands: "Banding") -> Placed | None:
         table, parameters = images.band_op(constants[0]), constants[0].op.parameters  # type: ignore[attr-defined]
     windows = None
     if along(tuple(batch), H) or along(tuple(batch), W):
-        windows = tuple(tuple(map(int, window_of((each,), [0]))) for each in (rows, places))
-    band = Attend(heads, int(depth), int(value.shape[-1]), scores.scale, windows, table)  # type: ignore[arg-type]
+        windows = window_of((rows,), [0]), window_of((places,), [0])
+    band = Attend(heads, int(depth), int(value.shape[-1]), scores.scale, windows, table)
     inputs = bands.on_one_level([*three, *(_shared_by_heads(each, heads) for each in addends)])
     return Placed(images.applied(band, *inputs, parameters=parameters, name=value.name), layout)

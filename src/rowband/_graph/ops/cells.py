@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph.axes import Sizes
+from rowband._graph.matrices import Dense
 from rowband._graph.ops.integers import SPAN
 from rowband._graph.values import FLOAT32, Array, Op, Value
 from rowband._graph.weights import Store
-from rowband._products import Dense
 from rowband.machine.errors import UnsupportedError
+from rowband.machine.records import record
 from rowband.planner.kernels.specs import INTEGERS, MOST_INTEGER_TERMS
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
@@ -144,7 +145,7 @@ class _Way:
             state[...] = last
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@record
 class Stepped(Op):
     """Its inputs and results are those of a `Recurrence`."""
 

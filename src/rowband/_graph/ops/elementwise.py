@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from rowband._graph.values import (
     FLOAT32,
     INT64,
     Array,
+    Bands,
     Function,
     Placed,
     Value,
@@ -25,12 +25,10 @@ from rowband._graph.values import (
 )
 from rowband.engine.weights import Parameters, UserActivation
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops import elementwise as band_ops
 from rowband.planner.sizes import derived
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
 
 _BINARY = {
     "add": np.add,
@@ -57,6 +55,7 @@ _TESTS: dict[Any, tuple[str, tuple[int, int], bool]] = {
 _ROUNDINGS: dict[Any, str] = {np.floor: "floor", np.ceil: "ceil", np.rint: "round"}
 
 # Below this, an activation that stands alone is quicker in NumPy than in a pipeline of its own.
+# One whose size varies is on bands, so that no size needs another trace for it.
 _LEAST_LONE_ELEMENTS = 2048
 
 
@@ -101,6 +100,8 @@ _FORMULAS: dict[str, Callable[[Array, Activation], Any]] = {
     "nearest": _nearest,
     "quantise": lambda x, a: _nearest(x / a.slope, a),
     "sqrt": lambda x, _: np.sqrt(x),
+    "sin": lambda x, _: np.sin(x),
+    "cos": lambda x, _: np.cos(x),
     "log": lambda x, _: np.log(x),
     "erf": lambda x, _: _erf(x),
     "softplus": lambda x, _: np.logaddexp(0, x),
@@ -108,7 +109,7 @@ _FORMULAS: dict[str, Callable[[Array, Activation], Any]] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Activate(SameRank):
     activation: Activation
 
@@ -124,12 +125,14 @@ class Activate(SameRank):
         return 3 * value.size_bytes
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
-        if own is not None or value.size < _LEAST_LONE_ELEMENTS:
+        if own is not None or (
+            type(size := value.image_size) is int and size < _LEAST_LONE_ELEMENTS
+        ):
             return super().wanted_axes(value, own)
         own = completed((), value.shape)
         return () if own is None else [(value, own), *super().wanted_axes(value, own)]
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value:
         x = bands.image(value.inputs[0], layout)
         return images.applied(band_ops.Activate(self.activation), x, name=value.name)
 
@@ -154,7 +157,7 @@ def _per_channel(value: Value, layout: Layout) -> Array | None:
 
 
 def operands(
-    value: Value, inputs: Sequence[Value], layout: Layout, bands: "Banding", pixels: int = 0
+    value: Value, inputs: Sequence[Value], layout: Layout, bands: Bands, pixels: int = 0
 ) -> list[Value]:
     """Images in the value's layout, though the last `pixels` may be single pixels."""
     found = []
@@ -175,7 +178,7 @@ class PRelu(SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return 2 * value.size_bytes
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         if (slopes := _per_channel(value.inputs[1], layout)) is None:
             return None
         op, x = (
@@ -197,7 +200,7 @@ def broadcast(shapes: Sequence[Sizes]) -> Sizes:
     return tuple(result)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Mapped(Function, SameRank):
     """An elementwise function of NumPy's. On bands, a truth is 1 or 0."""
 
@@ -215,7 +218,7 @@ class Mapped(Function, SameRank):
         goes = own is not None and (self.call in _ROUNDINGS or self._calls_back(value))
         return super().wanted_axes(value, own) if goes else ()
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         name, inputs = value.name, value.inputs
         if self.call in _TESTS:
             mode, order, negated = _TESTS[self.call]
@@ -256,7 +259,7 @@ class Where(SameRank):
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         return ()
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value:
         three = operands(value, value.inputs, layout, bands)
         return images.applied(band_ops.Where(), *three, name=value.name)
 
@@ -283,7 +286,7 @@ _ON_SIZES: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Binary(SameRank):
     mode: str
     truncates: bool = False  # a division of integers
@@ -305,7 +308,7 @@ class Binary(SameRank):
     def scratch_bytes(self, value: Value) -> int:
         return 2 * value.size_bytes * self.truncates
 
-    def _with_constant(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def _with_constant(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         mode, name, (a, b) = self.mode, value.name, value.inputs
         x, other = (b, a) if a.is_fixed else (a, b)
         numbers, bound = _per_channel(other, layout), scalar(other)
@@ -335,7 +338,7 @@ class Binary(SameRank):
         }.get(mode, (numbers, -0.0))
         return images.scaled(name, image, scale, shift, bands.uses[x] == 1 and not strict)
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value:
         if (image := self._with_constant(value, layout, bands)) is not None:
             return image
         # The engine itself spreads one pixel over an image, though it divides one by a reciprocal.
@@ -361,7 +364,7 @@ def multiply_add(x: Value, scale: Value, shift: Value) -> Value:
     return total
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Cast(SameRank):
     dtype: np.dtype[Any]
     is_exact = True
@@ -377,10 +380,10 @@ class Cast(SameRank):
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         return ()
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         return super().on_bands(value, bands) if value.inputs[0] in bands.placed else None
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         (x,), dtype = value.inputs, self.dtype
         if dtype.kind == "u" and dtype.itemsize > 2 and x.dtype.kind == "i":
             return None  # a negative number wraps round to one that float32 cannot hold

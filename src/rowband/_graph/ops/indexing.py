@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,10 +21,11 @@ from rowband._graph.ops.movement import (
     sliced,
     take,
 )
-from rowband._graph.ops.tables import LONGEST_TABLE
 from rowband._graph.patchworks import Patchwork, patchwork
+from rowband._graph.tables import LONGEST_TABLE
 from rowband._graph.values import INT64, Array, Op, Value, computed_by, known
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.sizes import derived, items
 
 SCATTERS = {"none": None, "add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -62,7 +62,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     return reshape(take(x, places % int(size) if low < 0 else places, axis), shape)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Patches(Op):
     """A tensor that follows from the sizes, and is constant in boxes."""
 

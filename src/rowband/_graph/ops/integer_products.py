@@ -16,7 +16,7 @@ from rowband._graph.ops.integers import SPAN, Dequantise, as_floats, centred, ex
 from rowband._graph.ops.movement import Span, reshape, sliced, take
 from rowband._graph.ops.products import product
 from rowband._graph.ops.windows import has_integer_kernel, on_integers, windowed
-from rowband._graph.values import FLOAT32, Array, Value, constant, known, scalar
+from rowband._graph.values import FLOAT32, INT64, Array, Value, constant, known, scalar
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Window, ceil_div
@@ -30,12 +30,13 @@ _MOST_EXACT = 2**_EXACT_BITS
 
 def _largest_sums(rows: Array) -> Array:
     """Of products with any inputs. Those differ by at most the span, and 0 is among them."""
-    twice = abs(rows).sum(1, float) + abs(rows.sum(1, float))
-    return np.asarray(twice * SPAN / 2)
+    total = np.int32 if rows.shape[1] < 1 << 22 else INT64
+    twice = np.abs(rows, dtype=np.int16).sum(1, total) + abs(rows.sum(1, total))
+    return np.asarray(twice * (SPAN / 2))
 
 
 def _facts(steps: Value, weight: Array, sum_bits: int = _EXACT_BITS) -> Integers:
-    fits = steps.zero_point is not None and weight.min() >= -128 and weight.max() <= 127
+    fits = weight.dtype == np.int8 or (weight.min() >= -128 and weight.max() <= 127)
     return Integers(sum_bits, steps.zero_point if fits else None)
 
 
@@ -44,7 +45,7 @@ def _chunks(weight: Array, room: int) -> list[tuple[range, Array]]:
     products leaves the room."""
     rows, taps = weight.reshape(len(weight), -1), math.prod(weight.shape[2:])
     depth, count = rows.shape[1], 1
-    while True:
+    while depth * SPAN * (128 if weight.dtype == np.int8 else SPAN) > room:
         step = ceil_div(depth, count)
         step = ceil_div(step, taps) * taps if count <= weight.shape[1] else step
         starts = range(0, depth, step)
@@ -75,7 +76,9 @@ def _check_bytes(*operands: Value) -> None:
 
 
 def _centred_weight(weight: Value, zero: Value) -> Array:
-    return np.subtract(known(weight), known(zero), dtype=FLOAT32)
+    data, zeros = known(weight), known(zero)
+    is_centred = data.dtype == np.int8 and not zeros.any()
+    return data if is_centred else np.subtract(data, zeros, dtype=np.int16)
 
 
 class IntegerConv(NamedTuple):
@@ -96,8 +99,7 @@ class IntegerConv(NamedTuple):
 
     @property
     def _filters(self) -> Array:
-        filters = self.weight.astype(FLOAT32, "C", copy=False)
-        return filters[:, :, None] if filters.ndim == 3 else filters
+        return self.weight[:, :, None] if self.weight.ndim == 3 else self.weight
 
     def sums(self) -> Value:
         """In int32. A small bias goes into the first chunk."""
@@ -171,7 +173,7 @@ def integer_product(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
         factors = sliced(left, {a.rank - 1: span}), sliced(right, {inner: span})
         return product(*factors, Integers(_EXACT_BITS))
 
-    return _exact_sums(np.full((1, int(b.shape[inner])), SPAN, FLOAT32), _MOST_EXACT, chunk)
+    return _exact_sums(np.full((1, int(b.shape[inner])), SPAN, np.int16), _MOST_EXACT, chunk)
 
 
 def _factors(x: Value, weight: Value, axis: int) -> Array | None:
@@ -206,6 +208,6 @@ def dequantised_product(a: Value, b: Value, flipped: bool = False) -> Value | No
     factors = _factors(a, b, 1 - flipped) if b.rank == 2 and a.rank else None
     if factors is None or b.grid is None or a.shape[-1] != b.shape[flipped]:
         return None
-    matrix = b.grid[0].astype(FLOAT32)
+    matrix = b.grid[0]
     sums = _times_matrix(a.inputs[0], matrix.T if flipped else matrix)
     return multiply(as_floats(sums), constant(factors))

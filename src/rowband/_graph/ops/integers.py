@@ -41,6 +41,7 @@ from rowband._graph.ops.movement import (
 )
 from rowband._graph.ops.reductions import reduce
 from rowband._graph.values import FLOAT32, Op, Value, constant, scalar
+from rowband.machine.records import record
 from rowband.planner.ops.quantising import FindGrid, ToGrid
 
 _INT32, _UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
@@ -215,7 +216,7 @@ def centred(x: Value, zero: Value) -> Value:
     return steps
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@record
 class Dequantise(Binary):
     """Of bytes: their distances from the zero point, times the scale."""
 

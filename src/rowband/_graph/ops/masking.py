@@ -8,8 +8,7 @@ from rowband._graph.axes import C, H, N, Sizes, W
 from rowband._graph.ops.elementwise import add, binary, divide, mapped, multiply, where
 from rowband._graph.ops.movement import Reshape, Transpose, reshape, transpose
 from rowband._graph.ops.reductions import Reduce, reduce_all
-from rowband._graph.ops.resizing import Target, resize
-from rowband._graph.ops.tables import Sampling
+from rowband._graph.ops.resizing import Sampling, Target, resize
 from rowband._graph.values import FLOAT32, Value, constant
 
 _NEAREST = Sampling("nearest", rounding="round_prefer_floor", by_sizes=True)

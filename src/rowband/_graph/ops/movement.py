@@ -3,8 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,17 +12,15 @@ from rowband._graph.axes import Axes, C, H, N, Sizes, W, reshaped
 from rowband._graph.layouts import Factor, Layout, fitted, layout_of, lies_in, size_of, whole_axis
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.ops.tables import LONGEST_TABLE, check_tables
 from rowband._graph.rearranging import Places, joined, remapped, taken
-from rowband._graph.values import Array, Op, Placed, Value, constant
+from rowband._graph.tables import LONGEST_TABLE, check_tables
+from rowband._graph.values import Array, Bands, Op, Placed, Value, constant
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Pair, Window
 from rowband.planner.ops import padding
 from rowband.planner.ops.pooling import Pool
 from rowband.planner.sizes import always_equal, derived
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
 
 _Each = TypeVar("_Each")
 
@@ -46,7 +43,7 @@ class _Relabelling(Move):
     def backward(self, value: Value, layout: Layout) -> Layout | None:
         raise NotImplementedError
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         (x,) = value.inputs
         if x in bands.placed:
             image, layout = bands.placed[x]
@@ -57,12 +54,12 @@ class _Relabelling(Move):
         moved = self.forward(value, layout)
         return None if moved is None else Placed(image, moved)
 
-    def on_demand(self, value: Value, layout: Layout, bands: "Banding") -> Placed | None:
+    def on_demand(self, value: Value, layout: Layout, bands: Bands) -> Placed | None:
         moved = self.backward(value, layout)
         return None if moved is None else Placed(bands.image(value.inputs[0], moved), layout)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Reshape(_Relabelling):
     shape: Sizes
 
@@ -110,7 +107,7 @@ def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
     return reshape(x, shape)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Transpose(_Relabelling):
     order: Sizes
 
@@ -154,7 +151,7 @@ class ChannelOrder(Transpose):
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         return ()
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         own = bands.placed.get(value.inputs[0])
         return own and Placed(own.image, self.forward(value, own.layout))
 
@@ -191,7 +188,7 @@ def _joining_channels(layout: Layout, places: Iterable[int]) -> Layout:
     return tuple(found)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Slice(Move, SameRank):
     spans: tuple[Span, ...]
     is_view = True
@@ -217,7 +214,7 @@ class Slice(Move, SameRank):
     def adjusted(self, value: Value, layout: Layout) -> Layout:
         return _joining_channels(layout, self._cut(value))
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         (source,), cut, name = value.inputs, self._cut(value), value.name
         layout = fitted(layout, source.shape)
         for place in [place for place in cut if layout[place][1:] or layout[place][0].axis == N]:
@@ -252,7 +249,7 @@ def sliced(x: Value, kept: Mapping[int, Span]) -> Value:
     return Value(Slice(spans), (x,), tuple(span.length for span in spans), x.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Take(Move, SameRank):
     places: Array  # or a symbol of them
     axis: int
@@ -266,7 +263,7 @@ class Take(Move, SameRank):
     def adjusted(self, value: Value, layout: Layout) -> Layout:
         return _joining_channels(layout, [self.axis])
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         (x,), own = value.inputs, layout[self.axis]
         if len(own) != 1 or own[0].axis == N or x.shape[self.axis] == 1:
             return None
@@ -283,7 +280,7 @@ def take(x: Value, places: Array, axis: int) -> Value:
     return Value(Take(places, axis), (x,), x.resized({axis: places.size}), x.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Expand(Move, SameRank):
     shape: Sizes
     is_view = True
@@ -291,7 +288,7 @@ class Expand(Move, SameRank):
     def compute(self, *arrays: Any) -> Any:
         return np.broadcast_to(arrays[0], self.shape)
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value:
         return bands.operand(value.inputs[0], value.name, layout)
 
 
@@ -311,7 +308,7 @@ def tile(x: Value, counts: Sizes) -> Value:
     return reshape(copies, (count * size for count, size in pairs))
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Concat(Move, SameRank):
     axis: int
     spare_axes = C, W, H
@@ -331,7 +328,7 @@ class Concat(Move, SameRank):
             spans.append(part.op.spans[self.axis])
         return spans
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         if (spans := self._spans(value)) and value.shape[self.axis] <= LONGEST_TABLE:
             op, source = Take(derived(_places, *spans), self.axis), value.inputs[0].inputs
             if placed := bands.like(value, Value(op, source, value.shape, value.dtype)):
@@ -344,7 +341,7 @@ class Concat(Move, SameRank):
         outermost = Factor(C, (-math.inf,), value.shape[self.axis])
         return *layout[: self.axis], (outermost,), *layout[self.axis + 1 :]
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         if not lies_in(layout[self.axis], C):
             return None
         parts = bands.on_one_level([bands.image(each, layout) for each in value.inputs])
@@ -366,7 +363,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     return Value(Concat(axis), tuple(parts), shape, dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Pad(SameRank):
     amounts: tuple[Pair, ...]
     mode: str  # NumPy's
@@ -377,7 +374,7 @@ class Pad(SameRank):
         options: Any = {"constant_values": self.fill} if self.mode == "constant" else {}
         return np.pad(arrays[0], self.amounts, self.mode, **options)  # type: ignore[call-overload]
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         sides: dict[int | None, Pair] = {H: (0, 0), W: (0, 0)}
         for place, pair in enumerate(self.amounts):
             if (axis := whole_axis(layout, place)) in sides:
@@ -418,7 +415,7 @@ def pad(x: Value, amounts: Sequence[Pair], mode: str, fill: Any = 0) -> Value:
     return Value(Pad(added, mode, fill), (x,), shape, x.dtype)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Item(Move):
     """One of several results."""
 

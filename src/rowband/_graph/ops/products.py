@@ -3,8 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +18,16 @@ from rowband._graph.layouts import (
     window_of,
     windowed,
 )
+from rowband._graph.matrices import matmul, numpy_matmul
 from rowband._graph.ops.attention import attention, own_layout
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.movement import squeeze, transpose, unsqueeze
 from rowband._graph.ops.reductions import OnChannels
 from rowband._graph.ops.windows import on_integers
-from rowband._graph.values import FLOAT32, Array, Placed, Value, computed_by, known
-from rowband._products import matmul, numpy_matmul
+from rowband._graph.values import FLOAT32, Array, Bands, Placed, Value, computed_by, known
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Window, ceil_div
 from rowband.planner.kernels.specs import Integers
 from rowband.planner.ops.convolution import Conv
@@ -35,19 +35,16 @@ from rowband.planner.ops.products import Gram, Mix
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
 
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
-
 _MOST_REPEATED_WEIGHTS = 1 << 22
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Product(OnChannels):
     integers: Integers | None = None  # then float32 holds its sums
     is_quiet, in_numpy = True, False
 
     def scratch_bytes(self, value: Value) -> int:
-        return value.inputs[0].size_bytes + 2 * value.inputs[1].size_bytes
+        return value.inputs[0].size_bytes + 8 * value.inputs[1].size
 
     def plan(self, plan: WholePlan, shapes: Sequence[Sizes], under: Conditions) -> WholePlan:
         vectors = math.prod(plan.shape[:-1]) * ceil_div(plan.shape[-1], under.machine.vectors.lanes)
@@ -61,22 +58,20 @@ class Product(OnChannels):
         matrix = value.inputs[1]
         return value.rank - 1 if matrix.rank == 2 and matrix.is_fixed else None
 
-    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
+    def image(self, value: Value, x: Value, groups: int, bands: Bands) -> Value | None:
         matrix = known(value.inputs[1])
         depth, columns = matrix.shape
         if groups > 1 and groups * matrix.size > _MOST_REPEATED_WEIGHTS:
             return None
-        weight = bands.store.made_from(
-            [matrix],
-            ("transposed", groups),
-            lambda: np.ascontiguousarray(np.tile(matrix.T, (groups, 1)))[:, :, None, None],
-        )
-        op = Conv(groups * depth, groups * columns, groups, (Window(), Window()))
+        weight = matrix.T[:, :, None, None]
+        if groups > 1:
+            weight = bands.store.made_from([matrix], groups, lambda: np.vstack([weight] * groups))
+        op = Conv(groups * depth, groups * columns, groups, (Window(), Window()), is_product=True)
         op = on_integers(op, self.integers) if self.integers else op
         op = op.as_written() if value in bands.strict else op
         return images.applied(op, x, parameters=Parameters(weight), name=value.name)
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         if self.channel_axis(value) is not None:
             return super().on_bands(value, bands)
         a, b = value.inputs
@@ -105,7 +100,7 @@ def _in_channels(batch: Layout, rows: int, columns: int) -> Layout:
     return last_in_channels(layout, len(batch) + 1, columns)
 
 
-def _over_pixels(value: Value, bands: "Banding") -> Placed | None:
+def _over_pixels(value: Value, bands: Bands) -> Placed | None:
     """If the terms are the pixels of a window, or of the image."""
     a, b = value.inputs
     left, right = (own_layout(x, value, bands) for x in (a, b))
@@ -123,7 +118,7 @@ def _over_pixels(value: Value, bands: "Banding") -> Placed | None:
     return Placed(images.applied(op, *inputs, name=value.name), layout)
 
 
-def _by_matrices(value: Value, a: Value, b: Value, bands: "Banding") -> Placed | None:
+def _by_matrices(value: Value, a: Value, b: Value, bands: Bands) -> Placed | None:
     """If the rows of `a` are the pixels of a window or the image, and its terms are channels."""
     own = own_layout(a, value, bands)
     if own is None or not own[-2] or not lies_in(own[-2], H, W) or not lies_in(own[-1], C):
@@ -163,4 +158,5 @@ def product(a: Value, b: Value, integers: Integers | None = None) -> Value:
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
     if a.dtype != FLOAT32 or a.is_empty or (_is_constant(a) and _is_constant(b)):
         return computed_by("matmul", _in_numpy, (a, cast(b, a.dtype)), shape, a.dtype)
-    return Value(Product(integers), (a, cast(b, FLOAT32)), shape, FLOAT32)
+    is_weight = integers and b.data is not None  # then it stays in its narrow type
+    return Value(Product(integers), (a, b if is_weight else cast(b, FLOAT32)), shape, FLOAT32)

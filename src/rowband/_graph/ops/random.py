@@ -2,12 +2,12 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rowband._graph.values import Op, Value
+from rowband.machine.records import record
 
 
 class Unrepeatable(Op):
@@ -22,13 +22,13 @@ class Stream:
     def __init__(self, seed: Sequence[int] | None) -> None:
         self._seed, self._draws = seed, itertools.count()
 
-    def generator(self) -> np.random.Generator:
+    def generator(self) -> "np.random.Generator":
         """Each draw has its own, so that threads share no lock and forks no state."""
         seed = None if self._seed is None else [*self._seed, next(self._draws)]
         return np.random.default_rng(seed)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Random(Unrepeatable):
     draw: Callable[..., Any]  # from a generator, the result's shape and the inputs' arrays
     stream: Stream

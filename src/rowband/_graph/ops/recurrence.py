@@ -7,11 +7,12 @@ from typing import Any
 from rowband._graph.axes import Sizes
 from rowband._graph.values import Array, Op
 from rowband._graph.weights import Store
+from rowband.machine.records import record
 from rowband.planner.requests import Conditions
 from rowband.planner.wholes import WholePlan
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@record
 class Recurrence(Op):
     """The inputs are x, then the states if any is given, then the lengths if they are given.
     The result is y and the last states, each of which an `Item` takes."""

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,14 +22,12 @@ from rowband._graph.ops.elementwise import activate, add, divide, subtract
 from rowband._graph.ops.moments import moments
 from rowband._graph.ops.same_rank import SameRank
 from rowband._graph.rearranging import selected
-from rowband._graph.values import FLOAT32, INT64, Array, Op, Placed, Value, constant
+from rowband._graph.values import FLOAT32, INT64, Array, Bands, Op, Placed, Value, constant
+from rowband.machine.records import record
 from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.pooling import GlobalPool, Pool
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
 
 # So many doubles fit in the slack of the memory promise.
 _BLOCK_ELEMENTS = 1 << 16
@@ -68,7 +65,7 @@ def _first_long_axis(x: Array) -> int:
     return next(axis for axis, size in enumerate(x.shape) if size > 1)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Reduce(SameRank):
     mode: str
     axes: Sizes
@@ -102,7 +99,7 @@ class Reduce(SameRank):
             found[place] = tuple(last)
         return tuple(found)
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         reduced, name = tuple(layout[axis] for axis in self.axes), value.name
         if along(reduced, N) or self.mode == "prod":
             return None
@@ -158,7 +155,7 @@ class OnChannels(Op):
     def channel_axis(self, value: Value) -> int | None:
         raise NotImplementedError
 
-    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
+    def image(self, value: Value, x: Value, groups: int, bands: Bands) -> Value | None:
         """The axis is the inner factor of the channels. It must take a single group."""
         raise NotImplementedError
 
@@ -169,12 +166,12 @@ class OnChannels(Op):
         axes = own if keeps else with_channels(value.inputs[0].shape, place)
         return () if axes is None else [(value.inputs[0], axes)]
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         if (place := self.channel_axis(value)) is None:
             return None
         return self._staying(value, place, bands) or self._entering(value, place, bands)
 
-    def _staying(self, value: Value, place: int, bands: "Banding") -> Placed | None:
+    def _staying(self, value: Value, place: int, bands: Bands) -> Placed | None:
         x = value.inputs[0]
         if x not in bands.placed:
             return None
@@ -184,7 +181,7 @@ class OnChannels(Op):
         image = self.image(value, image, int(size_of(along(layout, C)[:-1])), bands)
         return None if image is None else Placed(image, layout)
 
-    def _entering(self, value: Value, place: int, bands: "Banding") -> Placed | None:
+    def _entering(self, value: Value, place: int, bands: Bands) -> Placed | None:
         x = value.inputs[0]
         axes = bands.wanted.get(x)
         if axes is None or not holds_channels(axes, place):
@@ -196,7 +193,7 @@ class OnChannels(Op):
         return None if image is None else Placed(image, layout)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Across(OnChannels):
     """Softmax, its logarithm, or standardisation, along one axis."""
 
@@ -225,7 +222,7 @@ class Across(OnChannels):
     def channel_axis(self, value: Value) -> int | None:
         return self.axis if value.shape[self.axis] <= _MOST_CHANNELS_ACROSS else None
 
-    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value:
+    def image(self, value: Value, x: Value, groups: int, bands: Bands) -> Value:
         return images.applied(channels.Across(self.mode, self.epsilon, groups), x, name=value.name)
 
     def _spelled_out(self, x: Value) -> Value:
@@ -237,7 +234,7 @@ class Across(OnChannels):
             divide(powers, total) if self.mode == "softmax" else subtract(y, activate(total, "log"))
         )
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         """Along the rows or the columns of a large image, it is made of reductions."""
         (x,) = value.inputs
         placed = self._staying(value, self.axis, bands)
@@ -273,7 +270,7 @@ def standardise(
     return divide(centred, deviation), mean, deviation
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class _PlaceOfExtreme(OnChannels):
     mode: str
     axis: int
@@ -293,10 +290,10 @@ class _PlaceOfExtreme(OnChannels):
     def scratch_bytes(self, value: Value) -> int:
         return value.inputs[0].size_bytes + value.size_bytes
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         return self._staying(value, self.axis, bands)
 
-    def image(self, value: Value, x: Value, groups: int, bands: "Banding") -> Value | None:
+    def image(self, value: Value, x: Value, groups: int, bands: Bands) -> Value | None:
         name, length = value.name, value.inputs[0].shape[self.axis]
         if length > _MOST_CHANNELS_ACROSS:
             return None

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,29 +11,36 @@ from rowband._graph.axes import H, W
 from rowband._graph.layouts import Layout, whole_axis
 from rowband._graph.ops.elementwise import cast, rounded
 from rowband._graph.ops.same_rank import SameRank
-from rowband._graph.ops.tables import (
-    LONGEST_TABLE,
-    MOST_PHASES,
-    Sampling,
-    Table,
-    check_tables,
-    narrowest_reach,
-    repeating,
-    repeats,
-    table_parameters,
-)
 from rowband._graph.rearranging import Places, remapped
-from rowband._graph.values import FLOAT32, Array, Value
+from rowband._graph.tables import MOST_PHASES, check_tables, narrowest_reach
+from rowband._graph.values import FLOAT32, Array, Bands, Value
+from rowband.engine._taps import ResizedAxis
+from rowband.engine.weights import Parameters
 from rowband.machine.errors import CapacityError, GeometryError
+from rowband.machine.records import record
 from rowband.planner.geometry import Reach
 from rowband.planner.ops import resizing
 from rowband.planner.sizes import derived, exact_quotient, items
 
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
-
-# A table that repeats so many inputs evenly does so for any number, if it has no end to meet.
+# An axis that repeats so many inputs evenly does so for any number, if it has no end to meet.
 _PROBE_SIZE = 7
+_LONGEST_SIDE = 1 << 30
+_BLOCK_TAPS = 1 << 15  # that are listed at a time, for a whole array
+
+
+class Sampling(NamedTuple):
+    """How outputs are taken from inputs. The names are those of ONNX's Resize."""
+
+    mode: str  # "nearest", "linear" or "cubic"
+    placing: str = "half_pixel"
+    rounding: str = "floor"
+    cubic_a: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+    by_sizes: bool = False  # the result's size was given, and not a scale
+
+
+_UNCHANGED = Sampling("nearest", "align_corners", "round_prefer_floor")
 
 
 class Target(NamedTuple):
@@ -52,40 +58,45 @@ def scaled_size(size: int, scale: float) -> int:
     return int(scale) * size
 
 
-def _table(sampling: Sampling, given: int, target: Target, dtype: np.dtype[Any]) -> Table:
-    places, factors = sampling.table(given, *target)
-    return Table(places, factors.astype(dtype))
-
-
-def _band_facts(table: Table, given: int) -> tuple[int, ...]:
+def _band_facts(axis: ResizedAxis, given: int, made: int) -> tuple[int, ...]:
     """Its taps, its repeats, and its reach."""
-    return table.places.shape[1], repeats(table, given), *narrowest_reach(table, given)
+    return axis.taps, axis.repeats(), *narrowest_reach(given, made, axis.offsets)
 
 
-def _every_tap(table: Table) -> Array:
-    return table.places.ravel()
+def _every_tap(axis: ResizedAxis, made: int) -> Array:
+    return axis.table(0, made)[0].ravel()
 
 
-def _side_by_side(table: Table) -> Table:
-    return table._replace(places=np.arange(table.places.size).reshape(table.places.shape))
+def _samplers(side_by_side: bool, *axes: ResizedAxis) -> Parameters:
+    data = b"".join([axis.for_kernel(side_by_side) for axis in axes])
+    return Parameters(places=np.frombuffer(data, np.int32))
 
 
-@dataclass(frozen=True, eq=False)
+def _resized_along(x: Array, axis: int, resized: ResizedAxis, made: int) -> Array:
+    y = np.empty((*x.shape[:axis], made, *x.shape[axis + 1 :]), x.dtype)
+    shape, block = (-1, *(1,) * (x.ndim - axis - 1)), _BLOCK_TAPS // resized.taps + 1
+    for first in range(0, made, block):
+        places, factors = resized.table(first, min(first + block, made))
+        part = y[(*[slice(None)] * axis, slice(first, first + block))]
+        part[...] = x.take(places[:, 0], axis)
+        if resized.taps > 1:
+            factors = factors.astype(x.dtype)
+            part *= factors[:, 0].reshape(shape)
+        for tap in range(1, resized.taps):
+            part += x.take(places[:, tap], axis) * factors[:, tap].reshape(shape)
+    return y
+
+
+@record
 class Resample(SameRank):
     sampling: Sampling
     targets: tuple[tuple[int, Target], ...]  # by axis
 
     def compute(self, *arrays: Any) -> Any:
         (x,) = arrays
-        precision = x.dtype if x.dtype.kind == "f" else FLOAT32
         for axis, target in self.targets:
-            places, factors = _table(self.sampling, x.shape[axis], target, precision)
-            shape = -1, *(1,) * (x.ndim - axis - 1)
-            source, x = x, x.take(places[:, 0], axis)
-            if places.shape[1] > 1:
-                x *= factors[:, 0].reshape(shape)
-            for tap in range(1, places.shape[1]):
-                x += source.take(places[:, tap], axis) * factors[:, tap].reshape(shape)
+            resized = ResizedAxis(self.sampling, x.shape[axis], *target)
+            x = _resized_along(x, axis, resized, target.size)
         return x
 
     def scratch_bytes(self, value: Value) -> int:
@@ -103,9 +114,9 @@ class Resample(SameRank):
             return 0
         if target.scale not in (None, times):
             return 0
-        return repeats(sampling.table(_PROBE_SIZE, times * _PROBE_SIZE, *target[1:]), _PROBE_SIZE)
+        return ResizedAxis(sampling, _PROBE_SIZE, times * _PROBE_SIZE, *target[1:]).repeats()
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         targets = {whole_axis(layout, axis): target for axis, target in self.targets}
         if not targets.keys() <= {H, W}:
             return None
@@ -113,27 +124,25 @@ class Resample(SameRank):
         down, across = (self._always_repeats(x.shape[i], targets.get(i)) for i in (H, W))
         if 0 < min(down, across) <= max(down, across) <= MOST_PHASES:
             return images.applied(resizing.Upsample((down, across)), x, name=name)
-        check_tables(*x.shape[H:])
-        tables, facts = [], []
-        for given, target in ((x.shape[axis], targets.get(axis)) for axis in (H, W)):
-            if target is None:
-                table = derived(repeating, given)
-            else:
-                table = derived(_table, self.sampling, given, target, FLOAT32)
-            taps, times, *reach = items(derived(_band_facts, table, given), 6)
-            tables.append(table)
-            facts.append((given if target is None else target.size, taps, Reach(*reach), times))
-        if any(reach.den > MOST_PHASES for _, _, reach, _ in facts) and value.is_large:
-            # Bands would be as tall as the factor. The small image is stored instead.
+        axes, facts = [], []
+        for axis in (H, W):
+            given = x.shape[axis]
+            sampling = self.sampling if axis in targets else _UNCHANGED
+            target = targets.get(axis, Target(given))
+            axes.append(derived(ResizedAxis, sampling, given, *target))
+            taps, times, *reach = items(derived(_band_facts, axes[-1], given, target.size), 6)
+            facts.append((target.size, taps, Reach(*reach), times))
+        # Bands would be as tall as the factor. The small image is stored instead.
+        if gathers := value.is_large and any(reach.den > MOST_PHASES for _, _, reach, _ in facts):
+            check_tables(*(made * taps for made, taps, _, _ in facts))
             rows, columns = (
-                Places(derived(_every_tap, table), made * taps, made * taps)
-                for table, (made, taps, _, _) in zip(tables, facts, strict=True)
+                Places(derived(_every_tap, resized, made), made * taps, made * taps)
+                for resized, (made, taps, _, _) in zip(axes, facts, strict=True)
             )
             x = remapped(name, x, rows, columns, stored=True)
-            tables = [derived(_side_by_side, table) for table in tables]
             facts = [(made, taps, Reach(taps, 1, 0, taps - 1), 0) for made, taps, _, _ in facts]
         op = resizing.Resample(*zip(*facts, strict=True))
-        return images.applied(op, x, parameters=derived(table_parameters, *tables), name=name)
+        return images.applied(op, x, parameters=derived(_samplers, gathers, *axes), name=name)
 
 
 def resize(x: Value, sampling: Sampling, targets: Mapping[int, Target]) -> Value:
@@ -144,7 +153,7 @@ def resize(x: Value, sampling: Sampling, targets: Mapping[int, Target]) -> Value
             continue
         if size < 1 or not given:
             raise GeometryError(f"axis {axis} of {x.shape} cannot be resized to {size}")
-        if size > LONGEST_TABLE or given > LONGEST_TABLE:
+        if size > _LONGEST_SIDE or given > _LONGEST_SIDE:
             raise CapacityError(f"axis {axis} of {x.shape} is too long to resize to {size:,}")
         changed[axis] = target
     if not changed:

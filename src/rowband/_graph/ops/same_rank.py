@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from rowband._graph.axes import Axes, C, H, N, Sizes, W, completed, padded
 from rowband._graph.layouts import Factor, Layout, axes_of, layout_of
-from rowband._graph.values import Op, Placed, Value
-
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
+from rowband._graph.values import Bands, Op, Placed, Value
 
 
 def _hull(value: Value) -> Sizes:
@@ -24,7 +21,7 @@ class SameRank(Op):
     # The image axes that its axes are given, when nothing else decides.
     spare_axes: ClassVar[Sequence[int]] = W, H, C, N
 
-    def image(self, value: Value, layout: Layout, bands: "Banding") -> Value | None:
+    def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         """Its image, if it can be made with the value and its inputs fitted to this layout."""
         raise NotImplementedError
 
@@ -59,13 +56,13 @@ class SameRank(Op):
                 return None
         return tuple(found)
 
-    def on_demand(self, value: Value, layout: Layout, bands: "Banding") -> Placed | None:
+    def on_demand(self, value: Value, layout: Layout, bands: Bands) -> Placed | None:
         if (spanning := self._spanning(value, layout)) is None:
             return None
         image = self.image(value, layout := self.adjusted(value, spanning), bands)
         return None if image is None else Placed(image, layout)
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         if held := [each for each in value.inputs if each in bands.placed]:
             lead = max(held, key=lambda each: each.size) if held[1:] else held[0]
             return self.on_demand(value, bands.placed[lead].layout, bands)

@@ -2,23 +2,24 @@
 
 import itertools
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from rowband._graph import images
 from rowband._graph.axes import Axes, C, H, N, Sizes, W
 from rowband._graph.layouts import Layout, last_in_channels, layout_of, lies_in
-from rowband._graph.ops.tables import cubic_factors
-from rowband._graph.values import FLOAT32, Array, Op, Placed, Value
+from rowband._graph.values import FLOAT32, Array, Bands, Op, Placed, Value
 from rowband.machine.errors import GeometryError
+from rowband.machine.records import record
 from rowband.planner.ops import lookup
 
-if TYPE_CHECKING:
-    from rowband._graph.passes.banding import Banding
-
 _PADDINGS = {"zeros": "constant", "border": "replicate", "reflection": "reflect"}
+
+
+def _cubic_factors(gap: Array) -> Any:
+    near, far = (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (((gap - 5) * gap + 8) * gap - 4)
+    return np.where(gap <= 1, near, far * (gap < 2))
 
 
 def _mirrored(places: Array, size: int, align_corners: int) -> Any:
@@ -44,7 +45,7 @@ def _grid_taps(
     for tap in range(taps):
         places = first + tap
         gap = abs(places - centres) * (taps > 1)
-        factors = cubic_factors(gap, -0.75) if taps == 4 else 1 - gap
+        factors = _cubic_factors(gap) if taps == 4 else 1 - gap
         if padding == "zeros":
             factors *= (places >= 0) & (places < size)
         elif padding == "reflection":
@@ -53,7 +54,7 @@ def _grid_taps(
     return found
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class GridSample(Op):
     taps: int  # along each axis: 1, 2 or 4
     padding: str  # "zeros", "border" or "reflection"
@@ -79,7 +80,7 @@ class GridSample(Op):
     def scratch_bytes(self, value: Value) -> int:
         return 24 * value.size + (16 * self.taps + 48) * value.inputs[1].size
 
-    def on_bands(self, value: Value, bands: "Banding") -> Placed | None:
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         """Groups of channels that were folded into the batch stay channels."""
         x, grid = value.inputs
         if x.rank != 4 or x.is_empty or grid.dtype != FLOAT32:

@@ -12,7 +12,6 @@ before it: the images of one level and batch size make one pipeline.
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,10 +29,11 @@ from rowband._graph.ops.movement import (
     reshape,
     transpose,
 )
-from rowband._graph.ops.tables import LongTableError, check_tables
 from rowband._graph.passes.strictness import strict_values
+from rowband._graph.tables import LongTableError, check_tables
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
+from rowband.machine.records import record
 
 _ANY_LEVEL = -1  # of an image that is made of constants
 
@@ -53,7 +53,7 @@ class ImageView(NamedTuple):
     axes: Axes
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class Entry(Op):
     """Of an image that is read from a whole array."""
 
@@ -64,7 +64,7 @@ class _Spill(Op):
     """Of an image that is kept whole, for a later level or for NumPy."""
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class _Reorder(Move):
     """From the images of a layout to the tensor that they hold."""
 
@@ -79,7 +79,7 @@ class _Reorder(Move):
         return np.array(self.moved(arrays[0]), order="C").reshape(self.shape)
 
 
-@dataclass(frozen=True, eq=False)
+@record
 class _ReorderedConcat(Move):
     """With each part that needs it reordered straight into its place."""
 

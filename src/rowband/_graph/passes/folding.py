@@ -1,6 +1,6 @@
 """Settling new values as a graph is built: each is named, folded if it is constant, and fused."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,12 @@ from rowband._graph.values import (
     Op,
     Value,
     constant,
+    empty_constant,
     in_order,
     known,
     sizes_constant,
 )
-from rowband.planner.sizes import Slots, Symbol, always_equal, derived, slots_in
+from rowband.planner.sizes import Formula, Symbol, always_equal, derived, slots_in
 
 # A constant that outgrows its inputs and this is not kept: each call makes it, in its workspace.
 MOST_GROWN_BYTES = 16 << 20
@@ -57,7 +58,7 @@ class Frame(NamedTuple):
 
 
 class Builder:
-    def __init__(self, earlier: Sequence[Callable[[Slots], Any] | None] = ()) -> None:
+    def __init__(self, earlier: Sequence[Formula | None] = ()) -> None:
         """After a fork, `earlier` has the formula of each slot that the trace goes on from."""
         self.earlier, self._folded_bytes = earlier, 0
         # By path. A body that meets unknown data leaves them, and the next trace is given them.
@@ -66,7 +67,7 @@ class Builder:
     def _fold(self, value: Value) -> Value | None:
         inputs = value.inputs
         if value.is_empty and all(each.is_fixed or not each.is_empty for each in inputs):
-            return constant(np.empty(value.shape, value.dtype))
+            return empty_constant(value.shape, value.dtype)
         if not value.op.in_numpy or not all(each.is_fixed for each in inputs):
             return None
         if any(each.data is None for each in inputs) and (sizes := _as_sizes(value)):

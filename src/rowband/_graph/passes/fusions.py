@@ -32,6 +32,8 @@ _MOST_STACKED = 8
 # Exporters round the constants. The curves differ from each other by fifty times this.
 _CURVE_TOLERANCE = 3e-6 * np.maximum(abs(_SAMPLES), 1)
 
+_Varying = Callable[[Value], list[Value]]
+
 
 def _input_of(value: Value | None, kind: type[Op], label: str = "") -> Value | None:
     """The first input, if the value is made by such an operator."""
@@ -48,43 +50,47 @@ def _varying(value: Value) -> list[Value]:
     return inputs if all(each.shape == value.shape for each in inputs) else []
 
 
-def _curve(value: Value, root: Value) -> Array | float | None:
+def _curve(value: Value, root: Value, varying: _Varying) -> Array | float | None:
     if value is root:
         return _SAMPLES
-    if not _varying(value):
+    if not varying(value):
         return scalar(value)
-    curves = [_curve(each, root) for each in value.inputs]
+    curves = [_curve(each, root, varying) for each in value.inputs]
     return None if any(curve is None for curve in curves) else value.op.compute(*curves)
 
 
-def _is_short(value: Value, root: Value) -> bool:
-    """Whether every path back from the value meets the root, within a few steps in all."""
-    pending = [value]
+def _is_gated(value: Value, root: Value, varying: _Varying) -> bool:
+    """Whether every path back from the value meets the root, within a few steps in all, and two of
+    them are multiplied."""
+    pending, has_gate = [value], False
     for _ in range(2 * _LONGEST_SPELLING):
         each = pending.pop()
         if each is not root:
-            if not (inputs := _varying(each)):
+            if not (inputs := varying(each)):
                 return False
             pending += inputs
+            has_gate = has_gate or (len(inputs) == 2 and each.op.label == "multiply")
         if not pending:
-            return True
+            return has_gate
     return False
 
 
 def _gated_activation(value: Value) -> Value | None:
     """However it is spelled, it is a function of one tensor, and has the curve of a known one."""
-    level, gated = [value], False
+    level, seen, varying = [value], set[Value](), functools.cache(_varying)
     for _ in range(_LONGEST_SPELLING):
-        inputs = list(map(_varying, level))
-        pairs = zip(level, inputs, strict=True)
-        gated = gated or any(len(own) == 2 and each.op.label == "multiply" for each, own in pairs)
-        level = list(dict.fromkeys(itertools.chain(*inputs)))
-        if not level:
-            break
-        for root in level if gated else ():
-            if _is_short(value, root) and (curve := _curve(value, root)) is not None:
+        inputs = [each for later in level for each in varying(later)]
+        # Both paths from the gate must have come to it.
+        for root in (x for x in dict.fromkeys(inputs) if x in seen or inputs.count(x) > 1):
+            if (
+                _is_gated(value, root, varying)
+                and (curve := _curve(value, root, varying)) is not None
+            ):
                 for place in np.flatnonzero((abs(curve - _CURVES) <= _CURVE_TOLERANCE).all(1)):
                     return Value(_GATED[place], (root,), root.shape, root.dtype)
+        seen.update(inputs)
+        if not (level := list(dict.fromkeys(inputs))):
+            break
     return None
 
 
@@ -114,6 +120,8 @@ def _layer_norm(value: Value) -> Value | None:
     (x, axes), epsilon = centring, scalar(spread.inputs[1])
     if epsilon is None or axes != variance.op.axes or len(axes) > 1 or x.shape != value.shape:
         return None
+    if axes == (2,) and [type(size) is int for size in x.shape[1:]] == [True, False]:
+        return None  # an instance norm of signals, whose length must not go to the channels
     return across(x, "standardise", axes[0], epsilon)
 
 

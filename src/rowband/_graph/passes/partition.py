@@ -43,6 +43,7 @@ class Partition:
     ) -> None:
         """`last` is the caller's channels_last."""
         self.inputs, self.outputs, self.channels_last = dict(inputs), dict(outputs), last
+        active_trace().batch = next((x.shape[0] for x in inputs.values() if x.rank > 1), 1)
         self._store, banding, seen = store, Banding(list(outputs.values()), store), set[Value]()
         for name, value in outputs.items():
             # No result shares its memory with an input, a constant or another result.
@@ -54,6 +55,7 @@ class Partition:
                 )
             seen.add(value)
         self.parts = self._divide(banding)
+        self.ends = {*inputs.values(), *self.outputs.values()}
         # The whole arrays, the inputs first. A run holds them in a list in this order.
         touched = (value for part in self.parts for value in (*part.reads, *part.writes))
         self.arrays = list(dict.fromkeys([*inputs.values(), *touched]))
@@ -72,10 +74,9 @@ class Partition:
         self.is_quiet = all(part.op.is_quiet for part in wholes)
         # For each part, the places of the arrays that no later one needs.
         self.spent: list[list[int]] = [[] for _ in self.parts]
-        kept = {*inputs.values(), *self.outputs.values()}
         last_uses = {x: i for i, part in enumerate(self.parts) for x in (*part.reads, *part.writes)}
         for value, number in last_uses.items():
-            if value not in kept:
+            if value not in self.ends:
                 self.spent[number].append(self.place[value])
 
     @property

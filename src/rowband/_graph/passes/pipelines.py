@@ -10,12 +10,11 @@ from rowband._graph.passes.banding import Entry, ImageView
 from rowband._graph.passes.linear import with_fewer_products
 from rowband._graph.values import Value, in_order
 from rowband._graph.weights import Store
-from rowband.engine.weights import Parameters
 from rowband.planner.geometry import Shape
 from rowband.planner.graph import BandGraph, Node
 from rowband.planner.ops.base import Source
 from rowband.planner.ops.resizing import Upsample
-from rowband.planner.sizes import Slots, Symbol, always_equal, resolved
+from rowband.planner.sizes import always_equal
 
 # The arrays that the engine takes as they are, by whether their channels are last.
 _FORMS = {False: (NCHW, (C, H, W)), True: ((N, H, W, C), (H, W, C))}
@@ -59,20 +58,14 @@ class Pipeline:
         self.reads = [view.value for view in self.entries]
         self.writes = [view.value for view in self.exits]
         self.name = self.writes[0].name
-        self.parameters: list[Any] = []  # of each node
-        self.attachments: dict[Any, Any] = {}  # their forms for the kernels, kept by the engine
+        self.parameters: list[Any] = []  # of each node, or their symbols
+        self.prototypes: dict[Any, Any] = {}  # its steps with their weights, kept by the engine
         inner = [image for image in order if not isinstance(image.op, Entry)]
         self.graph = self._graph([entries[view] for view in self.entries], inner, outputs)
-        self._varies = any(isinstance(each, Symbol) for each in self.parameters)
         forms = ((form, each) for each in (last, not last) for form in _FORMS[each])
         form, self.channels_last = next(filter(self._has_form, forms), (None, False))
         # Then its arrays need no views.
         self.is_plain, self.batched = form is not None, form is None or N in form
-
-    def parameters_at(self, slots: Slots) -> list[Parameters]:
-        return (
-            [resolved(each, slots) for each in self.parameters] if self._varies else self.parameters
-        )
 
     def _has_form(self, pair: tuple[Sequence[int], bool]) -> bool:
         form, views = pair[0], [*self.entries, *self.exits]

@@ -90,7 +90,7 @@ def _has_edge(value: Value, positive: set[Value]) -> bool:
     kind = activation.kind
     if kind in ("sqrt", "log") or (kind == "power" and activation.slope % 1):
         return value.inputs[0] not in positive
-    return kind in ("numpy_function", "c_function")
+    return kind in ("numpy_function", "c_function", "sin", "cos")
 
 
 def strict_values(order: Sequence[Value]) -> set[Value]:

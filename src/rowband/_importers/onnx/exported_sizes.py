@@ -51,10 +51,10 @@ class _AsDeclared(dict[int, Any]):
 
     def _fill(self, slot: int) -> None:
         trace = active_trace()
-        number = slot - len(trace.slots) + len(trace.formulas.functions)
-        function: Any = trace.formulas.functions[number] if number >= 0 else None
-        function = self._earlier[slot] if slot < len(self._earlier) else function
-        self[slot] = function(self) if function else trace.slots[slot]
+        number = slot - len(trace.slots) + len(trace.tape)
+        formula: Any = trace.tape[number] if number >= 0 else None
+        formula = self._earlier[slot] if slot < len(self._earlier) else formula
+        self[slot] = formula.at(self) if formula else trace.slots[slot]
 
 
 class ExportedSizes:
@@ -74,7 +74,7 @@ class ExportedSizes:
                     shape[axis] = declared
                     self.kept.append(declared)
                 elif isinstance(declared, int):
-                    slot = trace.add(object(), _reader(size), slots_in(size))
+                    slot = trace.add(object(), int, [size])
                     shape[axis], self.axes[slot] = size_in(slot), declared
             x.shape = tuple(shape)
             if len(self.axes) > before:
@@ -121,10 +121,6 @@ class ExportedSizes:
                 f"in this node's {found}; give that size, not {' and '.join(self._given)}, or "
                 "export the model with dynamic axes"
             )
-
-
-def _reader(size: int) -> Callable[[Any], int]:
-    return lambda slots: resolved(size, slots)
 
 
 def _meets_constant(sizes: ExportedSizes, inputs: Inputs) -> str | None:

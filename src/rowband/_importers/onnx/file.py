@@ -1,6 +1,10 @@
 """From a file or bytes to ONNX's protocol buffers, and from its tensors to arrays."""
 
+import functools
+import importlib.machinery
+import importlib.util
 import math
+import mmap
 import os
 from pathlib import Path
 from typing import Any
@@ -29,8 +33,26 @@ _OTHER_FORMATS = {
 }
 
 
+# Where a tensor's values are if they are not raw: by its type, or else in `int32_data`.
+_FIELDS = {
+    "float": "float_data", "double": "double_data", "int64": "int64_data",
+    "uint32": "uint64_data", "uint64": "uint64_data",
+}  # fmt: skip
+
+
 def onnx_package() -> Any:
+    """Importing it takes half a second, so a model is read without it."""
     return import_extra("onnx", "onnx", "Reading ONNX models")
+
+
+@functools.cache
+def messages() -> Any:
+    """ONNX's protocol buffer classes, from the one module of its package that defines them."""
+    package = importlib.util.find_spec("onnx") or onnx_package().__spec__
+    folders = package.submodule_search_locations
+    spec: Any = importlib.machinery.PathFinder.find_spec("onnx_ml_pb2", folders)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def as_text(value: Any) -> Any:
@@ -53,23 +75,31 @@ def _is_stored_with(data: Path, model: Path) -> bool:
     return data.parent in (blobs, model.resolve().parent)
 
 
+def _read(path: Path) -> memoryview:
+    """Mapped, which saves a copy. The mapping ends with the view, once the model is parsed."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:  # as for a pipe
+            return memoryview(file.read())
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
 class File:
     def __init__(self, source: Any) -> None:
         self.path: Path | None = None
         self.external_paths: set[str] = set()  # that have been read
         if isinstance(source, str | os.PathLike):
             path = Path(os.fsdecode(source))
-            data, self.label, self.path = path.read_bytes(), repr(str(path)), path
+            data, self.label, self.path = _read(path), repr(str(path)), path
         elif isinstance(source, bytes | bytearray | memoryview):
-            data, self.label = bytes(source), "the data"
+            data, self.label = memoryview(bytes(source)), "the data"
         else:
             raise TypeError(
                 f"load takes the path or the bytes of an ONNX file, not {type(source).__name__}"
             )
         self.model = self._parse(data)
 
-    def _parse(self, data: bytes) -> Any:
-        if not data:
+    def _parse(self, whole: memoryview) -> Any:
+        if not (data := bytes(whole[:64])):
             raise FormatError(f"{self.label} is empty, so it is not an ONNX model")
         if data.startswith(_LFS_POINTER):
             raise FormatError(
@@ -81,16 +111,16 @@ class File:
                 raise FormatError(
                     f"{self.label} is not an ONNX model: it looks like {kind}{advice}"
                 )
-        if data[8:10] == b'{"' and int.from_bytes(data[:8], "little") < len(data):
+        if data[8:10] == b'{"' and int.from_bytes(data[:8], "little") < len(whole):
             raise FormatError(
                 f"{self.label} is not an ONNX model: it looks like a safetensors file{_CONVERT}"
             )
         if data[4:8] == b"ORTM":
             raise FormatError(f"{self.label} is in ONNX Runtime's own format; use the .onnx file")
-        model = onnx_package().ModelProto()
+        model = messages().ModelProto()
         errors = import_extra("google.protobuf.message", "onnx", "Reading ONNX models")
         try:
-            model.ParseFromString(data)
+            model.ParseFromString(whole)
         except (errors.DecodeError, UnicodeDecodeError):
             raise FormatError(
                 f"{self.label} is not an ONNX model, or is truncated, corrupt or nested too deeply"
@@ -144,7 +174,7 @@ class File:
             elif name.endswith("float16"):
                 array = np.array(tensor.int32_data).astype(np.uint16).view(stored)
             else:
-                array = onnx_package().numpy_helper.to_array(tensor)
+                array = np.array(getattr(tensor, _FIELDS.get(name, "int32_data")))
             array = array.reshape(shape)
         except FormatError:
             raise
@@ -158,5 +188,5 @@ class File:
 
 
 def element_name(number: int) -> str:
-    names = {value: key for key, value in onnx_package().TensorProto.DataType.items()}
+    names = {value: key for key, value in messages().TensorProto.DataType.items()}
     return str(names.get(number, number)).lower()

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rowband._importers.onnx.file import as_text, onnx_package
+from rowband._importers.onnx.file import as_text
+from rowband._importers.onnx.standard import newest_opset
 from rowband.machine.errors import CapacityError, FormatError, UnsupportedError
 
 MOST_NODES = 100_000
@@ -77,8 +78,8 @@ class _Frame(NamedTuple):
 
 def opset_of(holder: Any, default: int = 0) -> int:
     """Of a model or a function."""
-    newest = int(onnx_package().defs.onnx_opset_version())
     versions = [int(each.version) for each in holder.opset_import if each.domain in DOMAINS]
+    newest = newest_opset(max(versions, default=0))
     if unknown := [version for version in versions if not 0 < version <= newest]:
         raise UnsupportedError(
             f"the model has opset {unknown[0]}, but the installed onnx package knows opsets up "

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph.values import Array
-from rowband.planner.report.text import printable
+from rowband.planner.wording import printable
 
 # By ONNX's number for each type: its name, and the type that we compute it in.
 ELEMENTS: dict[int, tuple[str, np.dtype[Any]]] = {

@@ -1,21 +1,24 @@
 """From protocol buffers to nodes. Everything that is unsupported is gathered into one error."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rowband._graph.values import Array
-from rowband._importers.onnx.file import File, as_text, element_name, onnx_package
+from rowband._graph.values import Array, Value
+from rowband._importers.onnx.file import File, as_text, element_name, messages
 from rowband._importers.onnx.functions import FlatGraph, FlatNode, flattened, opset_of
-from rowband._importers.onnx.nodes import ELEMENTS, Declared, Node, Source, Subgraph
+from rowband._importers.onnx.nodes import ELEMENTS, Declared, Node, Source, Subgraph, from_record
 from rowband._importers.onnx.operators import OPERATORS
-from rowband._importers.onnx.operators.defined import DEFINED
+from rowband._importers.onnx.operators.defined import DEFINED, model_calling
 from rowband._importers.onnx.operators.elementwise import HALVES
-from rowband._importers.onnx.schemas import Schema, plain_value, schema_of
+from rowband._importers.onnx.registry import operator
+from rowband._importers.onnx.schemas import schema_of
+from rowband._importers.onnx.standard import Schema, plain_value
 from rowband._importers.onnx.translator import OnnxBody, simplified
 from rowband._importers.onnx.upgrades import UPGRADES
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, RowbandError, UnsupportedError
-from rowband.planner.report.text import printable
+from rowband.planner.wording import printable
 
 _TENSOR = 4  # the number of that type of attribute
 _ELEMENT_KEYS = ("to", "dtype", "output_dtype", "output_datatype")
@@ -58,7 +61,7 @@ def _numbered(letter: str, names: Sequence[str]) -> list[str]:
 
 class _Conversion:
     def __init__(self, file: File, opset: int) -> None:
-        self.file, self.opset, self.onnx = file, opset, onnx_package()
+        self.file, self.opset = file, opset
         self.problems: dict[str, list[str]] = {}
 
     def _refuse(self, problem: str, place: str) -> None:
@@ -88,15 +91,15 @@ class _Conversion:
 
     def _supported(self, node: Node, flat: FlatNode) -> Node:
         """With only the attributes that its operator takes."""
-        operator, attributes = OPERATORS[node.op], node.attributes
-        if "opset" in operator.extras and flat.opset != self.opset:
+        entry, attributes = OPERATORS[node.op], node.attributes
+        if "opset" in entry.extras and flat.opset != self.opset:
             attributes.setdefault("opset", flat.opset)
-        if not operator.attributes.issuperset(attributes):
-            for key in attributes.keys() - operator.attributes:
+        if not entry.attributes.issuperset(attributes):
+            for key in attributes.keys() - entry.attributes:
                 del attributes[key]
                 if key in flat.attributes:
                     self._refuse(f"{flat.op} with the attribute {key}", node.name)
-        for key, choices in operator.choices.items():
+        for key, choices in entry.choices.items():
             if key in attributes and attributes[key] not in choices:
                 shown = element_name(attributes[key]) if key in _ELEMENT_KEYS else attributes[key]
                 self._refuse(f"{flat.op} with {key}={shown}", node.name)
@@ -105,8 +108,8 @@ class _Conversion:
 
     def _defined(self, node: Node, flat: FlatNode) -> Node:
         """It keeps its protocol buffer, from which the standard makes its body."""
-        sides = _numbered("x", node.inputs), _numbered("y", node.outputs)
-        proto = self.onnx.helper.make_node(node.op, *sides)
+        inputs, outputs = _numbered("x", node.inputs), _numbered("y", node.outputs)
+        proto = messages().NodeProto(op_type=node.op, input=inputs, output=outputs)
         for key, attribute in flat.attributes.items():
             proto.attribute.append(attribute)
             proto.attribute[-1].name = key
@@ -190,7 +193,7 @@ class _Conversion:
         constants, nodes, scope, needed = {}, [], {*outer, *graph.tensors}, _needed(graph)
         for name, tensor in graph.tensors.items():
             try:
-                if isinstance(tensor, self.onnx.SparseTensorProto):
+                if isinstance(tensor, messages().SparseTensorProto):
                     raise UnsupportedError("sparse tensors")
                 constants[name] = self.file.array(tensor)
             except UnsupportedError as error:
@@ -250,13 +253,23 @@ def _convert(file: File) -> Source:
     return Source(body, inputs, outputs, conversion.opset, optional)
 
 
-def read_function(model: Any) -> Subgraph:
-    """The graph of a model that was made to call one function."""
+@functools.lru_cache(256)
+def _definition(node: bytes, opset: int, forms: tuple[Any, ...]) -> Subgraph:
+    model = model_calling(node, opset, forms)
     conversion, graph = _Conversion(File(model.SerializeToString()), 0), flattened(model)
     body = conversion.body(graph, graph.inputs)
     if conversion.problems:
         raise UnsupportedError(f"its definition needs {', '.join(conversion.problems)}")
     return simplified(Source(body._replace(inputs=graph.inputs), (), (), 0)).body
+
+
+@operator(*DEFINED)
+def _by_definition(*inputs: Value | None, node: bytes, opset: int) -> Subgraph:
+    forms = (
+        (x.dtype, tuple(size if type(size) is int else None for size in x.shape)) if x else b""
+        for x in inputs
+    )
+    return _definition(node, opset, tuple(forms))
 
 
 def _metadata(model: Any) -> dict[str, Any]:
@@ -275,6 +288,10 @@ def _metadata(model: Any) -> dict[str, Any]:
 
 def read_onnx(source: FilePath | bytes) -> OnnxBody:
     return body_of(File(source))
+
+
+def body_from_record(record: tuple[Any, ...]) -> OnnxBody:
+    return OnnxBody(from_record(record))
 
 
 def body_of(file: File) -> OnnxBody:

@@ -6,7 +6,6 @@ one parameter. One outside ONNX's own domain is named with its domain, and has n
 signature.
 """
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,7 +43,8 @@ def function_of(name: str) -> Callable[..., Any]:
 
 def operator(*names: str, **choices: Collection[Any]) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        keywords = frozenset(inspect.signature(function).parameters)
+        code = getattr(function, "func", function).__code__
+        keywords = frozenset(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         entry = Operator(function, keywords, choices, keywords & EXTRAS)
         OPERATORS.update(dict.fromkeys(names, entry))
         return function

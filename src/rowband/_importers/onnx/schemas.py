@@ -1,14 +1,12 @@
-"""What a node of each operator must look like, read once from the onnx package."""
+"""What a node of each operator must look like."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-from rowband._importers.onnx.file import as_text, onnx_package
 from rowband._importers.onnx.functions import DOMAINS
 from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.standard import Schema, standard_schema
 from rowband._importers.onnx.upgrades import UPGRADES
 
 OLDEST_OPSET = 7
@@ -16,31 +14,6 @@ OLDEST_OPSET = 7
 # ONNX Runtime's optimiser writes these into files of any opset.
 _EARLY = {"LayerNormalization": 17}
 _UNLISTED = {"SimplifiedLayerNormalization": "com.microsoft.SimplifiedLayerNormalization"}
-
-# By the number of an attribute's type: the field that holds it.
-_SINGLE = {1: "f", 2: "i", 3: "s"}
-_REPEATED = {6: "floats", 7: "ints", 8: "strings"}
-
-
-class Schema(NamedTuple):
-    name: str  # in the table of operators, or of upgrades
-    since: int
-    inputs: range  # how many there may be
-    outputs: range
-    types: Mapping[str, int]  # of each attribute; 0 for any
-    required: frozenset[str]
-    defaults: Mapping[str, Any]
-
-
-def plain_value(attribute: Any) -> Any:
-    """Of numbers or text; otherwise None."""
-    kind = attribute.type
-    if kind in _SINGLE:
-        return as_text(getattr(attribute, _SINGLE[kind]))
-    if kind in _REPEATED:
-        values = tuple(getattr(attribute, _REPEATED[kind])[:])
-        return tuple(map(as_text, values)) if _REPEATED[kind] == "strings" else values
-    return None
 
 
 def _from_signature(name: str) -> Schema:
@@ -63,23 +36,10 @@ def schema_of(domain: str, op: str, opset: int) -> Schema | str:
         return f"operator {name}"
     if "." in name:
         return _from_signature(name)
-    defs, opset = onnx_package().defs, max(opset, _EARLY.get(op, 0))
-    try:
-        found = defs.get_schema(op, opset)
-    except defs.SchemaError:
+    opset = max(opset, _EARLY.get(op, 0))
+    found = standard_schema(op, max(opset, OLDEST_OPSET))
+    if found is None:
         return f"operator {op} in opset {opset}"
-    if found.since_version != defs.get_schema(op, max(opset, OLDEST_OPSET)).since_version:
+    if found.since > opset:
         return f"opset {opset}, which is older than {OLDEST_OPSET}"
-    if op == "Scan" and opset < 9:
-        return "Scan in opset 8"
-    described = found.attributes.items()
-    defaults = {key: plain_value(each.default_value) for key, each in described}
-    return Schema(
-        op,
-        found.since_version,
-        range(found.min_input, found.max_input + 1),
-        range(found.min_output, found.max_output + 1),
-        {key: int(each.type) for key, each in described},
-        frozenset(key for key, each in described if each.required),
-        {key: value for key, value in defaults.items() if value is not None},
-    )
+    return "Scan in opset 8" if op == "Scan" and opset < 9 else found

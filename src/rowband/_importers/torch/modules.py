@@ -16,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 
+from rowband._calls.requests import Options
 from rowband._importers.onnx.file import onnx_package
 from rowband._importers.onnx.protos import read_onnx
 from rowband._importers.torch.reading import reading_of_values
@@ -28,7 +29,6 @@ from rowband._importers.torch.samples import (
     survey,
     torch_package,
 )
-from rowband._requests import Options
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.errors import GeometryError, RowbandError, UnsupportedError, import_extra
@@ -124,7 +124,7 @@ def _faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], lis
         given = dict(zip(_numbered("input", len(sample.inputs)), sample.inputs, strict=True))
         try:
             feed = {name: as_array(given[name]) for name in session.input_names}
-            results = session.call(None, feed, Options(precision="float32"))
+            results = session.call(feed, Options(precision="float32"))
         except GeometryError as error:
             refused.append(f"at {sample}, {first_line(error)}")
             continue

@@ -1,7 +1,6 @@
 """The table of ONNX's operators, each a function from the graph's values to its values."""
 
 from rowband._importers.onnx.operators import (  # noqa: F401
-    defined,
     detection,
     elementwise,
     fused,

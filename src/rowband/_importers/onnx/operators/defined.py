@@ -3,13 +3,9 @@
 Many of their bodies depend on the inputs' types and shapes, so each is made when it is first met.
 """
 
-import functools
 from typing import Any
 
-from rowband._graph.values import Value
 from rowband._importers.onnx.file import onnx_package
-from rowband._importers.onnx.nodes import Subgraph
-from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import GeometryError
 
 DEFINED = frozenset(
@@ -44,10 +40,8 @@ def _function(node: Any, opset: int, types: list[bytes]) -> Any:
     return function
 
 
-@functools.lru_cache(256)
-def _expanded(data: bytes, opset: int, forms: tuple[Any, ...]) -> Subgraph:
-    from rowband._importers.onnx.protos import read_function
-
+def model_calling(data: bytes, opset: int, forms: tuple[Any, ...]) -> Any:
+    """Of one node and its function. `forms` have the type and the shape of each input."""
     onnx, types = onnx_package(), []
     helper, node = onnx.helper, onnx.NodeProto.FromString(data)
     for form in forms:
@@ -59,13 +53,4 @@ def _expanded(data: bytes, opset: int, forms: tuple[Any, ...]) -> Subgraph:
     )
     functions, opsets = [_function(node, opset, types)], [helper.make_opsetid("", opset)]
     graph = helper.make_graph([node], node.op_type, inputs, outputs)
-    return read_function(helper.make_model(graph, opset_imports=opsets, functions=functions))
-
-
-@operator(*DEFINED)
-def _defined(*inputs: Value | None, node: bytes, opset: int) -> Subgraph:
-    forms = (
-        (x.dtype, tuple(size if type(size) is int else None for size in x.shape)) if x else b""
-        for x in inputs
-    )
-    return _expanded(node, opset, tuple(forms))
+    return helper.make_model(graph, opset_imports=opsets, functions=functions)

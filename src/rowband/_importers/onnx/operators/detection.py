@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from rowband._graph.axes import Sizes
+from rowband._graph.matrices import numpy_matmul
 from rowband._graph.ops.elementwise import add
 from rowband._graph.ops.movement import Span, reshape, sliced
 from rowband._graph.values import FLOAT32, INT64, Array, Value, computed_by, constant, integers
 from rowband._importers.onnx.operators.windows import windows_over
 from rowband._importers.onnx.registry import Deferred, operator
-from rowband._products import numpy_matmul
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.planner.geometry import Window
 from rowband.planner.sizes import greatest, least

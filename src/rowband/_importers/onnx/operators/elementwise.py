@@ -21,7 +21,7 @@ from rowband._graph.ops.elementwise import (
 )
 from rowband._graph.ops.integers import as_floats
 from rowband._graph.ops.movement import expand
-from rowband._graph.values import FLOAT32, Array, Value, constant, known, scalar
+from rowband._graph.values import FLOAT32, Array, Value, constant, known, scalar, sizes_constant
 from rowband._importers.onnx.nodes import ELEMENTS
 from rowband._importers.onnx.registry import operator
 from rowband.machine.errors import GeometryError, UnsupportedError
@@ -32,6 +32,7 @@ _ARITHMETIC = {
 }  # fmt: skip
 _ACTIVATIONS = (
     "Sigmoid", "Tanh", "Mish", "Exp", "Abs", "Reciprocal", "Sqrt", "Log", "Erf", "Softplus",
+    "Sin", "Cos",
 )  # fmt: skip
 _EXACT_FUNCTIONS = {
     "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Sign": np.sign, "Not": np.logical_not,
@@ -39,7 +40,7 @@ _EXACT_FUNCTIONS = {
     "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
 _INEXACT_FUNCTIONS = {
-    "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos,
+    "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos,
     "Atan": np.arctan, "Sinh": np.sinh, "Cosh": np.cosh, "Asinh": np.arcsinh, "Acosh": np.arccosh,
     "Atanh": np.arctanh, "Expm1": np.expm1, "Log1p": np.log1p,
 }  # fmt: skip
@@ -113,6 +114,8 @@ def _power(x: Value, y: Value) -> Value:
 
 @operator("Mod")
 def _remainder(a: Value, b: Value, *, fmod: int) -> Value:
+    if not fmod and isinstance(a.formula, np.ndarray) and b.data is not None and b.data.all():
+        return sizes_constant(a.formula % b.data.astype(object), a.dtype)
     return mapped("remainder", np.fmod if fmod else np.mod, a, b)
 
 

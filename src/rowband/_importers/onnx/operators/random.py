@@ -21,7 +21,7 @@ def _scaled(method: str, stream: Stream, like: Value | Sizes, element: int, *lin
     if dtype.kind != "f" or any(size < 0 for size in shape):
         raise GeometryError(f"it cannot draw {dtype} in the shape {shape}")
 
-    def draw(generator: np.random.Generator, shape: Sizes) -> Any:
+    def draw(generator: "np.random.Generator", shape: Sizes) -> Any:
         y = getattr(generator, method)(shape, dtype)
         y *= line[0]
         y += line[1]
@@ -74,7 +74,7 @@ def _multinomial(
     if sample_size < 1 or not classes:
         raise GeometryError(f"{sample_size} samples cannot be drawn from {classes} classes")
 
-    def draw(generator: np.random.Generator, shape: Sizes, logits: Array) -> Array:
+    def draw(generator: "np.random.Generator", shape: Sizes, logits: Array) -> Array:
         y = np.empty(shape, kind)
         for row, samples in zip(logits, y, strict=True):
             totals = np.exp(row - row.max(), dtype=float).cumsum()

@@ -13,24 +13,24 @@ from rowband._graph.ops.movement import Item, expand, reshape, transpose
 from rowband._graph.ops.recurrence import Recurrence
 from rowband._graph.values import FLOAT32, Array, Op, Value, constant, known
 from rowband._importers.onnx.registry import operator
-from rowband._recurrent.cells import GRU, LSTM, RNN
-from rowband._recurrent.layer import Recurrent
 from rowband.machine.errors import GeometryError
 from rowband.planner.sizes import derived
 
 _DIRECTIONS = ("forward", "reverse", "bidirectional")
 
 # ONNX's place for each of our gates. It has i, o, f, c and z, r, h.
-_GATES: dict[type[Recurrent], list[int]] = {LSTM: [0, 2, 3, 1], GRU: [1, 0, 2], RNN: [0]}
+_GATES: dict[str, list[int]] = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
 _PEEPHOLES = [0, 2, 1]
-_USUAL: dict[type[Recurrent], tuple[str, ...]] = {
-    LSTM: ("sigmoid", "tanh", "tanh"),
-    GRU: ("sigmoid", "tanh"),
-    RNN: ("tanh",),
+_USUAL: dict[str, tuple[str, ...]] = {
+    "LSTM": ("sigmoid", "tanh", "tanh"),
+    "GRU": ("sigmoid", "tanh"),
+    "RNN": ("tanh",),
 }
 
 
-def _layer(kind: type[Recurrent], options: dict[str, Any], *weights: Any) -> Recurrent:
+def _layer(kind: str, options: dict[str, Any], *weights: Any) -> Any:
+    from rowband._recurrent import cells  # which most models never need
+
     def ordered(stack: Array, order: Sequence[int]) -> Array:
         return stack.reshape(len(order), -1, *stack.shape[1:])[order].reshape(stack.shape)
 
@@ -42,7 +42,7 @@ def _layer(kind: type[Recurrent], options: dict[str, Any], *weights: Any) -> Rec
         named |= {name + suffix: ordered(stack, gates) for name, stack in stacks.items()}
         if p is not None:
             named[f"weight_peephole{suffix}"] = ordered(p[way], _PEEPHOLES)
-    return kind.from_state_dict(named, **options)
+    return getattr(cells, kind).from_state_dict(named, **options)
 
 
 def _is_zero(state: Value) -> bool:
@@ -54,9 +54,7 @@ class _Activations:
         return all(name.lower() in ACTIVATIONS for name in names)
 
 
-def _activations(
-    kind: type[Recurrent], direction: str, given: Sequence[Any]
-) -> tuple[tuple[Any, ...], ...]:
+def _activations(kind: str, direction: str, given: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
     """Each with its numbers, which those that take any draw in turn from the two lists."""
     count = len(_USUAL[kind]) * (2 if direction == "bidirectional" else 1)
     names, supplies = given[0] or _USUAL[kind] * 2, [iter(numbers) for numbers in given[1:]]
@@ -67,21 +65,23 @@ def _activations(
     )
 
 
-def _recurrence(kind: type[Recurrent], weights: Sequence[Any], cell: Cell, lengths: bool) -> Op:
+def _recurrence(kind: str, weights: Sequence[Any], cell: Cell, lengths: bool) -> Op:
     """On the kernels, if they have such a cell."""
     names = tuple(name for name, *_ in cell.activations)
-    usual = names == (_USUAL[kind] * 2)[: len(names)] or (kind is RNN and set(names) == {"relu"})
+    usual = names == (_USUAL[kind] * 2)[: len(names)] or (kind == "RNN" and set(names) == {"relu"})
     if not usual or cell.couples_gates or len(weights) > 4:
         return Stepped(cell, weights, lengths)
     options: dict[str, Any] = {"clip": cell.clip, "reverse": cell.direction == "reverse"}
-    if kind is not LSTM:
-        options |= {"nonlinearity": names[0]} if kind is RNN else {"reset_after": cell.reset_after}
+    if kind != "LSTM":
+        options |= (
+            {"nonlinearity": names[0]} if kind == "RNN" else {"reset_after": cell.reset_after}
+        )
     layer = functools.partial(_layer, kind, options)
     return Recurrence(layer, weights, (kind, *options.items()), lengths)
 
 
 def _recur(
-    kind: type[Recurrent],
+    kind: str,
     x: Value,
     weights: Sequence[Any],
     lengths: Value | None,
@@ -155,14 +155,14 @@ def _lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Value]:
-    functions = _activations(LSTM, direction, (activations, activation_alpha, activation_beta))
+    functions = _activations("LSTM", direction, (activations, activation_alpha, activation_beta))
     cell = Cell("LSTM", direction, functions, clip, couples_gates=bool(input_forget))
     if quantisation:
         w, r = (constant(known(each).swapaxes(1, 2)) for each in (w, r))
-    return _recur(LSTM, x, (w, r, b, p, *quantisation), lengths, [h, c], cell, layout)
+    return _recur("LSTM", x, (w, r, b, p, *quantisation), lengths, [h, c], cell, layout)
 
 
-def _with_one_state(kind: type[Recurrent]) -> Any:
+def _with_one_state(kind: str) -> Any:
     def apply(
         x: Value,
         w: Value,
@@ -181,11 +181,11 @@ def _with_one_state(kind: type[Recurrent]) -> Any:
         linear_before_reset: int = 0,
     ) -> list[Value]:
         functions = _activations(kind, direction, (activations, activation_alpha, activation_beta))
-        cell = Cell(kind.__name__, direction, functions, clip, bool(linear_before_reset))
+        cell = Cell(kind, direction, functions, clip, bool(linear_before_reset))
         return _recur(kind, x, (w, r, b, None), lengths, [h], cell, layout)
 
     return apply
 
 
-operator("GRU", **_CHOICES)(_with_one_state(GRU))
-operator("RNN", **_CHOICES)(_with_one_state(RNN))
+operator("GRU", **_CHOICES)(_with_one_state("GRU"))
+operator("RNN", **_CHOICES)(_with_one_state("RNN"))

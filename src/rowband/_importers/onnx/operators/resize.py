@@ -6,10 +6,10 @@ import numpy as np
 
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.elementwise import rounded, where
-from rowband._graph.ops.resizing import Target, resize, scaled_size
-from rowband._graph.ops.tables import PLACINGS, ROUNDINGS, Sampling
+from rowband._graph.ops.resizing import Sampling, Target, resize, scaled_size
 from rowband._graph.values import Value, constant, integers, known
 from rowband._importers.onnx.registry import operator
+from rowband.engine._taps import PLACINGS, ROUNDINGS, ResizedAxis
 from rowband.machine.errors import GeometryError
 
 
@@ -73,7 +73,7 @@ def _resize(
     y = resize(x, sampling, targets)
     for axis, (size, _, edge) in targets.items():
         if crops and edge != (0, 1):
-            beyond = sampling.outside(int(x.shape[axis]), int(size), edge)
+            beyond = ResizedAxis(sampling, int(x.shape[axis]), int(size), None, edge).outside()
             beyond = beyond.reshape(-1, *(1,) * (x.rank - axis - 1))
             y = where(constant(beyond), rounded(constant(extrapolation_value), x.dtype), y)
     return y

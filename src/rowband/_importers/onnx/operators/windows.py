@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rowband._arguments import whole
+from rowband._calls.arguments import whole
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.elementwise import activate, multiply
 from rowband._graph.ops.integer_products import dequantised_convolution

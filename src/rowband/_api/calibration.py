@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._allocation import release_memory
-from rowband._arguments import real
+from rowband._calls.allocation import release_memory
+from rowband._calls.arguments import real
+from rowband._calls.requests import conditions
 from rowband._layers.convolution import Conv2d
 from rowband._layers.model import Pipeline
 from rowband._layers.sampling import MaxPool2d, PixelShuffle, Upsample
-from rowband._requests import conditions
 from rowband.engine._executor import run_whole
 from rowband.machine.documents import FilePath, check_writable
 from rowband.machine.errors import GeometryError, import_extra

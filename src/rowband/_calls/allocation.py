@@ -1,5 +1,6 @@
 """The memory of results, and the check that the machine has enough free."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ _CACHED_RESULT_BYTES = range(64 << 10, 64 << 20)
 # A call that allocates more than this, or than a quarter of the memory, asks what is free now.
 _LARGE_ALLOCATION_BYTES = 256 << 20
 
+# Those that keep large tables for a size, and that have a `clear` method.
+spare_holders: weakref.WeakSet[Any] = weakref.WeakSet()
+
 
 def new_result(shape: tuple[int, ...], size_bytes: int, dtype: Any = FLOAT32) -> Floats:
     if size_bytes in _CACHED_RESULT_BYTES:
@@ -29,7 +33,9 @@ def new_result(shape: tuple[int, ...], size_bytes: int, dtype: Any = FLOAT32) ->
 
 
 def release_memory() -> None:
-    """Give back the spare workspaces and result buffers that are kept for the next call."""
+    """Give back the spare workspaces, result buffers and tables that are kept for the next call."""
+    for holder in list(spare_holders):
+        holder.clear()
     _memory.workspaces.clear()
     _memory.results.clear()
 

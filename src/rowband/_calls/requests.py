@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from rowband._arguments import one_of, whole
-from rowband._arrays import mapping_of
+from rowband._calls.arguments import one_of, whole
+from rowband._calls.arrays import mapping_of
 from rowband.engine import _pool
 from rowband.engine._executor import precision_variable
 from rowband.engine.kernel_set import kernels

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rowband._allocation import FLOAT32, new_result
-from rowband._requests import conditions
+from rowband._calls.allocation import FLOAT32, new_result
+from rowband._calls.requests import conditions
 from rowband.engine.kernel_set import kernels
 from rowband.engine.recurrent_weights import recurrence
 from rowband.engine.weights import Floats

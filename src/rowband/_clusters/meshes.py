@@ -4,11 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from rowband._arrays import as_input
+from rowband._calls.arrays import as_input
+from rowband._calls.requests import (
+    Options,
+    chosen_precision,
+    limit_bytes,
+    scratch_folder,
+    thread_ceiling,
+)
+from rowband._clusters.batches import Batching
+from rowband._clusters.pieces import lazy_pieces
 from rowband._dask.graphs import check_lazy, check_no_progress
 from rowband._graph.passes.partition import Partition
-from rowband._requests import Options, chosen_precision, limit_bytes, scratch_folder, thread_ceiling
-from rowband._session.batches import Batching
 from rowband._session.compiler import Signature
 from rowband._session.session import Session, check_plan, signature_of
 from rowband._session.sized import Sized
@@ -43,7 +50,7 @@ def plan_on_mesh(
     found = Splitting(pipeline.graph, sized.slots, request)
     placement = Placement(found, list(partition.inputs), list(partition.outputs), *mesh)
     (part,) = fit_parts(
-        [lambda _: explained_schedule(found.network, placement.request)], lambda _: "", [0], under
+        lambda *_: explained_schedule(found.network, placement.request), lambda _: "", [0], under
     )
     assert isinstance(part, Schedule)
     plan = sized.plan_of([dataclasses.replace(part, request=request)], [0], under)
@@ -61,8 +68,6 @@ def lazy_call(
     grain: Sizes | None = None,
 ) -> list[Any] | None:
     """A lazy array for each output. With a `grain`, their chunks are multiples of it."""
-    from rowband._session.pieces import lazy_pieces
-
     for array, name in zip(given, session.input_names, strict=True):
         check_lazy(array, name)
     arrays = list(map(as_input, given, session.input_names))

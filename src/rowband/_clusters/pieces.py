@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._allocation import FLOAT32
-from rowband._dask import is_dask
+from rowband._calls.allocation import FLOAT32
+from rowband._calls.arrays import is_dask
+from rowband._calls.requests import Options
 from rowband._dask.graphs import TaskGraph, from_numpy, model_key
 from rowband._dask.mosaic import Mosaic
 from rowband._dask.sources import chunk_shape, source_of
 from rowband._dask.tasks import Limits, task_threads
-from rowband._requests import Options
 from rowband._session.compiler import Signature
 from rowband._session.sized import Sized
 from rowband.engine.scratch import free_bytes, scratch_file
@@ -22,6 +22,8 @@ from rowband.planner.geometry import AXES, Pair
 from rowband.planner.graph import BandGraph
 from rowband.planner.plan import fit_parts
 from rowband.planner.requests import Request
+from rowband.planner.schedule.schedules import best_schedule
+from rowband.planner.schedule.search import Search
 from rowband.planner.sharding.chunks import Chunking, Sizes
 from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
 from rowband.planner.sharding.pieces import Splitting, in_array_order
@@ -43,10 +45,8 @@ def _segments(sized: Sized, request: Request) -> list[Segment]:
 
 def _schedule(graph: BandGraph | Segment, sized: Sized, request: Request) -> Any:
     under = request.under
-    network, scheduler = graph.network(sized.slots, request.images, under)
-    return fit_parts(
-        [lambda _: scheduler.schedule(network, request, True)], lambda _: "", [0], under
-    )[0]
+    search = Search(graph.network(sized.slots, request.images, under), request)
+    return fit_parts(lambda *_: best_schedule(search), lambda _: "", [0], under)[0]
 
 
 class _Piece(NamedTuple):
@@ -250,7 +250,7 @@ def lazy_pieces(
     follows_plan = options.plan is not None and options.plan.sharding
     if not spread or follows_plan or not (segments := _segments(sized, request)):
         return _Job(call, pipeline.graph, None, inputs, dtypes, grain).outputs()
-    results = pipeline.graph.network(sized.slots, request.images, request.under)[0].spec.outputs
+    results = pipeline.graph.network(sized.slots, request.images, request.under).spec.outputs
     images = dict(enumerate(inputs))
     for number, segment in enumerate(segments):
         given = [images[index] for index in segment.inputs]

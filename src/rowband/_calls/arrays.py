@@ -1,13 +1,14 @@
 """Checking the arrays that users pass. Nothing here copies an image that is already an array."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rowband.engine.streaming import computed
+from rowband.engine.slicing import computed
 from rowband.engine.weights import Floats
 from rowband.machine.errors import GeometryError
 
@@ -204,3 +205,10 @@ def check_apart(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
             )
         if any(_overlap(output, other) for other in outputs[:index]):
             raise GeometryError("two of the arrays in out overlap; pass separate arrays")
+
+
+def is_dask(value: Any) -> bool:
+    """Imports nothing: whoever holds a Dask array has imported Dask. Under query planning the two
+    modules hold different classes, and Dask hands out arrays of both."""
+    homes = (sys.modules.get(name) for name in ("dask.array", "dask.array.core"))
+    return any(isinstance(value, getattr(home, "Array", ())) for home in homes)

@@ -1,7 +1,7 @@
 """The public names. `rowband` loads them all when the first is asked for."""
 
-from rowband._allocation import release_memory
-from rowband._calibration import calibrate
+from rowband._api.calibration import calibrate
+from rowband._calls.allocation import release_memory
 from rowband._layers.activations import Activation, Clip, LeakyReLU, PReLU
 from rowband._layers.channels import ArgMax, ChannelShuffle, ReduceChannels, SelectChannels
 from rowband._layers.convolution import Conv2d, ConvTranspose2d, conv2d

@@ -20,7 +20,6 @@ class _Unlimited(int):
 def _register(threadpoolctl: Any) -> None:
     if not hasattr(threadpoolctl, "register"):  # before 3.2
         return
-    from rowband import __version__
     from rowband.engine import _pool  # only a loaded library is found
     from rowband.machine.system import threads_from_environment, usable_cores
 
@@ -38,7 +37,7 @@ def _register(threadpoolctl: Any) -> None:
             _pool.limit_threads(0 if isinstance(count, _Unlimited) else max(count, 1))
 
         def get_version(self) -> str:
-            return __version__
+            return str(sys.modules["rowband"].__version__)
 
     threadpoolctl.register(RowbandController)
 

@@ -11,7 +11,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rowband._dask import is_dask
+from rowband._calls.arrays import is_dask
+from rowband._calls.requests import Options, conditions
 from rowband._dask.batches import arriving_shares, lazy_by_batch
 from rowband._dask.tasks import Limits, task_threads
 from rowband._graph.axes import H, N, W
@@ -20,7 +21,6 @@ from rowband._graph.passes.partition import Part, Partition, Whole
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Value
 from rowband._graph.weights import same_array
-from rowband._requests import Options, conditions
 from rowband._session.compiler import Signature
 from rowband._session.session import Session
 from rowband._session.sized import Sized
@@ -42,14 +42,14 @@ _KEEP_THE_REST = (
 
 def _pointwise_methods(pipeline: Pipeline, sized: Sized, precision: str) -> list[Any] | None:
     """What fixes the bits of a pipeline that treats each pixel alone, as for a sequence's rows."""
-    steps = pipeline.graph.network(sized.slots, 1, conditions(precision=precision))[0].steps
+    steps = pipeline.graph.network(sized.slots, 1, conditions(precision=precision)).steps
     links = [link for step in steps for link in step.rows.links + step.columns.links]
     if any((link.num, link.den, link.low, link.high) != (1, 1, 0, 0) for link in links):
         return None
     if len({step.shape.extents for step in steps}) > 1:
         return None
-    methods = (step.method for step in steps)
-    return [(m.name, m.planar, m.tile, m.panel_channels, m.fold, m.arithmetic) for m in methods]
+    methods = (step.method for step in steps if not step.spec.is_product)
+    return [(m.name, m.tile, m.fold, m.arithmetic) for m in methods]
 
 
 class _Comparison:
@@ -98,9 +98,7 @@ class _Comparison:
             if carrying not in ({H}, {W}) or ours is None or ours != theirs:
                 return False
         nodes = self._resolved([[node[1:3] for node in each.graph.nodes] for each in pair])
-        parameters = (
-            each.parameters_at(side.slots) for each, side in zip(pair, self.sides, strict=True)
-        )
+        parameters = self._resolved([each.parameters for each in pair])
         return nodes[0] == nodes[1] and all(
             same_array(getattr(a, name), getattr(b, name))
             for a, b in zip(*parameters, strict=True)
@@ -230,7 +228,7 @@ class Batching:
         )
         for sized in split.sized.values():
             under = conditions(1, limit, scratch=scratch, precision=self.precision)
-            sized.plan(under.on_any_disk(), False, False, "quick")  # checks the limit
+            sized.plan(under.on_any_disk(), False, False, "quick", [])  # checks the limit
         limits = Limits(threads, limit, len(split.shares), scratch, self.precision)
         run = functools.partial(
             _run, self.session.input_names, limits, self.signature.channels_last
@@ -256,4 +254,4 @@ def _run(
         scratch=limits.scratch,
         precision=limits.precision,
     )
-    return model._session.call(model, dict(zip(names, arrays, strict=True)), options)
+    return model._session.call(dict(zip(names, arrays, strict=True)), options)

@@ -1,0 +1,1 @@
+"""What `import rowband` sets up, before anything else of it is loaded."""
