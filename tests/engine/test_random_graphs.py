@@ -1,5 +1,6 @@
 """Random graphs against the layer-by-layer float64 reference, in many schedules."""
 
+import copy
 import functools
 import pickle
 
@@ -59,3 +60,19 @@ def test_random_graphs(operators, seed):
             net(wrap(x), memory_limit=1, out=list(map(wrap, outs)))
         net(wrap(x), memory_limit=refusal.value.smallest_limit_bytes, out=list(map(wrap, outs)))
         assert_all_same(outs, results)
+
+
+@given(seed=st.integers(0, 2**32))
+def test_other_sizes_and_batches_give_the_bits_of_a_fresh_model(seed):
+    grower = Grower(seed)
+    (used, _), (_, channels, *sides) = grower.grow(5), grower.x.shape
+    for _ in range(4):
+        sizes = (side + grower.pick(0, 0, -1, 1, 2, 6, 12) for side in sides)
+        x, fresh = grower.normal(grower.pick(1, 2, 3), channels, *sizes), copy.deepcopy(used)
+        try:
+            expected = fresh(x[-1], threads=1)
+        except rb.GeometryError:
+            with pytest.raises(rb.GeometryError):
+                used(x)
+            continue
+        assert_all_same([y[-1] for y in used(x, grower.pick(1, 2))], expected)

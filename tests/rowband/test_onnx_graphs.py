@@ -227,3 +227,31 @@ def test_random_graph(seed):
     for plan in other_plans(model, shapes, 3, seed):
         actual = model(draft.feed, plan=plan)
         assert_all_equal(actual if len(results) > 1 else [actual], results)
+
+
+def result_or_none(model, feed, threads):
+    try:
+        return model(feed, threads)
+    except rb.GeometryError:
+        return None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_other_sizes_and_batches_give_the_bits_of_a_fresh_model(seed):
+    draft = Grower(seed)
+    used, first = draft.load(draft.tensors[-1], free=True), draft.tensors[0]
+    _, channels, height, width = draft.shape(first)
+    for _ in range(5):
+        sides = (max(side + draft.pick(0, 0, -1, 1, -4, 3, 40), 1) for side in (height, width))
+        x = draft.normal(draft.pick(1, 2, 5, 70), channels, *sides)
+        feed, fresh = draft.feed | {first: x}, draft.load(draft.tensors[-1], free=True)
+        y, expected = result_or_none(used, feed, draft.pick(1, 2)), result_or_none(fresh, feed, 1)
+        np.testing.assert_array_equal(y, expected)
+        if y is None or y.shape[:1] != x.shape[:1] or len(x) == 1:
+            continue
+        # An image's result is its own if other images beside it change nothing.
+        beside = used(feed | {first: np.concatenate([x[:1], 2 - x[1:]])})
+        alone = result_or_none(used, feed | {first: x[:1]}, 1)
+        is_own = np.array_equal(beside[:1], y[:1]) and np.shape(alone) == y[:1].shape
+        if is_own and np.allclose(alone, y[:1], 1e-4, 1e-4):
+            np.testing.assert_array_equal(alone, y[:1])

@@ -59,9 +59,12 @@ class Draft:
     def shape(self, name):
         return self.values[name].shape
 
-    def proto(self, *outputs):
+    def proto(self, *outputs, free=False):
+        """With `free`, the inputs' sizes are not declared."""
         inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim if free else x.shape
+            )
             for name, x in self.feed.items()
         ]
         ports = map(helper.make_empty_tensor_value_info, outputs)
@@ -69,8 +72,8 @@ class Draft:
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
-    def load(self, *outputs):
-        return rb.load(self.proto(*outputs).SerializeToString())
+    def load(self, *outputs, free=False):
+        return rb.load(self.proto(*outputs, free=free).SerializeToString())
 
     def check(self, *outputs, tolerance=5e-5):
         """Returns the model, once it has given the expected values."""

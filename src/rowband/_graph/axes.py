@@ -11,6 +11,7 @@ Sizes: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int | None, ...]
 
 NCHW = N, C, H, W = 0, 1, 2, 3
+FLAT = W, H, N  # where a batch may lie whose images are to share one pass
 
 
 def padded(shape: Sizes, rank: int) -> Sizes:
@@ -23,8 +24,17 @@ def trimmed(axes: Sequence[int | None], shape: Sizes) -> Axes:
     return tuple(None if size == 1 else axis for axis, size in zip(aligned, shape, strict=True))
 
 
-def completed(axes: Axes, shape: Sizes, order: Sequence[int] = (W, H, C, N)) -> Axes | None:
-    """An axis that lacks an image axis gets its own if all looks like NCHW, or else the next."""
+def completed(
+    axes: Axes, shape: Sizes, order: Sequence[int] = (W, H, C, N), batch: Sequence[int] = ()
+) -> Axes | None:
+    """An axis that lacks an image axis gets its own if all looks like NCHW, or else the next.
+
+    If the first axis is the batch, the others lie as they would for one image, which fixes their
+    bits. It keeps its image axis if that is left, or else gets the first of `batch` that is.
+    """
+    if batch and (rest := completed(axes, (1, *shape[1:]), order)) and N not in rest:
+        choices = trimmed(axes, shape)[0], *batch
+        return next(axis for axis in choices if axis is not None and axis not in rest), *rest[1:]
     found = list(trimmed(axes, shape))
     upright = len(shape) == 4 and all(axis in (None, i) for i, axis in enumerate(found))
     for place in reversed(range(len(shape))):
@@ -36,11 +46,12 @@ def completed(axes: Axes, shape: Sizes, order: Sequence[int] = (W, H, C, N)) -> 
     return tuple(found)
 
 
-def with_channels(shape: Sizes, place: int) -> Axes | None:
+def with_channels(shape: Sizes, place: int, batch: Sequence[int]) -> Axes | None:
     """The other axes become columns and rows first, since those share a pass over the weights."""
-    if shape[place] == 1:
-        return completed((), shape, (W, H, N)) if len(shape) != 4 or place == C else None
-    return completed(tuple(C if i == place else None for i in range(len(shape))), shape, (W, H, N))
+    if shape[place] == 1 and len(shape) == 4 and place != C:
+        return None
+    axes = tuple(C if i == place else None for i in range(len(shape)))
+    return completed(axes, shape, (W, H, N), batch if place else ())
 
 
 def holds_channels(axes: Axes, place: int) -> bool:

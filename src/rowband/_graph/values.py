@@ -10,13 +10,21 @@ from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from rowband._graph.axes import Axes, Sizes
+from rowband._graph.axes import FLAT, Axes, N, Sizes
 from rowband._graph.layouts import Layout
 from rowband._graph.weights import Store
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
 from rowband.planner.requests import Conditions
-from rowband.planner.sizes import Symbol, active_trace, derived, exact_quotient, greatest, pinned
+from rowband.planner.sizes import (
+    Symbol,
+    active_trace,
+    always_equal,
+    derived,
+    exact_quotient,
+    greatest,
+    pinned,
+)
 from rowband.planner.wholes import WholePlan
 
 Array: TypeAlias = NDArray[Any]
@@ -151,6 +159,13 @@ class Value:
             return self.size
         size: int = exact_quotient(self.size, batch)
         return size
+
+    def batch_axes(self, flat: bool = False) -> Sequence[int]:
+        """The image axes that its first axis may be, if that is the batch. Single pixels are flat."""
+        batch = active_trace().batch
+        if self.rank < 2 or type(batch) is int or not always_equal(self.shape[0], batch):
+            return ()
+        return FLAT if flat or self.rank == 2 else (N,)
 
     @property
     def is_large(self) -> bool:

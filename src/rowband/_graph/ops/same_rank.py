@@ -29,8 +29,11 @@ class SameRank(Op):
         """The layout that it needs, which is close to this one."""
         return layout
 
+    def _completed(self, value: Value, axes: Axes) -> Axes | None:
+        return completed(axes, _hull(value), self.spare_axes, value.batch_axes())
+
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
-        axes = None if own is None else completed(own, _hull(value), self.spare_axes)
+        axes = None if own is None else self._completed(value, own)
         return () if axes is None else [(each, axes) for each in value.inputs]
 
     def _spanning(self, value: Value, layout: Layout) -> Layout | None:
@@ -43,8 +46,10 @@ class SameRank(Op):
             return layout
         # A single pixel stays one, with more channels.
         axes = axes_of(layout) if any(layout) or missing[1:] else None
-        axes = None if axes is None else completed(axes, hull, self.spare_axes)
+        axes = None if axes is None else self._completed(value, axes)
         found = list(layout)
+        if axes is not None and (first := axes[0]) is not None and layout[0]:
+            found[0] = (layout[0][0]._replace(axis=first),)  # a flat batch may have given way
         for place in missing:
             shapes = (padded(each.shape, value.rank) for each in (value, *value.inputs))
             size = next(shape[place] for shape in shapes if shape[place] != 1)

@@ -215,7 +215,7 @@ class _Rewriter:
         pool = band_op(image)
         if not _shrinks_by_means(pool) or not (op := _dense(conv := image.inputs[0])):
             return None
-        if op.activation or not _is_pointwise(op):
+        if op.activation or op.is_product or not _is_pointwise(op):  # its batch may be flat
             return None
         inputs, outputs = op.in_channels, op.out_channels
         if self._uses[conv] > 1:
