@@ -16,3 +16,5 @@ class BlockCache:
 workspaces: BlockCache
 results: BlockCache
 weights: BlockCache
+
+def address_of(array: object) -> int: ...

@@ -1,7 +1,7 @@
 """Aligned memory that is used again, since the first touch of a fresh page costs as much as a
 light kernel's work on it. The GIL guards the caches."""
 cimport cython
-from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdlib cimport free
 from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
@@ -165,6 +165,14 @@ cdef class BlockCache:
         while self.count:
             self.count -= 1
             release(self.spares[self.count], self.capacities[self.count])
+
+
+def address_of(array):
+    cdef Py_buffer view
+    PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
+    address = <size_t>view.buf
+    PyBuffer_Release(&view)
+    return address
 
 
 workspaces = BlockCache(128 << 20, snug=False)

@@ -12,6 +12,8 @@ import math
 
 import numpy as np
 
+from rowband.engine._memory import address_of
+
 # In the order of kernels/taps.pxd.
 MODES = "nearest", "linear", "cubic"
 PLACINGS = (
@@ -55,8 +57,8 @@ cdef class ResizedAxis:
         """The places and the factors of some outputs. Both are [outputs, taps]."""
         cdef const Sampler* s = &self.s
         places, factors = (np.empty((last - first, s.taps), t) for t in (np.int64, np.float64))
-        cdef i64* place = <i64*><size_t>places.ctypes.data
-        cdef double* factor = <double*><size_t>factors.ctypes.data
+        cdef i64* place = <i64*><size_t>address_of(places)
+        cdef double* factor = <double*><size_t>address_of(factors)
         cdef i64 i, tap
         cdef Taps taps
         for i in range(last - first):

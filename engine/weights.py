@@ -46,7 +46,7 @@ class Attachment(NamedTuple):
 
 
 def _hold(array: NDArray[Any]) -> Held:
-    return Held(array.__array_interface__["data"][0], array)
+    return Held(_memory.address_of(array), array)
 
 
 def _per_channel(values: Any, channels: int, dtype: Any = np.float32) -> Held:

@@ -253,6 +253,7 @@ class Trace:
         self.slots = list(given)
         self.tape: list[Formula] = []  # for the slots after those
         self.batch = 1  # the size of the model's batch, which may be symbolic
+        self.is_flat = False  # whether its images had better lie side by side, as rows of products
         self.operands: list[Sequence[int]] = [()] * len(given)  # the slots that each one reads
         self._known: dict[object, int] = {}
         # By the size's id, since its hash would pin it. The entry keeps the size alive.
@@ -288,6 +289,14 @@ class Trace:
         guard = formula.guard = formula.guard or _Guard()
         found = self._guarded[id(size)] = guard, self.slots[slot], constant, size
         return found
+
+    def settled(self, size: Any) -> Any:
+        """Its number, if the guards leave it only that."""
+        for slot in slots_in(size):
+            guard = self._guard(size_in(slot))[0]
+            if guard.least != guard.most:
+                return size
+        return resolved(size, self.slots)
 
     def is_less(self, size: Size, number: int) -> bool:
         guard, value, constant, _ = self._guarded.get(id(size)) or self._guard(size)
@@ -406,3 +415,13 @@ def pinned(value: Any, same: Callable[[Any, Any], Any] = operator.eq) -> Any:
 def always_equal(a: Any, b: Any) -> bool:
     """At every size. It needs no guard."""
     return type(difference := a - b) is not Size and not difference
+
+
+def table_bytes(slots: Slots) -> int:
+    """Of the tables and constants that were made for a size. Views count as their owner, once."""
+    owners = {}
+    for each in slots:
+        if type(each) is not int:
+            base = getattr(each, "base", None)
+            owners[id(each if base is None else base)] = each if base is None else base
+    return sum([getattr(each, "nbytes", 0) for each in owners.values()])

@@ -29,6 +29,7 @@ cdef class Network:
     cdef readonly double most_elements, all_elements
     cdef list _notes, _typical
     cdef Prices _prices
+    cdef i64 _first_tiled
 
     @cython.locals(step=Step, pattern=Pattern)
     cpdef void resize(self, list slots)

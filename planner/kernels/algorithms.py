@@ -64,6 +64,7 @@ class Network:
         self.spec, self.steps, self.weight_bytes = spec, spec.steps_at(slots), 0
         self._typical, self._prices = spec.typical_steps(slots), built_in_prices(spec.lanes)
         self._notes: list[_Notes] = []
+        self._first_tiled = len(self.steps)
         self._price_methods()
         self._choose_methods()
         self.resize(slots)
@@ -76,8 +77,9 @@ class Network:
             pattern.fit(step, slots)
             self.most_elements = max(self.most_elements, step.elements)
             self.all_elements += step.elements
-        self._place_grids(True)
-        self._place_grids(False)
+        if self._first_tiled < len(self.steps):
+            self._place_grids(True)
+            self._place_grids(False)
 
     def _price_methods(self) -> None:
         """Shortest paths over layouts, looking down the chain of each image's first reader."""
@@ -128,6 +130,8 @@ class Network:
             own = self.steps[index]
             own.method = step.method
             self.weight_bytes += step.method.weight_bytes
+            if step.method.tile:
+                self._first_tiled = min(self._first_tiled, index)
 
     def _place_grids(self, down: bool) -> None:
         """Shift tile grids so that a cut between pieces of the output falls between tiles upstream.
@@ -138,7 +142,7 @@ class Network:
         """
         for notes in self._notes:
             notes.start, notes.end, notes.reached = 0, 0, False
-        for index in range(len(self.steps) - 1, -1, -1):
+        for index in range(len(self.steps) - 1, self._first_tiled - 1, -1):
             step, notes = self.steps[index], self._notes[index]
             start, end = notes.start, notes.end
             if step.method.tile:

@@ -8,10 +8,6 @@ from rowband.planner.kernels.steps cimport Footprint, Link, Method, Step
 @cython.locals(top=i64)
 cdef i64 _typical(i64 size)
 
-
-@cython.locals(unit=i64)
-cdef i64 _typical_channels(i64 count)
-
 cdef Footprint _footprint(list numbers)
 cdef Footprint _typical_window(Footprint along)
 
@@ -22,7 +18,7 @@ cdef list _summing_alike(list methods, Step step)
 
 @cython.final
 cdef class Pattern:
-    cdef readonly list methods, needs, priced, priced_channels
+    cdef readonly list methods, needs, priced
     cdef readonly bint is_total
     cdef public bint is_output, is_looked_up
     cdef public i64 first_reader, last_reader
@@ -50,7 +46,7 @@ cdef class NetworkSpec:
     cdef readonly tuple outputs
     cdef readonly list patterns, forced_cuts
     cdef readonly Transfers transfers
-    cdef list _priced, _channels
+    cdef list _priced
 
     @cython.locals(pattern=Pattern, channels=double, height=double, width=double)
     cpdef bint is_well_within(self, list slots, double side, double size_bytes)

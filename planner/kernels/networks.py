@@ -33,14 +33,6 @@ def _typical(size: int) -> int:
     return top - top // 8 if size > 0 else size
 
 
-def _typical_channels(count: int) -> int:
-    """Rounded up to two binary digits, which keeps whole vectors whole."""
-    unit = 1
-    while 4 * unit < count:
-        unit *= 2
-    return -(-count // unit) * unit
-
-
 def _margins(*padding: int) -> int:
     return 1 if max(padding) > 0 else -any(padding)
 
@@ -102,17 +94,8 @@ class Pattern:
         self._channels, self._height, self._width = map(slot, shape)
         self._margins, self._crowded = slot(margins), slot(crowded)
         # The slots of all that its price depends on, and that varies.
-        sizes = (
-            *shape.extents,
-            margins,
-            crowded,
-            rows.size,
-            rows.stride,
-            columns.size,
-            columns.stride,
-        )
+        sizes = *shape, margins, crowded, rows.size, rows.stride, columns.size, columns.stride
         self.priced = [slot(size) for size in sizes if type(size) is not int]
-        self.priced_channels = [] if type(shape.channels) is int else [self._channels]
         geometry = [
             [*spec.windows[axis], *[n for _, reaches in spec.inputs for n in reaches[axis]]]
             for axis in AXES
@@ -147,11 +130,12 @@ class Pattern:
         return step
 
     def typical(self, slots: list[Any]) -> Step:
-        """What stands for the class of a size. A fixed size is rounded too, since whether it is
-        symbolic may depend on how the arrays are given."""
+        """What stands for the class of a size. Fixed extents are rounded too, since whether they
+        are symbolic may depend on how the arrays are given."""
         step = self.at(slots)
+        if type(step.spec.shape.channels) is not int:
+            step.channels = _typical(step.channels)
         if not step.method.is_convolution:
-            step.channels = _typical_channels(step.channels)
             step.rows, step.columns = _typical_window(step.rows), _typical_window(step.columns)
         step.resize(step.channels, _typical(step.height), _typical(step.width))
         return step
@@ -196,7 +180,6 @@ class NetworkSpec:
             reads_input = bool(spec.inputs) and spec.inputs[0].source < input_count
             self.patterns.append(Pattern(spec, isa, reads_input))
         self._priced = list({slot for each in self.patterns for slot in each.priced})
-        self._channels = list({slot for each in self.patterns for slot in each.priced_channels})
         # A cut at i puts step i in a new stage. The first and last bound the network.
         self.forced_cuts, after_pixels = [input_count], 0
         for index, spec in enumerate(specs):
@@ -229,8 +212,7 @@ class NetworkSpec:
 
     def size_class(self, slots: list[Any]) -> tuple[int, ...]:
         """Equal for sizes whose steps have the same methods."""
-        sizes = [_typical(slots[slot]) for slot in self._priced]
-        return tuple(sizes + [_typical_channels(slots[slot]) for slot in self._channels])
+        return tuple([_typical(slots[slot]) for slot in self._priced])
 
     def steps_at(self, slots: list[Any]) -> list[Step]:
         return [pattern.at(slots) for pattern in self.patterns]

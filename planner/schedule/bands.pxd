@@ -41,11 +41,11 @@ cdef class Axis:
     cdef i64 _finest_num, _finest_den
     cdef dict _pieces, _bands
     cdef list _steps, _spans, _earlier
-    cdef bint _down
+    cdef bint _down, _has_scales
 
     cpdef void forget(self)
 
-    @cython.locals(step=Step, track=Track)
+    @cython.locals(step=Step, track=Track, keeps_scales=bint)
     cdef void lay_tracks(self)
 
     @cython.locals(link=Link, source=Track)

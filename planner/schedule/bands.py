@@ -74,6 +74,7 @@ class Axis:
     def __init__(self, steps: list[Step], down: bool) -> None:
         self._steps, self._down, self.tracks = steps, down, [Track.__new__(Track) for _ in steps]
         self._spans, self._earlier = self._new_spans(), self._new_spans()
+        self._has_scales = False
         self.lay_tracks()
 
     def forget(self) -> None:
@@ -83,17 +84,26 @@ class Axis:
 
     def lay_tracks(self) -> None:
         """At the sizes that the steps have now."""
-        down = self._down
+        down, keeps_scales = self._down, self._has_scales
         for index in range(len(self.tracks)):
             step, track = self._steps[index], self.tracks[index]
             track.extent = step.height if down else step.width
-            track.period = step.method.period(step, down)
             track.phase = step.row_phase if down else step.column_phase
-            track.links = step.rows.links if down else step.columns.links
-            track.sources, track.is_store = step.sources, step.method.is_store
-            track.num = track.den = 0
-        self.extent = self.period = self._finest_num = self._finest_den = 1
-        if not self._find_scales() or not self._measure():
+            links = step.rows.links if down else step.columns.links
+            if not self._has_scales or links is not track.links:
+                track.links, track.sources, keeps_scales = links, step.sources, False
+                track.period, track.is_store = step.method.period(step, down), step.method.is_store
+        self.extent = 1
+        if not keeps_scales:
+            for track in self.tracks:
+                track.num = track.den = 0
+            self.period = self._finest_num = self._finest_den = 1
+            self._has_scales = self._find_scales() and self._measure()
+        if self._has_scales:
+            for track in self.tracks:
+                if track.is_store:
+                    self.extent = max(self.extent, ceil_div(track.extent * track.den, track.num))
+        else:
             # A stage whose paths disagree in scale can only be done whole: it has one position.
             for track in self.tracks:
                 track.num, track.den = track.extent, 1
@@ -144,7 +154,7 @@ class Axis:
             backwards = not backwards
 
     def _measure(self) -> bool:
-        """Make the finest store the unit, and find the extent and the period."""
+        """Make the finest store the unit, and find the period."""
         num, den = 0, 1
         for track in self.tracks:
             if track.is_store and track.num * den > num * track.den:
@@ -154,8 +164,6 @@ class Axis:
                 track.scale(track.num * den, track.den * num)
             if max(track.num, track.den, track.period) > _LONGEST:
                 return False
-            if track.is_store:
-                self.extent = max(self.extent, ceil_div(track.extent * track.den, track.num))
             if track.num * self._finest_den > self._finest_num * track.den:
                 self._finest_num, self._finest_den = track.num, track.den
             tile = floor_div(track.period * track.den, gcd(track.period * track.den, track.num))

@@ -20,7 +20,7 @@ from rowband.planner.schedule.search import Search
 _REPAYING_STEP_SECONDS = 600e-6
 _LONG_RUN = 5  # times that, from which a size has a search of its own
 
-_MOST_CLASSES = 24
+_MOST_CLASSES = 32
 
 
 class Loan:

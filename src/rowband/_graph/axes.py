@@ -66,5 +66,8 @@ def reshaped(axes: Axes, shape: Sizes, to: Sizes) -> Axes | None:
 
 
 def image_shape(axes: Axes, shape: Sizes) -> Sizes:
-    sizes = dict(zip(axes, padded(shape, len(axes)), strict=True))
-    return tuple(sizes.get(axis, 1) for axis in NCHW)
+    sizes = [1, 1, 1, 1]
+    for axis, size in zip(reversed(axes), reversed(shape), strict=False):
+        if axis is not None:
+            sizes[axis] = size
+    return tuple(sizes)

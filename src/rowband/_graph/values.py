@@ -56,6 +56,7 @@ class Bands(Protocol):
     def image(self, value: "Value", layout: Layout) -> "Value": ...
     def upright(self, value: "Value") -> "Value": ...
     def operand(self, x: "Value", name: str, layout: Layout, keep_pixel: bool = ...) -> "Value": ...
+    def shared(self, x: "Value", name: str, layout: Layout) -> "Value": ...
     def moved(self, value: "Value", layout: Layout, anywhere: bool = ...) -> "Value | None": ...
     def like(self, value: "Value", other: "Value") -> Placed | None: ...
     def on_one_level(self, inputs: Sequence["Value"]) -> list["Value"]: ...
@@ -160,12 +161,17 @@ class Value:
         size: int = exact_quotient(self.size, batch)
         return size
 
-    def batch_axes(self, flat: bool = False) -> Sequence[int]:
-        """The image axes that its first axis may be, if that is the batch. Single pixels are flat."""
-        batch = active_trace().batch
-        if self.rank < 2 or type(batch) is int or not always_equal(self.shape[0], batch):
+    @property
+    def batch_axes(self) -> Sequence[int]:
+        """The image axes that its first axis may be, if that is the batch."""
+        trace = active_trace()
+        if (
+            self.rank < 2
+            or type(trace.batch) is int
+            or not always_equal(self.shape[0], trace.batch)
+        ):
             return ()
-        return FLAT if flat or self.rank == 2 else (N,)
+        return FLAT if trace.is_flat or self.rank == 2 else (N,)
 
     @property
     def is_large(self) -> bool:

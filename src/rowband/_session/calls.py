@@ -8,9 +8,10 @@ from rowband._calls.allocation import check_memory, is_large, spare_holders
 from rowband._calls.arrays import as_output, check_apart
 from rowband._calls.requests import Options, limit_bytes
 from rowband._session.runner import Runner, Shortcut
-from rowband._session.sized import Sized, table_bytes
+from rowband._session.sized import Sized
 from rowband.machine.caching import LRU
 from rowband.planner.plan import Plan
+from rowband.planner.sizes import table_bytes
 
 _CALL_SECONDS = 10e-6  # about what a call costs when it cannot take a shortcut
 

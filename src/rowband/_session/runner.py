@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from rowband.engine._executor import run_whole
 from rowband.engine._program import Program
 from rowband.engine.scratch import check_room, scratch_file
 from rowband.machine.errors import GeometryError, RowbandError
+from rowband.machine.records import record
 from rowband.planner.plan import Plan
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sizes import resolved
@@ -32,7 +32,7 @@ Shortcut: TypeAlias = tuple[Program, tuple[int, ...], int]  # with its result's 
 _IDLE_BYTES = 2 << 20
 
 
-@dataclass(slots=True)
+@record
 class _WholeAction:
     function: Callable[..., Any]
     reads: tuple[int, ...]
@@ -51,9 +51,11 @@ class _WholeAction:
 def _whole_action(part: Whole, plan: WholePlan, threads: int, sized: Sized) -> Action:
     place = sized.partition.place
     function = part.op_at(sized.slots).function(plan, threads)
-    return _WholeAction(
-        function, tuple([place[x] for x in part.reads]), place[part.value], part.name
-    )
+    reads = tuple([place[x] for x in part.reads])
+    action = _WholeAction(function, reads, place[part.value], part.name)
+    if part.op.in_numpy and not part.varies:
+        part.action = action
+    return action
 
 
 def _release(spent: Sequence[int], arrays: list[Any]) -> None:
@@ -147,7 +149,7 @@ class Runner:
             actions: list[Action]
             if isinstance(part, Whole):
                 assert isinstance(own, WholePlan)
-                actions = [_whole_action(part, own, plan._under.threads, sized)]
+                actions = [part.action or _whole_action(part, own, plan._under.threads, sized)]
             else:
                 assert isinstance(own, Schedule)
                 program, is_own = (
@@ -158,7 +160,7 @@ class Runner:
                 self.size_bytes += program.size_bytes
             # What earlier parts have freed stays resident as spares, though no plan counts it.
             in_engine = isinstance(part, Pipeline) or not part.op.in_numpy
-            results = [partition.size_bytes(value, slots) for value in part.writes] * in_engine
+            results = [partition.size_bytes(y, slots) for y in part.writes] if in_engine else []
             idle_bytes, workspace = (
                 allowed - held - own.workspace_bytes,
                 own.workspace_bytes * in_engine,

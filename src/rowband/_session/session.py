@@ -17,7 +17,7 @@ from rowband._session.calls import ENTRY_BYTES, Call, Calls
 from rowband._session.compiler import Compiler, Signature
 from rowband._session.forks import Fork, Turn
 from rowband._session.runner import Runner
-from rowband._session.sized import Sized, table_bytes
+from rowband._session.sized import Sized
 from rowband._session.views import read_whole
 from rowband.engine._program import Program
 from rowband.engine.compilation import compile_schedule
@@ -30,7 +30,7 @@ from rowband.planner.plan import Plan
 from rowband.planner.requests import Conditions
 from rowband.planner.schedule.classes import Loan
 from rowband.planner.schedule.schedules import Schedule
-from rowband.planner.sizes import Slots, resolved
+from rowband.planner.sizes import Slots, resolved, table_bytes
 
 _MOST_CACHED = 32
 _PLAIN_TYPES = frozenset("?bBhHiIlLqQefd")

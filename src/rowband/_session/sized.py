@@ -16,18 +16,10 @@ from rowband.planner.requests import Conditions, Request
 from rowband.planner.schedule.classes import Loan
 from rowband.planner.schedule.schedules import best_schedule, explained_schedule
 from rowband.planner.schedule.search import Search
-from rowband.planner.sizes import Slots, resolved
+from rowband.planner.sizes import Slots, resolved, table_bytes
 from rowband.planner.wholes import WholePlan, numpy_seconds
 
 _SLACK_BYTES = 512 << 10  # of tables, which the slack of the memory promise covers
-
-
-def table_bytes(slots: Slots) -> int:
-    """Of the tables and constants that were made for a size. A view takes none of its own."""
-    made = [each for each in slots if type(each) is not int]
-    owners = {id(each): each for each in (getattr(x, "base", None) for x in made)}
-    owners |= {id(each): each for each in made if getattr(each, "base", None) is None}
-    return sum([getattr(each, "nbytes", 0) for each in owners.values()])
 
 
 class Sized(NamedTuple):

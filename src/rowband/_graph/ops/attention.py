@@ -3,8 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rowband._graph import images, layouts
 from rowband._graph.axes import C, H, W, padded
 from rowband._graph.layouts import (
@@ -18,13 +16,11 @@ from rowband._graph.layouts import (
     windowed,
 )
 from rowband._graph.ops.elementwise import Binary
-from rowband._graph.ops.movement import Reshape
+from rowband._graph.ops.movement import Expand, Reshape
 from rowband._graph.ops.reductions import Across
 from rowband._graph.values import Bands, Placed, Value, scalar
 from rowband.planner.ops import lookup
-from rowband.planner.ops.channels import Select
 from rowband.planner.ops.products import Attend
-from rowband.planner.sizes import Symbol
 
 _MOST_ADDENDS = 3
 
@@ -77,15 +73,17 @@ def _innermost(factors: tuple[Factor, ...]) -> tuple[Factor, ...] | None:
     return tuple(factor._replace(rank=(math.inf, i)) for i, factor in enumerate(factors))
 
 
-def _shared_by_heads(image: Value, heads: int) -> Value:
-    """The image before it was repeated for each head, if it was."""
-    band: Any = image.op
-    if isinstance(images.band_op(image), Select) and not isinstance(band.parameters, Symbol):
-        keys = len(band.parameters.places) // heads
-        repeats = np.array_equal(band.parameters.places, np.tile(np.arange(keys), heads))
-        if repeats and image.inputs[0].shape[C] == keys:
-            return image.inputs[0]
-    return image
+def _addend(term: Value, name: str, layout: Layout, bands: Bands) -> Value:
+    """One that is the same for every head has only a channel for each key, unless it is a table."""
+    while isinstance(term.op, Expand):
+        term = term.inputs[0]
+    heads = along(layout[:-1], C)
+    if heads and not along(layouts.fitted(layout, term.shape)[:-1], C) and not term.is_fixed:
+        shared = tuple(tuple(f for f in own if f.axis != C) for own in layout[:-1])
+        image = bands.shared(term, name, (*shared, layout[-1]))
+        if not isinstance(images.band_op(image), lookup.Constant):
+            return image
+    return bands.operand(term, name, layout)
 
 
 def _addends(scores: _Scores, layout: Layout, name: str, bands: Bands) -> list[Value] | None:
@@ -95,7 +93,7 @@ def _addends(scores: _Scores, layout: Layout, name: str, bands: Bands) -> list[V
         if moved is not None and term is None:
             moved = layouts.reshaped(moved, value.shape)
         elif moved is not None and term is not None:
-            found.append(bands.operand(term, name, moved))
+            found.append(_addend(term, name, moved, bands))
     return found if moved is not None and len(found) <= _MOST_ADDENDS else None
 
 
@@ -141,5 +139,5 @@ def attention(value: Value, bands: Bands) -> Placed | None:
     if along(tuple(batch), H) or along(tuple(batch), W):
         windows = window_of((rows,), [0]), window_of((places,), [0])
     band = Attend(heads, int(depth), int(value.shape[-1]), scores.scale, windows, table)
-    inputs = bands.on_one_level([*three, *(_shared_by_heads(each, heads) for each in addends)])
+    inputs = bands.on_one_level([*three, *addends])
     return Placed(images.applied(band, *inputs, parameters=parameters, name=value.name), layout)

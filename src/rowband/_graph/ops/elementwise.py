@@ -129,7 +129,7 @@ class Activate(SameRank):
             type(size := value.image_size) is int and size < _LEAST_LONE_ELEMENTS
         ):
             return super().wanted_axes(value, own)
-        own = completed((), value.shape, batch=value.batch_axes())
+        own = completed((), value.shape, batch=value.batch_axes)
         return () if own is None else [(value, own), *super().wanted_axes(value, own)]
 
     def image(self, value: Value, layout: Layout, bands: Bands) -> Value:

@@ -42,7 +42,11 @@ def _from_the_front(places: Array, size: int) -> Any:
 def gather(x: Value, indices: Value, axis: int) -> Value:
     axis = x.axis(axis)
     size, shape = x.shape[axis], (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-    by_data = computed_by("gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype)
+    is_contiguous = x.data is not None and x.data.flags.c_contiguous  # or else NumPy copies it
+    spare = {"temporaries": 0, "extra_bytes": 8 * indices.size + x.size_bytes * (not is_contiguous)}
+    by_data = computed_by(
+        "gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype, **spare
+    )
     if not indices.is_fixed:
         return by_data
     if indices.data is None and indices.size > 1:

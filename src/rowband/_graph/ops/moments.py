@@ -21,7 +21,7 @@ from rowband.planner.sizes import Symbol, derived
 
 def _fullness(extent: int, cell: int, axis: int) -> Array:
     shares = np.minimum(extent - np.arange(0, extent, cell), cell) / cell
-    return np.expand_dims(shares.astype(FLOAT32), [i for i in range(4) if i != axis])
+    return shares.astype(FLOAT32).reshape([-1 if i == axis else 1 for i in range(4)])
 
 
 def moments(x: Value, pooled: Callable[[Value], Value]) -> tuple[Value, Value]:

@@ -41,7 +41,7 @@ _MOST_REPEATED_WEIGHTS = 1 << 22
 @record
 class Product(OnChannels):
     integers: Integers | None = None  # then float32 holds its sums
-    is_quiet, in_numpy, has_weights = True, False, True
+    is_quiet, in_numpy = True, False
 
     def scratch_bytes(self, value: Value) -> int:
         return value.inputs[0].size_bytes + 8 * value.inputs[1].size

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -93,7 +93,7 @@ class Reduce(SameRank):
     def adjusted(self, value: Value, layout: Layout) -> Layout:
         """A flat batch goes back to being images, if it is their pixels that are reduced."""
         pixels = [f for axis in self.axes for f in layout[axis] if f.axis in (H, W)]
-        if pixels and value.batch_axes() and len(layout[0]) == 1 and not along(layout, N):
+        if pixels and value.batch_axes and len(layout[0]) == 1 and not along(layout, N):
             layout = (layout[0][0]._replace(axis=N),), *layout[1:]
         found = list(windowed(layout, self.axes))
         for place in self.axes:
@@ -156,11 +156,6 @@ def reduce_all(x: Value, mode: str, axes: Iterable[int]) -> Value:
 class OnChannels(Op):
     """One that needs an axis of its first input to be the channels of an image."""
 
-    has_weights: ClassVar[bool] = False  # over which a batch had better share one pass
-
-    def _with_channels(self, x: Value, place: int) -> Axes | None:
-        return with_channels(x.shape, place, x.batch_axes(self.has_weights))
-
     def channel_axis(self, value: Value) -> int | None:
         raise NotImplementedError
 
@@ -171,8 +166,8 @@ class OnChannels(Op):
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         if (place := self.channel_axis(value)) is None:
             return ()
-        keeps = own is not None and own[place] == C
-        axes = own if keeps else self._with_channels(value.inputs[0], place)
+        x, keeps = value.inputs[0], own is not None and own[place] == C
+        axes = own if keeps else with_channels(x.shape, place, x.batch_axes)
         return () if axes is None else [(value.inputs[0], axes)]
 
     def on_bands(self, value: Value, bands: Bands) -> Placed | None:
@@ -194,7 +189,7 @@ class OnChannels(Op):
         x = value.inputs[0]
         axes = bands.wanted.get(x)
         if axes is None or not holds_channels(axes, place):
-            axes = self._with_channels(x, place)
+            axes = with_channels(x.shape, place, x.batch_axes)
         if axes is None:
             return None
         layout = last_in_channels(layout_of(axes, x.shape), place, x.shape[place])

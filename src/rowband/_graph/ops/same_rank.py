@@ -30,7 +30,7 @@ class SameRank(Op):
         return layout
 
     def _completed(self, value: Value, axes: Axes) -> Axes | None:
-        return completed(axes, _hull(value), self.spare_axes, value.batch_axes())
+        return completed(axes, _hull(value), self.spare_axes, value.batch_axes)
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
         axes = None if own is None else self._completed(value, own)

@@ -18,6 +18,7 @@ import numpy as np
 
 from rowband._graph import layouts, rearranging
 from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W, completed, image_shape, trimmed
+from rowband._graph.images import Band
 from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
 from rowband._graph.ops.indexing import Patches
 from rowband._graph.ops.movement import (
@@ -29,11 +30,13 @@ from rowband._graph.ops.movement import (
     reshape,
     transpose,
 )
+from rowband._graph.ops.products import Product
 from rowband._graph.passes.strictness import strict_values
 from rowband._graph.tables import LongTableError, check_tables
 from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 from rowband.machine.records import record
+from rowband.planner.sizes import active_trace
 
 _ANY_LEVEL = -1  # of an image that is made of constants
 
@@ -118,7 +121,8 @@ def _channels_in_order(layout: Layout) -> Layout:
 class Banding:
     def __init__(self, outputs: Sequence[Value], store: Store) -> None:
         order = in_order(outputs, lambda value: value.inputs)
-        self.store = store
+        self.store, kinds = store, {type(value.op) for value in order}
+        active_trace().is_flat = Product in kinds and Band not in kinds
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
         self.strict = strict_values(order)
         self.placed: dict[Value, Placed] = {}
@@ -129,6 +133,7 @@ class Banding:
         self._spills: dict[Value, Value] = {}
         self._static: set[Value] = set()  # those that follow from the sizes alone
         self._images: dict[Value, list[tuple[Layout, Value]]] = {}
+        self._shared: dict[Value, list[tuple[Layout, Value]]] = {}
         self._demanded: dict[Value, list[tuple[Layout, int, Value | None]]] = {}  # of static ones
         self._depth = 0  # of the static values that are being made
         self._batch = 1  # of the reader for which a static value is being made
@@ -380,6 +385,13 @@ class Banding:
             x.name = x.name or name
         constant = self._constant(x, own, layout, self._batch_of(layout))
         return constant or rearranging.spread(name, self.image(x, layout), own, layout, keep_pixel)
+
+    def shared(self, x: Value, name: str, layout: Layout) -> Value:
+        """An operand that is made once for all the readers that ask so, as a mask is."""
+        made = self._shared.setdefault(x, [])
+        if (image := next((image for own, image in made if own == layout), None)) is None:
+            made.append((layout, image := self.operand(x, name, layout)))
+        return image
 
     def _spilled(self, image: Value) -> Value:
         if image not in self._spills:

@@ -23,13 +23,14 @@ class Whole:
         """The `maker` has its operator and inputs. It is the value, or one that equals it."""
         self.value, self.name, self.reads, self.writes = value, value.name, maker.inputs, [value]
         self.op, slot = maker.op.with_weights(store), active_trace().slot
-        self._varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(maker)
+        self.action: Any = None  # the runner's, if it holds at any size
+        self.varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(maker)
         self.scratch_bytes = slot(scratch)
         self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *self.reads)))
         self.largest_size = slot(greatest(*(each.size for each in (value, *self.reads)), 0))
 
     def op_at(self, slots: Slots) -> Op:
-        return resolved(self.op, slots) if self._varies else self.op
+        return resolved(self.op, slots) if self.varies else self.op
 
 
 Part: TypeAlias = Pipeline | Whole

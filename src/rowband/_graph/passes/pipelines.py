@@ -14,7 +14,7 @@ from rowband.planner.geometry import Shape
 from rowband.planner.graph import BandGraph, Node
 from rowband.planner.ops.base import Source
 from rowband.planner.ops.resizing import Upsample
-from rowband.planner.sizes import always_equal
+from rowband.planner.sizes import active_trace, always_equal
 
 # The arrays that the engine takes as they are, by whether their channels are last.
 _FORMS = {False: (NCHW, (C, H, W)), True: ((N, H, W, C), (H, W, C))}
@@ -38,6 +38,11 @@ def _needs(image: Value) -> list[Value]:
     pixels = [x for x in image.inputs if all(always_equal(size, 1) for size in x.shape[H:])]
     small = (x.inputs[0] if isinstance(band_op(x), Upsample) else x for x in image.inputs)
     return [*pixels, *small, *image.inputs]
+
+
+def _shape(image: Value) -> Shape:
+    """Channels that vary are priced by their class, so those that cannot must be plain numbers."""
+    return Shape(active_trace().settled(image.shape[C]), *image.shape[H:])
 
 
 class Pipeline:
@@ -72,13 +77,13 @@ class Pipeline:
         return all(x.rank == len(form) and axes == trimmed(form, x.shape) for x, axes in views)
 
     def _graph(self, entries: list[Value], inner: list[Value], outputs: list[Value]) -> BandGraph:
-        nodes = [Node(x.name, Source(), (), Shape(*x.shape[C:])) for x in entries]
+        nodes = [Node(x.name, Source(), (), _shape(x)) for x in entries]
         index_of = {image: index for index, image in enumerate(entries)}
         self.parameters += [NO_PARAMETERS] * len(entries)
         for image in inner:
             band: Any = image.op
             sources, index_of[image] = tuple(map(index_of.__getitem__, image.inputs)), len(nodes)
-            nodes.append(Node(image.name, band.op, sources, Shape(*image.shape[C:])))
+            nodes.append(Node(image.name, band.op, sources, _shape(image)))
             self.parameters.append(band.parameters)
         count = len(entries)
         names = (
