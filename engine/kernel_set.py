@@ -1,5 +1,6 @@
 """The compiled kernels for this process. Only a set that the CPU can run is ever imported."""
 
+import functools
 import importlib
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
@@ -29,3 +30,9 @@ class KernelSet(Protocol):
 
 
 kernels = cast(KernelSet, importlib.import_module(f"rowband.engine._kernels_{loaded_isa()}"))
+
+
+@functools.cache
+def recurrence_kernels() -> Any:
+    """engine/_recurrence.pyx, which most models never load."""
+    return importlib.import_module(f"rowband.engine._recurrence_{loaded_isa()}")

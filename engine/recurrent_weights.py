@@ -1,22 +1,20 @@
 """A recurrent network's weights, and their reordering for each pass."""
 
-import importlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband.engine.kernel_set import kernels
+from rowband.engine.kernel_set import kernels, recurrence_kernels
 from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
-from rowband.machine.limits import loaded_isa, this_machine
+from rowband.machine.limits import this_machine
 from rowband.planner.geometry import round_up
 from rowband.planner.kernels.specs import ROUNDED
 from rowband.planner.recurrent.geometry import Recurrence
 from rowband.planner.recurrent.memory import rounds
 
-# engine/_recurrence.pyx, for this process's instruction set.
-recurrence: Any = importlib.import_module(f"rowband.engine._recurrence_{loaded_isa()}")
+recurrence = recurrence_kernels()
 
 
 class _Prepared(NamedTuple):

@@ -65,14 +65,14 @@ def _summing_alike(methods: list[Method], step: Step) -> list[Method]:
     """Of a product's methods, those that give the bits of the best for a usual number of rows. Its
     rows may be a batch, which must have no say in that."""
     step, prices = step.copy(), built_in_prices(step.method.lanes)
+    step.resize(step.spec.input_channels, 1, _USUAL_ROWS)
+    change, times = step.transpose_seconds(step.method.lanes, prices), []
     step.resize(step.spec.shape.channels, 1, _USUAL_ROWS)
-    offered, times = [], []
     for method in methods:
-        if method.name in ("gemm", "planar", "unfolded"):
-            offered.append(method)
-            times.append(method.effort(step, prices).seconds)
-    best = offered[times.index(min(times))]
-    return [m for m in offered if (m.fold, m.arithmetic) == (best.fold, best.arithmetic)]
+        times.append(method.effort(step, prices).seconds + change * method.planar_input)
+    best = methods[times.index(min(times))]
+    order = best.name, best.fold, best.arithmetic
+    return [each for each in methods if (each.name, each.fold, each.arithmetic) == order]
 
 
 class Pattern:

@@ -10,6 +10,8 @@ from scaffold import conv, noise, only_kernel
 from scipy import LowLevelCallable
 
 import rowband as rb
+from rowband.planner.kernels.specs import Activation
+from rowband.planner.ops.elementwise import Activate
 
 KERNELS = [
     ("gemm", 0, 1),
@@ -112,3 +114,16 @@ def test_a_function_that_fails_later_leaves_the_layer_usable():
 def test_bad_activations(activation, error, message):
     with pytest.raises(error, match=message):
         conv(3, 8, activation=activation)
+
+
+@pytest.mark.parametrize("op", ["Sin", "Cos"])
+def test_sines_over_the_whole_range(op):
+    turns = np.pi / 2 * np.arange(1, 9000)
+    size = np.concatenate([np.linspace(0, 12, 5001), np.logspace(-30, 38, 999), turns, [np.inf]])
+    x = np.float32([*size, *-size, np.nan])[None, None, None]
+    sine = Activate(Activation(op.lower(), op))
+    source = rb.Input(1)
+    y = rb.Model(source, rb.Tensor(op, sine, [source]))(x)
+    with np.errstate(invalid="ignore"):
+        expected = getattr(np, op.lower())(x.astype(float))
+    np.testing.assert_allclose(y, expected, rtol=4e-7, atol=2e-10)

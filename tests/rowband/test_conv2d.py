@@ -1,5 +1,7 @@
 """`conv2d` and `Conv2d` as users call them, with inputs of the kinds that break other libraries."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import reference
@@ -208,3 +210,24 @@ def test_the_errors_are_also_the_standard_ones():
     assert all(
         issubclass(ours, rb.RowbandError) and issubclass(ours, kind) for ours, kind in kinds.items()
     )
+
+
+@pytest.mark.parametrize("channels", [4, 32])
+def test_like_calls_each_have_their_own_weights(channels):
+    """With the larger images it takes Winograd's transforms, which hold more of the weights."""
+    weight, bias = noise(channels, channels, 3, 3), noise(channels)
+    for seed, side in enumerate([12, 12, 70, 12, 70]):
+        x = noise(channels, side, side, seed=seed)
+        weight[...], bias[...] = noise(*weight.shape, seed=seed) + seed, noise(channels, seed=seed)
+        assert_same_bits(rb.conv2d(x, weight, bias, 1, 1), rb.Conv2d(weight, bias, 1, 1)(x))
+    for stride in (True, 1.0, (1, True)):
+        with pytest.raises(TypeError):
+            rb.conv2d(x, weight, bias, stride, 1)
+
+
+def test_threads_do_not_share_the_weights_of_like_calls():
+    x, weights = noise(8, 40, 40), [noise(8, 8, 3, 3, seed=seed) for seed in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda weight: rb.conv2d(x, weight), weights))
+    for result, weight in zip(results, weights, strict=True):
+        assert_same_bits(result, rb.Conv2d(weight)(x))

@@ -13,7 +13,7 @@ from scaffold import ROOT
 
 import rowband as rb
 from rowband._importers.onnx.nodes import ELEMENTS
-from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.operators import OPERATORS, add_rare_operators
 from rowband._importers.onnx.upgrades import UPGRADES
 from rowband.ort import backend
 
@@ -74,5 +74,6 @@ def test_the_manual_lists_exactly_the_supported_operators(domain):
     table = (ROOT / "docs/onnx.md").read_text().split(heading)[1].split("\n## ")[0]
     cells = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
     listed = [domain + name for name in re.findall(r"`(\w+)`", " ".join(cells))]
+    add_rare_operators()
     known = (name for name in {*OPERATORS, *UPGRADES} if ("." in name) == bool(domain))
     assert sorted(listed) == sorted(known)

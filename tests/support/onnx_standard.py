@@ -4,7 +4,7 @@ import json
 
 import onnx.defs
 
-from rowband._importers.onnx.protos import OPERATORS
+from rowband._importers.onnx.protos import OPERATORS, add_rare_operators
 from rowband._importers.onnx.schemas import OLDEST_OPSET
 from rowband._importers.onnx.standard import LISTING, entry_from_package
 from rowband._importers.onnx.upgrades import UPGRADES
@@ -12,6 +12,7 @@ from rowband._importers.onnx.upgrades import UPGRADES
 
 def listing(newest):
     """Each operator's versions, the newest first."""
+    add_rare_operators()
     found = {"opset": newest}
     for op in sorted(name for name in {*OPERATORS, *UPGRADES} if "." not in name):
         entries = (entry_from_package(op, opset) for opset in range(newest, OLDEST_OPSET - 1, -1))

@@ -12,12 +12,10 @@ from numpy.typing import NDArray
 
 from rowband._calls.allocation import FLOAT32, new_result
 from rowband._calls.requests import conditions
-from rowband.engine.kernel_set import kernels
-from rowband.engine.recurrent_weights import recurrence
+from rowband.engine.kernel_set import kernels, recurrence_kernels
 from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
 from rowband.planner.kernels.specs import FLOATS
-from rowband.planner.recurrent.pricing import product_threads
 
 # NumPy sees no signal during an operation, so long ones are cut into pieces of a tenth of a second.
 _COPIED_ELEMENTS = 1 << 23
@@ -50,6 +48,8 @@ def _plain(array: NDArray[Any], order: Any = "K") -> Floats:
 
 @functools.lru_cache(256)
 def _threads(rows: int, depth: int, columns: int, ceiling: int | None) -> int:
+    from rowband.planner.recurrent.pricing import product_threads
+
     under = conditions(ceiling)
     threads = min(under.threads, under.machine.cores)
     return product_threads(rows, depth * math.ceil(columns / kernels.lanes), threads, under.costs)
@@ -67,7 +67,7 @@ class Dense:
 
     @CachedProperty
     def _matrix(self) -> Any:
-        return recurrence.Matrix(_plain(self._weight), self._arithmetic)
+        return recurrence_kernels().Matrix(_plain(self._weight), self._arithmetic)
 
     def __call__(self, x: NDArray[Any], threads: int | None = None) -> Floats:
         rows = math.prod(x.shape[:-1])
@@ -99,7 +99,9 @@ def matmul(a: NDArray[Any], b: NDArray[Any], threads: int | None = None) -> Floa
     y = new_result(shape, 4 * math.prod(shape))
     if y.size:
         parts = min(_threads(count * a.shape[-2], *b.shape[-2:], threads), count)
-        recurrence.multiply_stacks(a, _offsets(a, stacked), b, _offsets(b, stacked), y, parts)
+        recurrence_kernels().multiply_stacks(
+            a, _offsets(a, stacked), b, _offsets(b, stacked), y, parts
+        )
     return y
 
 

@@ -8,7 +8,7 @@ from rowband._graph.values import Array, Value
 from rowband._importers.onnx.file import File, as_text, element_name, messages
 from rowband._importers.onnx.functions import FlatGraph, FlatNode, flattened, opset_of
 from rowband._importers.onnx.nodes import ELEMENTS, Declared, Node, Source, Subgraph, from_record
-from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.operators import OPERATORS, add_rare_operators
 from rowband._importers.onnx.operators.defined import DEFINED, model_calling
 from rowband._importers.onnx.operators.elementwise import HALVES
 from rowband._importers.onnx.registry import operator
@@ -291,6 +291,7 @@ def read_onnx(source: FilePath | bytes) -> OnnxBody:
 
 
 def body_from_record(record: tuple[Any, ...]) -> OnnxBody:
+    add_rare_operators()
     return OnnxBody(from_record(record))
 
 

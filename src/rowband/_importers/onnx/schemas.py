@@ -5,7 +5,7 @@ import inspect
 import sys
 
 from rowband._importers.onnx.functions import DOMAINS
-from rowband._importers.onnx.operators import OPERATORS
+from rowband._importers.onnx.operators import OPERATORS, add_rare_operators
 from rowband._importers.onnx.standard import Schema, standard_schema
 from rowband._importers.onnx.upgrades import UPGRADES
 
@@ -32,6 +32,8 @@ def _from_signature(name: str) -> Schema:
 def schema_of(domain: str, op: str, opset: int) -> Schema | str:
     """Or else what is unsupported."""
     name = _UNLISTED.get(op, op) if domain in DOMAINS else f"{domain}.{op}"
+    if name not in OPERATORS:
+        add_rare_operators()
     if name not in OPERATORS and name not in UPGRADES:
         return f"operator {name}"
     if "." in name:

@@ -1,23 +1,26 @@
 """The table of ONNX's operators, each a function from the graph's values to its values."""
 
+import importlib
+
 from rowband._importers.onnx.operators import (  # noqa: F401
-    detection,
     elementwise,
-    fused,
     indexing,
-    loops,
-    quantised,
-    random,
-    recurrent,
     reductions,
     resize,
-    sampling,
-    selection,
     shapes,
-    spectra,
-    unpooling,
     windows,
 )
 from rowband._importers.onnx.registry import OPERATORS
 
-__all__ = ["OPERATORS"]
+__all__ = ["OPERATORS", "add_rare_operators"]
+
+_RARE = (
+    "detection", "fused", "loops", "quantised", "random", "recurrent", "sampling", "selection",
+    "spectra",
+)  # fmt: skip
+
+
+def add_rare_operators() -> None:
+    """Most models have none of them, and start sooner without."""
+    for name in _RARE:
+        importlib.import_module(f"{__name__}.{name}")
