@@ -190,3 +190,23 @@ def test_wide_compressed_pictures_are_never_held():
     """
     assert max(map(int, run_python(code).split())) < pixels.nbytes * 0.7
     assert tifffile.imread("3.tif").shape == pixels.shape
+
+
+def test_a_flawed_jpeg_may_be_collected_while_libvips_logs(tmp_path):
+    code = """
+        import gc, logging, pathlib, sys
+        from PIL import Image
+        import rowband.io
+
+        path = pathlib.Path(sys.argv[1])
+        Image.fromarray(np.uint8(99 * abs(noise(200, 90, 3)))).save(path, progressive=True)
+        path.write_bytes(path.read_bytes().replace(b"\\xff\\xda", bytes(7) + b"\\xff\\xda", 1))
+        gc.disable()
+        garbage = [rowband.io.open_image(path)]
+        first = garbage[0][:]
+        garbage.append(garbage)
+        del garbage
+        logging.getLogger("pyvips").addFilter(lambda _: gc.collect() >= 0)
+        assert np.array_equal(rowband.io.open_image(path)[:], first)
+    """
+    run_python(code, tmp_path / "flawed.jpg")

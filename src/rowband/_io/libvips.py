@@ -17,6 +17,7 @@ from typing import IO, Any
 from rowband.machine.errors import import_extra
 
 _THREADS = 2
+_LOG_RECURSION = 1  # GLib's G_LOG_FLAG_RECURSION
 _ARGUMENTS = b"rowband", b"--vips-tile-height=16", b"--vips-fatstrip-height=8"
 
 
@@ -39,6 +40,12 @@ def _set_up(vips: Any) -> None:
         context, ctypes.byref(count), ctypes.byref(ctypes.pointer(words)), None
     )
     library.g_option_context_free(context)
+    # pyvips logs through Python, which may then collect a decoder that warns as it closes. GLib
+    # would abort at that message within a message. Each of these calls returns the old mask.
+    library.g_log_set_always_fatal(library.g_log_set_always_fatal(0) & ~_LOG_RECURSION)
+    library.g_log_set_fatal_mask(
+        b"VIPS", library.g_log_set_fatal_mask(b"VIPS", 0) & ~_LOG_RECURSION
+    )
 
 
 def import_vips(purpose: str) -> Any:
