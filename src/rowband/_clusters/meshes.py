@@ -17,7 +17,8 @@ from rowband._clusters.pieces import lazy_pieces
 from rowband._dask.graphs import check_lazy, check_no_progress
 from rowband._graph.passes.partition import Partition
 from rowband._session.compiler import Signature
-from rowband._session.session import Session, check_plan, signature_of
+from rowband._session.given_plans import check_plan, signature_of
+from rowband._session.session import Session
 from rowband._session.sized import Sized
 from rowband.machine.errors import GeometryError, UnsupportedError
 from rowband.planner.plan import Plan, fit_parts

@@ -131,11 +131,9 @@ class Runner:
     ) -> None:
         """This is where weights are reordered, so it comes after every check. It keeps none of
         the plan but the schedules that are not `borrowed`."""
-        self._seconds, self._held = (
-            [part.predicted_seconds for part in plan._parts],
-            plan._held_bytes,
-        )
-        self.size_bytes = 0  # about what it takes
+        self._seconds = [part.predicted_seconds for part in plan._parts]
+        self._held = plan._held_bytes
+        self.size_bytes = 0  # of its programs
         self.partition, self._has_scratch = sized.partition, plan.scratch_bytes > 0
         partition, slots = sized.partition, sized.slots
         self._rest = [x if x is None else resolved(x, slots) for x in partition.constants]
@@ -152,10 +150,10 @@ class Runner:
                 actions = [part.action or _whole_action(part, own, plan._under.threads, sized)]
             else:
                 assert isinstance(own, Schedule)
-                program, is_own = (
-                    program_of(part, own, sized),
-                    own.scratch_bytes or own not in borrowed,
-                )
+                program = program_of(part, own, sized)
+                is_own = (
+                    own.scratch_bytes or own not in borrowed
+                )  # one with scratch is never shared
                 actions = [_Bands(part, own if is_own else None, program, sized)]
                 self.size_bytes += program.size_bytes
             # What earlier parts have freed stays resident as spares, though no plan counts it.
