@@ -81,6 +81,7 @@ bench: build .venv/extra-bench
 	$(BIN)/python benches/threads.py
 	$(BIN)/python benches/sizes.py
 	$(BIN)/python benches/programs.py
+	$(BIN)/python benches/torch_compile.py
 	$(BIN)/python benches/large_images.py
 	$(BIN)/python benches/limits.py
 	$(BIN)/python benches/no_data.py

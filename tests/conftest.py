@@ -38,3 +38,9 @@ def pytest_sessionstart():
 def pytest_xdist_auto_num_workers():
     """xdist heeds no CPU quota. Past eight workers, starting them takes what they save."""
     return min(usable_cores(), 8)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """That file imports torch to define its modules, which the other runs do without."""
+    is_of_peers = config.option.markexpr == "peers"
+    return (collection_path.name == "test_torch_compile.py" and not is_of_peers) or None

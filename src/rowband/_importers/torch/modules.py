@@ -46,15 +46,15 @@ def first_line(error: BaseException) -> str:
     return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)[:300]
 
 
-def _numbered(stem: str, count: int) -> list[str]:
+def numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{number}" for number in range(1, count + 1)]
 
 
-def _export(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
+def export_at(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
     """With every axis open that the module lets change, as far as the exporter can leave it so."""
     torch, inputs = torch_package(), tuple(x.clone() for x in sample.inputs)
-    names = [name + _CHECKED for name in _numbered("input", len(inputs))]
-    outputs = _numbered("output", len(sample.outputs))
+    names = [name + _CHECKED for name in numbered("input", len(inputs))]
+    outputs = numbered("output", len(sample.outputs))
     options: dict[str, Any] = {
         "input_names": names,
         "output_names": outputs,
@@ -93,14 +93,14 @@ def _export(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
     return model
 
 
-def _held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis] = ()) -> bytes:
+def held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis] = ()) -> bytes:
     """A file that refuses another size for any axis that is not open, or that is to be `closed`.
 
     A model may run beyond its declared size if its graph does not depend on that, but what Python
     decided is not in the graph. So each input is first reshaped to its own fixed sizes.
     """
     onnx, model = onnx_package(), copy.deepcopy(exported)
-    graph, names = model.graph, _numbered("input", len(inputs))
+    graph, names = model.graph, numbered("input", len(inputs))
     for port in graph.input:
         if (name := port.name.removesuffix(_CHECKED)) not in names:
             continue
@@ -117,11 +117,11 @@ def _held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis
     return data
 
 
-def _faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list[str]]:
+def faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list[str]]:
     """For the samples that give a wrong result, and for those that are refused."""
     wrong, refused = [], []
     for sample in samples:
-        given = dict(zip(_numbered("input", len(sample.inputs)), sample.inputs, strict=True))
+        given = dict(zip(numbered("input", len(sample.inputs)), sample.inputs, strict=True))
         try:
             feed = {name: as_array(given[name]) for name in session.input_names}
             results = session.call(feed, Options(precision="float32"))
@@ -141,7 +141,7 @@ def _faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], lis
 
 
 @contextlib.contextmanager
-def _for_inference(module: Any) -> Iterator[None]:
+def for_inference(module: Any) -> Iterator[None]:
     """The module is left in the modes that it had, and the exporters' chatter is held back."""
     modes, logger = [(each, each.training) for each in module.modules()], logging.getLogger("torch")
     level = logger.level
@@ -165,20 +165,20 @@ class _Verdict(NamedTuple):
 
 
 def _judged(model: Any, first: Sample, found: Survey) -> _Verdict:
-    data, others = _held_to_sizes(model, first.inputs), found.others
+    data, others = held_to_sizes(model, first.inputs), found.others
     session = Session(Compiler(read_onnx(data)))
-    wrong, refused = _faults(session, [first, *others])
-    wrong = wrong or _faults(session, found.further)[0]
+    wrong, refused = faults(session, [first, *others])
+    wrong = wrong or faults(session, found.further)[0]
     # One that takes only aligned sizes will do, since it refuses the rest.
     is_aligned = bool(refused) and len(others) == 2 and refused[0].startswith(f"at {others[1]},")
     if wrong or (refused and not is_aligned):
         return _Verdict(b"", (wrong or refused)[0], False, False)
     closed: set[Axis] = set()
     for group, samples in found.optional.items():
-        wrong, untried = _faults(session, samples)
+        wrong, untried = faults(session, samples)
         if wrong or len(untried) == len(samples):
             closed.update(group)
-    data = _held_to_sizes(model, first.inputs, closed) if closed else data
+    data = held_to_sizes(model, first.inputs, closed) if closed else data
     return _Verdict(data, "", not refused, bool(closed))
 
 
@@ -207,7 +207,7 @@ def _checked_export(module: Any, inputs: Sequence[Any]) -> bytes:
         if is_needless or problems.get(way, "").startswith("it failed"):
             continue
         try:
-            verdict = _judged(_export(module, sample, found, dynamo), first, found)
+            verdict = _judged(export_at(module, sample, found, dynamo), first, found)
         except Exception as error:  # the exporters raise errors of many kinds
             text = " ".join(str(error).split()) if isinstance(error, RowbandError) else ""
             problems[way] = f"it failed: {text[:300] or first_line(error.__cause__ or error)}"
@@ -234,5 +234,5 @@ def exported(module: Any, example: Any) -> bytes:
     inputs = [torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x.detach() for x in given]
     if not all(x.numel() for x in inputs):
         raise GeometryError("example must not be empty")
-    with _for_inference(module):
+    with for_inference(module):
         return _checked_export(module, inputs)
