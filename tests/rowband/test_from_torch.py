@@ -100,6 +100,24 @@ def function_module(torch, function):
 
 
 @pytest.mark.peers
+def test_floor_division_rounds_down_below_zero(torch, only_tracing):
+    module = function_module(torch, lambda self, x: x // 0.25 + -x.shape[2] // 8)
+    model = rb.from_torch(module, torch.rand(1, 3, 8, 8))
+    assert right_or_refused(torch, module, model, noise(1, 3, 13, 9)) == "right"
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("counts", [2, (3, 6), (None, 5), (7, 1)])
+def test_an_adaptive_pool_takes_any_size(torch, only_tracing, counts):
+    module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(counts))
+    model = rb.from_torch(module, noise(1, 3, 48, 60))
+    for shape in (2, 3, 96, 120), (1, 3, 37, 43), (1, 3, 2, 4):
+        x = noise(*shape)
+        x[0, 0, 0, 0] = np.nan  # which stays in its own windows
+        assert right_or_refused(torch, module, model, x) == "right"
+
+
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((1, 4000), 1), ((2, 3, 8, 8), 1), ((2, 5, 6), 1), ((2, 2, 3, 4, 5, 6), 5)],

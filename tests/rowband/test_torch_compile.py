@@ -1,6 +1,8 @@
 """`torch.compile(module, backend="rowband")` gives torch's answers, by rowband where it can."""
 
 import copy
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import architectures
 import pytest
@@ -61,7 +63,7 @@ def test_any_size_runs_and_exports_do_not_grow_with_the_sizes(runs):
 
 
 def test_sizes_that_cannot_stay_open_are_exported_when_they_come_again(runs):
-    fast = compiled(module := nn.Sequential(network(), nn.AdaptiveAvgPool2d(2)))
+    fast = compiled(module := nn.Sequential(network(), nn.AdaptiveMaxPool2d(2)))
     for side in 8, 10, 12, 14, 16, 12, 12:
         agree(fast, module, 1, 3, side, 8)
     assert [inputs[0].shape[2] for _, inputs in runs] == [8, 10, 12, 12]
@@ -178,6 +180,65 @@ def test_what_cannot_run_stays_in_torch_and_is_said_once(make, reason, runs):
     torch.testing.assert_close(module.state_dict(), twin.state_dict(), atol=0, rtol=0)
     assert sum(LEFT in str(each.message) for each in said) == 1
     assert not runs
+
+
+def clamps_a_view(self, x):
+    (y := self.conv(x))[:, 0].clamp_(-5, 5)
+    return y
+
+
+def clamps_its_input(self, x):
+    x.data.clamp_(0, 1)
+    return self.conv(x)
+
+
+@pytest.mark.filterwarnings(f"ignore:{LEFT}")
+@pytest.mark.parametrize(
+    "function", [clamps_a_view, clamps_its_input, lambda self, x: self.conv(x // 8) + 9 // (x + 99)]
+)
+def test_what_shows_only_on_later_values(function):
+    fast, x = compiled(module := Function(function)), torch.randn(1, 3, 8, 8) * 30
+    with torch.no_grad():
+        fast(torch.zeros_like(x))
+        ours, theirs = ((call(given := x.clone()), given) for call in (fast, module))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def test_an_assertion_on_a_tensor_still_fails():
+    def asserts(self, x):
+        torch._assert_async(x.max() < 50)
+        return self.conv(x)
+
+    fast = compiled(Function(asserts))
+    with torch.no_grad():
+        with pytest.warns(UserWarning, match="asserts"):
+            fast(torch.zeros(1, 3, 8, 8))
+        with pytest.raises(RuntimeError):
+            fast(torch.full((1, 3, 8, 8), 60.0))
+
+
+@pytest.mark.filterwarnings(f"ignore:{LEFT}")
+def test_nearest_pixels_are_torchs_at_every_size():
+    fast = compiled(module := nn.Sequential(nn.Upsample((224, 224)), network()))
+    for side in 20, 21, 22, 23, 62:
+        agree(fast, module, 1, 3, side, side)
+
+
+def test_weights_that_only_change_places_are_followed():
+    fast = compiled(module := nn.Sequential(nn.Linear(2 * backend._CHECKSUM_WORDS, 4)))
+    for _ in range(2):
+        agree(fast, module, 2, module[0].in_features)
+        agree(fast, module, 2, module[0].in_features)
+        module[0].weight.data = module[0].weight.data.flip(0)
+
+
+def test_first_calls_from_several_threads_leave_the_warnings_as_they_were():
+    fast = compiled(module := network())
+    agree(fast, module)
+    filters = list(warnings.filters)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda side: agree(fast, module, 1, 3, side, side + 1), range(9, 17)))
+    assert warnings.filters == filters
 
 
 def test_training_stays_in_torch_and_inference_after_it_does_not(runs):

@@ -6,6 +6,7 @@ only once it has agreed with torch. Whatever does not runs in torch.
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 
 from rowband._calls.requests import Options
 from rowband._importers.onnx.protos import read_onnx
-from rowband._importers.torch import modules
+from rowband._importers.torch import hazards, modules
 from rowband._importers.torch.hoisting import example_of, is_weight, split
 from rowband._importers.torch.samples import Axis, Sample, Survey, as_array, torch_package
 from rowband._session.compiler import Compiler
@@ -43,8 +44,21 @@ def _checksum(tensor: Any) -> Hashable:
     """Of all its values, since a change through `.data` leaves no other mark."""
     data = tensor.detach().numpy().ravel().view(np.uint8)
     whole = len(data) - len(data) % (8 * _CHECKSUM_WORDS)
-    sums = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_WORDS).sum(0) if whole else data[:0]
-    return tensor.shape, hash(sums.tobytes() + data[whole:].tobytes())
+    rows = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_WORDS)
+    parts = (
+        (rows.sum(0), rows[:, 0], data[whole:]) if whole else (data,)
+    )  # a column shows their order
+    return tensor.shape, hash(b"".join([part.tobytes() for part in parts]))
+
+
+def _noise(inputs: Sequence[Any]) -> list[Any]:
+    """Tracing may have kept the first values, and a warm-up's are often zeros."""
+    torch = torch_package()
+    random = torch.Generator().manual_seed(0)
+    return [
+        torch.empty_like(x).uniform_(generator=random) if x.is_floating_point() else x
+        for x in inputs
+    ]
 
 
 def _with_plain_sizes(graph: Any) -> Any:
@@ -67,9 +81,9 @@ class _Export:
     def __init__(self, session: Session, axes: Sequence[Axis]) -> None:
         self._session, self._axes = session, {axis: set[int]() for axis in axes}
 
-    def is_trusted(self, inputs: Sequence[Any]) -> bool:
+    def is_trusted(self, inputs: Sequence[Any], enough_sizes: float) -> bool:
         return all(
-            len(sizes) >= _CHECKED_SIZES or inputs[place].shape[axis] in sizes
+            len(sizes) >= enough_sizes or inputs[place].shape[axis] in sizes
             for (place, axis), sizes in self._axes.items()
         )
 
@@ -127,6 +141,7 @@ class _Compiled:
         self._forms: list[int | tuple[int, ...]] = []
         self._is_refused = not self._inputs or not self._weights
         self._has_exported = False
+        self._enough_sizes = math.inf if hazards.rounds_by_size(graph) else _CHECKED_SIZES
 
     def _arguments(self, held: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
         given = dict(zip(self._inputs, inputs, strict=True))
@@ -141,13 +156,12 @@ class _Compiled:
 
         def state() -> list[Any]:
             # A batch norm's statistics change with no new version.
-            return [(x._version, _checksum(x)) for x in (torch.get_rng_state(), *tensors)]
+            return [(x._version, _checksum(x)) for x in tensors]
 
-        with torch.random.fork_rng([]):
-            before, results, after = state(), self._graph.forward(*arguments), state()
-        if before[0] != after[0]:
-            raise UnsupportedError("it draws random numbers; is the module in eval mode?")
-        if before != after:
+        before = state()
+        with hazards.no_random_numbers():
+            results = hazards.run_without_shared_writes(self._graph, arguments)
+        if before != state():
             raise UnsupportedError("it changes its inputs or weights; is the module in eval mode?")
         places = {id(x): place for place, x in enumerate(arguments) if torch.is_tensor(x)}
         made = [y for y in results if id(y) not in places]
@@ -178,20 +192,16 @@ class _Compiled:
         if axes and any(each.category is torch.jit.TracerWarning for each in said):
             raise UnsupportedError("tracing has fixed a size")
         session = Session(Compiler(read_onnx(modules.held_to_sizes(model, sample.inputs))))
-        export, random = _Export(session, list(axes)), torch.Generator().manual_seed(0)
+        export = _Export(session, list(axes))
         export.check(sample)
-        # Other values too: tracing may have kept the first ones, and a warm-up's are often zeros.
-        others = [
-            torch.empty_like(x).uniform_(generator=random) if x.is_floating_point() else x
-            for x in sample.inputs
-        ]
-        export.check(self._sample(held, others))
+        export.check(self._sample(held, _noise(sample.inputs)))
         return export
 
     def _checked(self, own: _Exports, arguments: Sequence[Any], shapes: Hashable) -> _Export:
         """An export that agrees with torch on these arguments."""
         held = [x.detach().clone() if i in self._weights else x for i, x in enumerate(arguments)]
-        sample = self._sample(held, [arguments[place] for place in self._inputs])
+        inputs = [arguments[place] for place in self._inputs]
+        sample = self._sample(held, _noise(inputs) if own.open else inputs)
         if own.may_open:
             try:
                 if own.open:
@@ -210,7 +220,7 @@ class _Compiled:
         last, self._last, own.calls = self._last, own, own.calls + 1
         if own.calls == 1 and last is not None and last.calls == 1:
             return None  # weights that change at every call would never repay an export
-        if own.open and own.open.is_trusted(inputs):
+        if own.open and own.open.is_trusted(inputs, self._enough_sizes):
             return own.open
         if fixed := own.fixed.find(shapes := tuple([x.shape for x in inputs])):
             return fixed[0]
@@ -219,7 +229,9 @@ class _Compiled:
             return None  # nor would a size that comes only once
         torch = torch_package()
         try:
-            with torch.inference_mode(False), modules.for_inference(torch.nn.Module()):
+            # An export changes the process's state, as dynamo does under this lock.
+            lock = torch._dynamo.convert_frame.compile_lock
+            with lock, torch.inference_mode(False), modules.for_inference(torch.nn.Module()):
                 export = self._checked(own, arguments, shapes)
         except Exception as error:
             self._is_refused = not self._has_exported
@@ -272,8 +284,8 @@ def backend(graph: Any, examples: Sequence[Any], **_: Any) -> Any:
         _say_once(obstacle)
         return graph.forward
     first, handed, second = split(graph)
-    if any(second.graph.find_nodes(op="call_method", target=name) for name in ("item", "tolist")):
-        _say_once("Python reads a tensor's values")
+    if hazards.reads_values(second):
+        _say_once("Python reads or asserts a tensor's values")
         return graph.forward
     compiled, torch = _Compiled(second, handed), torch_package()
 

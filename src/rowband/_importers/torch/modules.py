@@ -29,6 +29,7 @@ from rowband._importers.torch.samples import (
     survey,
     torch_package,
 )
+from rowband._importers.torch.substitutes import substitutes
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
 from rowband.machine.errors import GeometryError, RowbandError, UnsupportedError, import_extra
@@ -78,7 +79,8 @@ def export_at(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
     else:
         file, dynamic = io.BytesIO(), dict(zip(names, axes, strict=True))
         # When it fails, it prints the whole graph from C++, and has no setting against that.
-        with mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True):
+        quiet = mock.patch.object(torch._C, "_jit_onnx_log", lambda *_: None, create=True)
+        with quiet, substitutes(any(axes)):
             torch.onnx.export(module, inputs, file, dynamo=False, dynamic_axes=dynamic, **options)
         model = onnx_package().load_from_string(file.getvalue())
     for port in model.graph.input:
