@@ -107,6 +107,27 @@ def test_floor_division_rounds_down_below_zero(torch, only_tracing):
 
 
 @pytest.mark.peers
+def test_a_write_through_a_view_is_kept_though_the_example_does_not_show_it(torch):
+    def forward(self, x):
+        (y := x * 2)[:, 0].clamp_(-50, 50)
+        return y + 1
+
+    model = rb.from_torch(module := function_module(torch, forward), noise(1, 3, 8, 8))
+    assert right_or_refused(torch, module, model, noise(1, 3, 9, 9) * 64) == "right"
+
+
+@pytest.mark.peers
+def test_writes_that_tracing_follows_need_no_other_exporter(torch, only_tracing):
+    def forward(self, x):
+        (y := x * 2)[:, 0] += 1
+        y[:, 1] = x[:, 2]
+        return y.flatten(2).relu_() * y.shape[2]
+
+    model = rb.from_torch(module := function_module(torch, forward), noise(1, 3, 8, 8))
+    assert right_or_refused(torch, module, model, noise(1, 3, 9, 9)) == "right"
+
+
+@pytest.mark.peers
 @pytest.mark.parametrize("counts", [2, (3, 6), (None, 5), (7, 1)])
 def test_an_adaptive_pool_takes_any_size(torch, only_tracing, counts):
     module = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.AdaptiveAvgPool2d(counts))

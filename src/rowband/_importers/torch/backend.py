@@ -160,7 +160,7 @@ class _Compiled:
 
         before = state()
         with hazards.no_random_numbers():
-            results = hazards.run_without_shared_writes(self._graph, arguments)
+            results = hazards.run_without_lost_writes(self._graph.forward, arguments, tensors)
         if before != state():
             raise UnsupportedError("it changes its inputs or weights; is the module in eval mode?")
         places = {id(x): place for place, x in enumerate(arguments) if torch.is_tensor(x)}

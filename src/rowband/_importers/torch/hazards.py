@@ -1,6 +1,7 @@
-"""What an export of dynamo's graph would get wrong on some inputs, and so pass its checks."""
+"""What a traced export would get wrong on some inputs, and so pass its checks."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from rowband._importers.torch.samples import tensors_in, torch_package
 from rowband.machine.errors import UnsupportedError
 
 _EXACT_RATIOS = 1, 2, 3, 4, 8
+_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "mod")}
 
 
 def _name(node: Any) -> str:
@@ -61,20 +63,38 @@ def no_random_numbers() -> Iterator[None]:
         raise UnsupportedError("it draws random numbers; is the module in eval mode?")
 
 
-def run_without_shared_writes(graph: Any, arguments: Sequence[Any]) -> Any:
-    """The graph's results. Tracing loses a write that is read through another view."""
-    interpreter = torch_package().fx.Interpreter(graph)
-    interpreter.extra_traceback, run_node = False, interpreter.run_node
+def _writes(name: str, keywords: Any) -> bool:
+    """Other than by a copy into a slice, which tracing follows."""
+    is_method = name.endswith("_") and not name.endswith("__")
+    is_other = name not in ("copy_", "requires_grad_", "detach_", "squeeze_", "unsqueeze_")
+    return (is_method and is_other) or name in _AUGMENTED or bool(keywords.get("inplace"))
 
-    def run_watched(node: Any) -> Any:
-        operands = tensors_in([interpreter.env[each] for each in node.all_input_nodes])
-        versions, result = [x._version for x in operands], run_node(node)
-        for x in (x for x, old in zip(operands, versions, strict=True) if x._version != old):
-            # The interpreter drops each value after its last use.
-            for other in tensors_in([*arguments, *interpreter.env.values()]):
-                if other is not x and other.untyped_storage() is x.untyped_storage():
-                    raise UnsupportedError("it writes in place through a view")
+
+def run_without_lost_writes(function: Any, arguments: Sequence[Any], watched: Sequence[Any]) -> Any:
+    """Its results. Tracing loses a write that is read through another view, as the results and the
+    `watched` tensors are."""
+    torch, lost = torch_package(), list[str]()
+    known = weakref.WeakValueDictionary({id(x): x for x in tensors_in(arguments)})
+    stale, written = (weakref.WeakValueDictionary[int, Any]() for _ in range(2))
+
+    def call(_: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+        operands = tensors_in([arguments, keywords])
+        if name == "__setitem__" and arguments[2] is written.get(id(arguments[2])):
+            stale.pop(id(arguments[0]), None)  # the end of `y[0] += 1`
+        elif tensors_in(result) and any(id(x) in stale for x in operands):
+            lost.append(name)
+        seen = *operands, *tensors_in(result)
+        known.update({id(x): x for x in seen if x.layout == torch.strided})
+        if operands and id(operands[0]) in known and _writes(name, keywords or {}):
+            own = written[id(operands[0])] = operands[0]
+            memory = own.untyped_storage()
+            sharing = (x for x in known.values() if x.untyped_storage() is memory)
+            stale.update({id(x): x for x in sharing if x is not own})
         return result
 
-    interpreter.run_node = run_watched
-    return interpreter.run(*arguments)
+    with type("Watch", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})():
+        results = function(*arguments)
+    if lost or any(id(x) in stale for x in tensors_in([results, watched])):
+        raise UnsupportedError("it writes in place through a view")
+    return results

@@ -19,6 +19,7 @@ import numpy as np
 from rowband._calls.requests import Options
 from rowband._importers.onnx.file import onnx_package
 from rowband._importers.onnx.protos import read_onnx
+from rowband._importers.torch.hazards import run_without_lost_writes
 from rowband._importers.torch.reading import reading_of_values
 from rowband._importers.torch.samples import (
     Axis,
@@ -198,6 +199,10 @@ def _checked_export(module: Any, inputs: Sequence[Any]) -> bytes:
             f"it failed: Python reads the input's values, by Tensor.{function}, and would keep "
             "the example's; leave them in tensors, as torch.where does"
         )
+    try:
+        run_without_lost_writes(module, [x.clone() for x in inputs], [])
+    except UnsupportedError as error:
+        problems.setdefault("tracing", f"it failed: {error}")
     attempts = [
         (first, False),
         *((each, False) for each in found.others[::-1]),
