@@ -45,9 +45,8 @@ def _checksum(tensor: Any) -> Hashable:
     data = tensor.detach().numpy().ravel().view(np.uint8)
     whole = len(data) - len(data) % (8 * _CHECKSUM_WORDS)
     rows = data[:whole].view(np.uint64).reshape(-1, _CHECKSUM_WORDS)
-    parts = (
-        (rows.sum(0), rows[:, 0], data[whole:]) if whole else (data,)
-    )  # a column shows their order
+    # One column beside the sums shows the order of the rows.
+    parts = (rows.sum(0), rows[:, 0], data[whole:]) if whole else (data,)
     return tensor.shape, hash(b"".join([part.tobytes() for part in parts]))
 
 
@@ -96,8 +95,7 @@ class _Export:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         torch = torch_package()
-        given = dict(zip(modules.numbered("input", len(inputs)), inputs, strict=True))
-        feed = {name: given[name].detach().numpy() for name in self._session.input_names}
+        feed = modules.feed_of(self._session, inputs)
         results = self._session.call(feed, Options(torch.get_num_threads()))
         return list(map(torch.from_numpy, results))
 
@@ -197,10 +195,11 @@ class _Compiled:
         export.check(self._sample(held, _noise(sample.inputs)))
         return export
 
-    def _checked(self, own: _Exports, arguments: Sequence[Any], shapes: Hashable) -> _Export:
+    def _checked(
+        self, own: _Exports, arguments: Sequence[Any], inputs: Sequence[Any], shapes: Hashable
+    ) -> _Export:
         """An export that agrees with torch on these arguments."""
         held = [x.detach().clone() if i in self._weights else x for i, x in enumerate(arguments)]
-        inputs = [arguments[place] for place in self._inputs]
         sample = self._sample(held, _noise(inputs) if own.open else inputs)
         if own.may_open:
             try:
@@ -231,8 +230,8 @@ class _Compiled:
         try:
             # An export changes the process's state, as dynamo does under this lock.
             lock = torch._dynamo.convert_frame.compile_lock
-            with lock, torch.inference_mode(False), modules.for_inference(torch.nn.Module()):
-                export = self._checked(own, arguments, shapes)
+            with lock, torch.inference_mode(False), modules.exporting():
+                export = self._checked(own, arguments, inputs, shapes)
         except Exception as error:
             self._is_refused = not self._has_exported
             own.fixed.keep(shapes, (None,))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rowband._importers.torch.hoisting import example_of
-from rowband._importers.torch.samples import tensors_in, torch_package
+from rowband._importers.torch.samples import intercepting, tensors_in, torch_package
 from rowband.machine.errors import UnsupportedError
 
 _EXACT_RATIOS = 1, 2, 3, 4, 8
@@ -77,8 +77,8 @@ def run_without_lost_writes(function: Any, arguments: Sequence[Any], watched: Se
     known = weakref.WeakValueDictionary({id(x): x for x in tensors_in(arguments)})
     stale, written = (weakref.WeakValueDictionary[int, Any]() for _ in range(2))
 
-    def call(_: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+    def call(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
         operands = tensors_in([arguments, keywords])
         if name == "__setitem__" and arguments[2] is written.get(id(arguments[2])):
             stale.pop(id(arguments[0]), None)  # the end of `y[0] += 1`
@@ -86,14 +86,14 @@ def run_without_lost_writes(function: Any, arguments: Sequence[Any], watched: Se
             lost.append(name)
         seen = *operands, *tensors_in(result)
         known.update({id(x): x for x in seen if x.layout == torch.strided})
-        if operands and id(operands[0]) in known and _writes(name, keywords or {}):
+        if operands and id(operands[0]) in known and _writes(name, keywords):
             own = written[id(operands[0])] = operands[0]
             memory = own.untyped_storage()
             sharing = (x for x in known.values() if x.untyped_storage() is memory)
             stale.update({id(x): x for x in sharing if x is not own})
         return result
 
-    with type("Watch", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})():
+    with intercepting(call):
         results = function(*arguments)
     if lost or any(id(x) in stale for x in tensors_in([results, watched])):
         raise UnsupportedError("it writes in place through a view")

@@ -48,15 +48,15 @@ def first_line(error: BaseException) -> str:
     return next(filter(None, map(str.strip, str(error).splitlines())), type(error).__name__)[:300]
 
 
-def numbered(stem: str, count: int) -> list[str]:
+def _numbered(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}_{number}" for number in range(1, count + 1)]
 
 
 def export_at(module: Any, sample: Sample, found: Survey, dynamo: bool) -> Any:
     """With every axis open that the module lets change, as far as the exporter can leave it so."""
     torch, inputs = torch_package(), tuple(x.clone() for x in sample.inputs)
-    names = [name + _CHECKED for name in numbered("input", len(inputs))]
-    outputs = numbered("output", len(sample.outputs))
+    names = [name + _CHECKED for name in _numbered("input", len(inputs))]
+    outputs = _numbered("output", len(sample.outputs))
     options: dict[str, Any] = {
         "input_names": names,
         "output_names": outputs,
@@ -103,7 +103,7 @@ def held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis]
     decided is not in the graph. So each input is first reshaped to its own fixed sizes.
     """
     onnx, model = onnx_package(), copy.deepcopy(exported)
-    graph, names = model.graph, numbered("input", len(inputs))
+    graph, names = model.graph, _numbered("input", len(inputs))
     for port in graph.input:
         if (name := port.name.removesuffix(_CHECKED)) not in names:
             continue
@@ -120,14 +120,18 @@ def held_to_sizes(exported: Any, inputs: Sequence[Any], closed: Collection[Axis]
     return data
 
 
+def feed_of(session: Session, inputs: Sequence[Any]) -> dict[str, Any]:
+    """An export leaves out the inputs that it does not read."""
+    given = dict(zip(_numbered("input", len(inputs)), inputs, strict=True))
+    return {name: as_array(given[name]) for name in session.input_names}
+
+
 def faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list[str]]:
     """For the samples that give a wrong result, and for those that are refused."""
     wrong, refused = [], []
     for sample in samples:
-        given = dict(zip(numbered("input", len(sample.inputs)), sample.inputs, strict=True))
         try:
-            feed = {name: as_array(given[name]) for name in session.input_names}
-            results = session.call(feed, Options(precision="float32"))
+            results = session.call(feed_of(session, sample.inputs), Options(precision="float32"))
         except GeometryError as error:
             refused.append(f"at {sample}, {first_line(error)}")
             continue
@@ -144,18 +148,25 @@ def faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list
 
 
 @contextlib.contextmanager
-def for_inference(module: Any) -> Iterator[None]:
-    """The module is left in the modes that it had, and the exporters' chatter is held back."""
-    modes, logger = [(each, each.training) for each in module.modules()], logging.getLogger("torch")
-    level = logger.level
+def exporting() -> Iterator[None]:
+    """Without gradients, and with the exporters' chatter held back."""
+    level = (logger := logging.getLogger("torch")).level
     try:
-        module.eval()
         logger.setLevel(logging.ERROR)
-        with torch_package().no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with torch_package().no_grad(), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(module: Any) -> Iterator[None]:
+    """The module is left in the modes that it had."""
+    modes = [(each, each.training) for each in module.modules()]
+    try:
+        module.eval()
+        yield
+    finally:
         for each, mode in modes:
             each.training = mode
 
@@ -241,5 +252,5 @@ def exported(module: Any, example: Any) -> bytes:
     inputs = [torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x.detach() for x in given]
     if not all(x.numel() for x in inputs):
         raise GeometryError("example must not be empty")
-    with for_inference(module):
+    with _in_eval_mode(module), exporting():
         return _checked_export(module, inputs)

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from rowband._importers.torch.samples import tensors_in, torch_package
+from rowband._importers.torch.samples import intercepting, tensors_in
 
 _TESTS = frozenset({"__bool__", "__contains__", "is_nonzero", "equal", "allclose"})
 _READS = _TESTS | {"item", "tolist", "numpy", "__array__", "__int__", "__float__"}
@@ -31,8 +31,8 @@ def _run(module: Any, inputs: Sequence[Any], reads: list[str], negated: int | No
     def follows(x: Any) -> bool:
         return id(x) in following and following[id(x)]() is x
 
-    def call(_: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        result, name = function(*arguments, **keywords or {}), getattr(function, "__name__", "")
+    def call(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+        result = function(*arguments, **keywords)
         sources = tensors_in([arguments[name in _BLANKS :], keywords])
         if not any(map(follows, sources)):
             return result
@@ -44,8 +44,7 @@ def _run(module: Any, inputs: Sequence[Any], reads: list[str], negated: int | No
         following.update({id(x): weakref.ref(x) for x in tensors_in(changed)})
         return result
 
-    base = torch_package().overrides.TorchFunctionMode
-    with type("Watch", (base,), {"__torch_function__": call})():
+    with intercepting(call):
         module(*given)
 
 

@@ -51,6 +51,17 @@ def tensors_in(result: Any) -> list[Any]:
     return [result] if torch_package().is_tensor(result) else []
 
 
+def intercepting(handler: Callable[[str, Any, Any, Any], Any]) -> Any:
+    """A context in which a handler makes each call of torch's. It is given the function's name, the
+    function, its arguments and its keywords."""
+
+    def call(_: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return handler(getattr(function, "__name__", ""), function, arguments, keywords or {})
+
+    base = torch_package().overrides.TorchFunctionMode
+    return type("Intercepting", (base,), {"__torch_function__": call})()
+
+
 def sample_of(module: Any, inputs: Sequence[Any]) -> Sample:
     outputs = tensors_in(module(*(x.clone() for x in inputs)))
     return Sample(tuple(inputs), [as_array(y) for y in outputs])

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from rowband._importers.torch.samples import torch_package
+from rowband._importers.torch.samples import intercepting, torch_package
 
 _AXES = {"adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 2}
 _FLOOR_DIVISIONS = "__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "floor_divide_"
@@ -64,12 +64,12 @@ def substitutes(has_open_sizes: bool) -> Any:
     """A context for tracing."""
     torch = torch_package()
 
-    def call(_: Any, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        name, keywords, result = getattr(function, "__name__", ""), keywords or {}, None
+    def call(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+        result = None
         if name in _AXES and has_open_sizes:
             result = _adaptive_pool(_AXES[name], *arguments, **keywords)
         elif name in _FLOOR_DIVISIONS and len(arguments) == 2 and torch.jit.is_tracing():
             result = _floor_division(name, *arguments)
         return function(*arguments, **keywords) if result is None else result
 
-    return type("Substitutes", (torch.overrides.TorchFunctionMode,), {"__torch_function__": call})()
+    return intercepting(call)
