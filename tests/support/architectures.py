@@ -88,9 +88,10 @@ class Labelling(nn.Sequential):
         return super().forward(x).argmax(1).to(torch.uint8)
 
 
-@functools.cache
 def _allow_torchvision():
     """Its wheel imports beside a CPU build of torch only if two unused operators are declared."""
+    if hasattr(torch.ops.torchvision, "nms"):  # as after a checkpoint has been read
+        return
     if "+" in torch.__version__ and "+" not in importlib.metadata.version("torchvision"):
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
