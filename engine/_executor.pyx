@@ -15,14 +15,14 @@ from rowband.engine cimport bands
 from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
 from rowband.engine._program cimport Program, Stored
-from rowband.engine.arrays cimport acquire
+from rowband.engine.arrays cimport Form, acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
 from rowband.engine.balance cimport MOST_PARTS, Balance, Report, begin_balance, leads, learn
 from rowband.engine.bands cimport Stage
 from rowband.engine.simd cimport KERNEL_MODE, get_mode, set_mode
 from rowband.engine.structs cimport (
     EXACT_SUM, NUMPY_FUNCTION, WHOLE, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at,
-    i64,
+    i64, window_taps,
 )
 
 import os
@@ -121,7 +121,7 @@ cdef void pause_team(void* context) noexcept nogil:
 cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
     """With large windows or deep sums, one band of one step can take many seconds."""
     cdef const Step* step = job.step
-    cdef double terms = <double>step.window[Y].size * step.window[X].size
+    cdef double terms = window_taps(step)
     terms *= (job.bottom - job.top) * (job.right - job.left) * (step.channels + lanes)
     if step.input_channels:
         terms *= <double>step.input_channels / step.groups
@@ -144,7 +144,8 @@ cdef void advance(Team* team, i64 index) noexcept nogil:
     job.out = &team.views[step.inputs[0].step] if step.is_store else view
     job.array = &work.arrays[step.array] if step.array >= 0 else NULL
     job.top, job.bottom = view.done, view.goal
-    job.left, job.right = view.span[X].start, view.span[X].end
+    job.first_column, job.last_column = view.span[X].start, view.span[X].end
+    job.left, job.right = job.first_column * view.length, job.last_column * view.length
     if not step.is_store and not bands.place_rows(
         step, view, team.memory, backing_of(work, step), job.image, job.parts
     ):
@@ -293,9 +294,9 @@ cdef class Run:
         """Give a slot its array: the whole of it, or a window that starts at (image, top, left)."""
         cdef Array* bound = &self.arrays[slot]
         PyBuffer_Release(&self.buffers[slot])
-        bound[0] = acquire(array, &self.buffers[slot], writable, self.program.channels_last)
+        bound[0] = acquire(array, &self.buffers[slot], writable, self.program.form)
         bound.origin = -(
-            image * bound.image_stride + top * bound.row_stride + left * bound.pixel_stride
+            image * bound.image_stride + top * bound.row_stride + left * bound.line_stride
         )
 
     def unbind(self, i64 slot):
@@ -377,7 +378,8 @@ cdef class Run:
 cdef void exchange(Kernel kernel, Job job, values) except *:
     """Load or store a job's rectangle, with `values` as its CHW array."""
     cdef Py_buffer buffer
-    cdef Array array = acquire(values, &buffer, False, False)
+    cdef Array array = acquire(values, &buffer, False, Form(False, False))
+    array.line_stride = job.out.length * array.pixel_stride
     array.origin = array.data - element_at(&array, 0, 0, job.top, job.left)
     job.array = &array
     kernel(&job)

@@ -19,7 +19,9 @@ from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch
 from rowband.engine.simd cimport (
     KERNEL_MODE, LANES, REGISTERS, cpu_has_vnni, get_mode, has_vnni, set_mode,
 )
-from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, Y, i64
+from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, i64
+
+import math
 
 has_vnni = cpu_has_vnni()
 lanes = LANES
@@ -89,7 +91,7 @@ cdef class Reordering:
     called, and the memory must last until then."""
 
     cdef Filters f
-    cdef Side sides[2]
+    cdef Side sides[3]
     cdef float coherence
 
     def __init__(
@@ -102,15 +104,14 @@ cdef class Reordering:
         f.weights, f.is_matrix, f.packed = <const float*>weights, is_matrix, <float*>packed
         f.spare, f.factors = <float*>spare, <const float*>factors
         f.groups = 1 if method.name == "depthwise" else step.spec.groups
-        f.outputs, f.inputs, f.rows, f.columns = shape[0] // f.groups, shape[1], shape[2], shape[3]
+        f.outputs, f.inputs, f.taps = shape[0] // f.groups, shape[1], math.prod(shape[2:])
         f.panel_channels, f.fold = method.panel_channels, method.fold
         f.arithmetic, f.multiple, f.sides = method.arithmetic, 1 if method.planar else LANES, NULL
         if method.tile:
             f.sides, window.dilation, window.before, window.after = self.sides, 1, 0, 0
-            window.size, window.stride = f.rows, step.rows.stride
-            cut_window(&self.sides[Y], window, method.tile_rows, method.row_taps)
-            window.size, window.stride = f.columns, step.columns.stride
-            cut_window(&self.sides[X], window, method.tile, method.taps)
+            for axis, along in enumerate((step.rows, step.columns, step.lines)):
+                window.size, window.stride = along.size, along.stride
+                cut_window(&self.sides[axis], window, method.tiles[axis], method.taps[axis])
 
     @property
     def address(self):
@@ -125,7 +126,5 @@ cdef class Reordering:
             set_mode(KERNEL_MODE)
             reorder_filters(f)
             if f.sides != NULL and f.arithmetic != INTEGERS:
-                self.coherence = coherence_of(
-                    f.weights, f.groups * f.outputs, f.inputs, f.rows * f.columns
-                )
+                self.coherence = coherence_of(f.weights, f.groups * f.outputs, f.inputs, f.taps)
             set_mode(mode)

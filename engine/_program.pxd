@@ -1,3 +1,4 @@
+from rowband.engine.arrays cimport Form
 from rowband.engine.bands cimport Stage
 from rowband.engine.structs cimport Array, Kernel, i64
 
@@ -17,7 +18,7 @@ cdef class Program:
     cdef readonly i64 workspace_bytes  # without the regions of arrays that are not in memory
     cdef readonly i64 pixels  # of all its stages and images
     cdef readonly i64 size_bytes  # of its own structs
-    cdef bint channels_last
+    cdef Form form
     cdef Kernel load, store
     cdef dict functions  # NumPy activations, by the address of their step
     cdef list prototypes  # which keep all that the steps point into

@@ -4,7 +4,7 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport calloc, free
 
 from rowband.engine cimport structs as s
-from rowband.engine.structs cimport Activation, Operand, Step, View, X, Y
+from rowband.engine.structs cimport Activation, Operand, Step, View, X, Y, Z
 from rowband.planner.kernels.steps cimport Footprint, Link
 from rowband.planner.kernels.steps cimport Step as PlannedStep
 from rowband.planner.schedule.bands cimport Track
@@ -80,8 +80,7 @@ cdef class Prototype:
             step.first_channels[i] = channel
         step.groups, step.has_residual, step.mode = spec.groups, spec.has_residual, MODES[spec.mode]
         step.planar, step.is_load, step.is_store = method.planar, method.is_load, method.is_store
-        step.tile[Y], step.tile[X] = method.tile_rows, method.tile
-        step.taps[Y], step.taps[X] = method.row_taps, method.taps
+        step.tile, step.taps = method.tiles, method.taps
         step.block_terms, step.fold = method.block_terms, method.fold
         step.arithmetic = <s.Arithmetic>method.arithmetic
         step.panel_channels = method.panel_channels
@@ -91,17 +90,20 @@ cdef class Prototype:
         lower_activation(&step.activation, spec.activation, attached)
 
 
+cdef void lower_window(s.Window* window, Footprint footprint) noexcept:
+    window.size, window.stride = footprint.size, footprint.stride
+    window.dilation = footprint.dilation
+    window.before, window.after = footprint.before, footprint.after
+
+
 cdef void lower_geometry(Step* step, Footprint footprint, Track track, int axis) except *:
     cdef s.Axis* along = &step.axis[axis]
-    cdef s.Window* window = &step.window[axis]
     cdef s.Reach* reach
     cdef Link link
     cdef i64 i
     along.extent, along.period, along.phase = track.extent, track.period, track.phase
     along.share_num, along.share_den = track.num, track.den
-    window.size, window.stride = footprint.size, footprint.stride
-    window.dilation = footprint.dilation
-    window.before, window.after = footprint.before, footprint.after
+    lower_window(&step.window[axis], footprint)
     for i in range(step.input_count):
         link, reach = footprint.links[i], &step.inputs[i].reach[axis]
         reach.num, reach.den, reach.low, reach.high = link.num, link.den, link.low, link.high
@@ -154,6 +156,8 @@ cdef void lower_steps(
         step.channels, step.fill = own.channels, own.fill
         lower_geometry(step, own.rows, planned.model.rows.tracks[i], Y)
         lower_geometry(step, own.columns, planned.model.columns.tracks[i], X)
+        lower_window(&step.window[Z], own.lines)
+        step.axis[Z].extent, step.last_axis = own.length, Z if own.has_lines else X
         lower_buffer(&step.buffer, planned.memory.buffers[i])
         step.by_channels, step.block_sites = planned.price.by_channels[i], model.effort.block_sites
         step.array = step.backing = -1
@@ -172,9 +176,10 @@ cdef void lower_steps(
 cdef void lower_stored(Stored* stored, StoredImage planned) noexcept:
     cdef s.Array* array = &stored.array
     stored.offset, stored.in_file = planned.offset, planned.in_file
-    array.height, array.width = planned.height, planned.width
+    array.height, array.width, array.length = planned.height, planned.width, planned.length
     array.image_stride, array.channel_stride = planned.image_stride, planned.channel_stride
     array.row_stride, array.pixel_stride = planned.row_stride, planned.pixel_stride
+    array.line_stride = array.length * array.pixel_stride
     array.element = s.EXACT_SUM if planned.is_sum else s.FLOAT32
     array.plain = array.padded = not planned.is_sum
 
@@ -195,7 +200,8 @@ cdef class Program:
         self.functions, self.prototypes = {}, []
         self.argument_count = len(slots) - len(outcome.stored)
         self.images, self.pass_images = schedule.request.images, outcome.pass_images
-        self.lanes, self.channels_last = kernels.lanes, schedule.request.channels_last
+        self.lanes, self.form.channels_last = kernels.lanes, schedule.request.channels_last
+        self.form.is_volume = schedule.request.is_volume
         self.load = <Kernel><size_t>kernels.addresses["load"]
         self.store = <Kernel><size_t>kernels.addresses["store"]
         self.stored = <Stored*>zeroed(len(outcome.stored), sizeof(Stored))

@@ -14,7 +14,7 @@ from libc.stdlib cimport calloc, free
 
 from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
-from rowband.engine.arrays cimport acquire, address_of
+from rowband.engine.arrays cimport Form, acquire, address_of
 from rowband.engine.atomics cimport atomic_get, atomic_swap
 from rowband.engine.recurrent cimport layout
 from rowband.engine.recurrent.backward cimport run_backward
@@ -282,7 +282,7 @@ cdef class Program:
         cdef Py_buffer buffer
         cdef Sequence rows
         cdef Array* a = &rows.array
-        a[0], rows.packed = acquire(array, &buffer, False, False), self.packed
+        a[0], rows.packed = acquire(array, &buffer, False, Form(False, False)), self.packed
         rows.first_row = 0
         PyBuffer_Release(&buffer)
         if self.time_major:

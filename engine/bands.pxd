@@ -7,8 +7,8 @@ from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.string cimport memmove, memset
 
 from rowband.engine.structs cimport (
-    Array, Axis, Buffer, Operand, Reach, Span, Step, View, X, Y, element_at, floor_div, i64,
-    tile_end, tile_start,
+    Array, Axis, Buffer, Operand, Reach, Span, Step, View, X, Y, Z, element_at, floor_div,
+    has_flat_rows, i64, tile_end, tile_start,
 )
 
 
@@ -110,7 +110,7 @@ cdef inline bint set_goals(const Stage* stage, View* views, i64 band_end) noexce
 
 cdef inline bint fits_in_place(const Step* step, const Array* array, i64 lanes) noexcept nogil:
     """Whether a step's rows can be the array's own. Kernels write interleaved rows in vectors."""
-    if array.stopped != NULL:
+    if array.stopped != NULL or not has_flat_rows(array, step.axis[Z].extent):
         return False
     if step.planar:
         # Lines a multiple of 1 KiB apart crowd a few cache sets, which a copy avoids.
@@ -146,11 +146,12 @@ cdef inline bint open_view(
     view.zeros = <float*>(memory + stage.zeros_offset)
     view.first_row = view.done = view.span[Y].start
     view.row_count = view.ring_slot = 0
-    view.left = view.span[X].low
+    view.length = step.axis[Z].extent
+    view.left = view.span[X].low * view.length
     view.pixel_stride, view.channel_stride = step.buffer.pixel_stride, step.buffer.channel_stride
     if view.in_place:
         view.pixel_stride, view.channel_stride = array.pixel_stride // 4, array.channel_stride // 4
-    return step.is_store or view.span[X].high - view.left <= step.buffer.columns
+    return step.is_store or view.span[X].high - view.span[X].low <= step.buffer.columns
 
 
 cdef inline bint place_rows(
@@ -200,6 +201,7 @@ cdef inline void _zero_columns(
     cdef i64 c, x
     if left >= right:
         return
+    left, right = left * view.length, right * view.length
     row += (left - view.left) * view.pixel_stride
     if step.planar:
         for x in range(right - left):

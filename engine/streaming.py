@@ -14,7 +14,7 @@ from rowband.engine._program import Program
 from rowband.engine.scratch import NO_FILE
 from rowband.engine.slicing import chunks_of, computed
 from rowband.machine.errors import GeometryError
-from rowband.planner.geometry import Pair, round_up
+from rowband.planner.geometry import Pair, Shape, round_up
 from rowband.planner.schedule.regions import Region, Store, Sweep, candidate_regions, choose_sweep
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.schedule.tuning import Stage
@@ -129,7 +129,7 @@ class _StageStream:
         self.run, self.number, self.arrays = run, number, arrays
         self.stage, request = schedule.outcome.stages[number], schedule.request
         self.input_count, slots = schedule.network.spec.input_count, schedule.slots
-        self.axes = ("NHWC" if request.channels_last else "NCHW")[not request.batched :]
+        self.request, self.axes = request, request.in_array_order(*"NCHWZ")
         self.steps: dict[int, list[int]] = {}  # that move each sliced array
         for index, step in enumerate(self.stage.model.steps):
             slot = slots[step.image] if step.method.is_load or step.method.is_store else -1
@@ -140,8 +140,8 @@ class _StageStream:
             slot: dict(zip(self.axes, each, strict=True)) for slot, each in found.items() if each
         }
 
-    def _channels(self, slot: int) -> int:
-        return self.stage.model.steps[self.steps[slot][0]].channels
+    def _shape(self, slot: int) -> Shape:
+        return self.stage.model.steps[self.steps[slot][0]].shape
 
     def sweep(self, images: int, spare_bytes: int) -> Sweep | None:
         """None if the plan's regions are to be kept."""
@@ -149,7 +149,8 @@ class _StageStream:
             return None
         stores = []
         for slot, steps in self.steps.items():
-            pixel_bytes = self._channels(slot) * np.dtype(self.arrays[slot].dtype).itemsize
+            shape = self._shape(slot)
+            pixel_bytes = shape.channels * shape.length * np.dtype(self.arrays[slot].dtype).itemsize
             chunk = self.chunks.get(slot, {"H": 1, "W": 1})
             stores.append(Store(steps, pixel_bytes, chunk.get("N", 1), (chunk["H"], chunk["W"])))
         stage, planned = self.stage, _region(self.stage, self.input_count).size_bytes
@@ -168,9 +169,8 @@ class _StageStream:
             window = tuple(
                 hull((each[i].start, each[i].end) for i in steps) for each in (down, across)
             )
-            spans = dict(zip("NCHW", (images, (0, self._channels(slot)), *window), strict=True))
             if 0 not in box_shape(window):
-                boxes[slot] = tuple(spans[axis] for axis in self.axes)
+                boxes[slot] = self.request.array_box(self._shape(slot), images, *window)
         return boxes
 
     def _regions(self, sweep: Sweep, whole: Box) -> Iterator[tuple[Box, dict[int, Any]]]:

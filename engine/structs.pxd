@@ -1,4 +1,8 @@
-# A plan as the kernels and the executor see it. Two-element arrays are indexed by Y and X.
+# A plan as the kernels and the executor see it. Arrays of two or three are indexed by Y, X and Z.
+#
+# Each row and column of an image holds a line of pixels along Z, which is never cut: a volume's
+# last axis, or else one pixel. A row's pixels are numbered through its lines, so a kernel that
+# treats each pixel alone sees a volume as a wide picture.
 #
 # Every step makes one image, which shares its index. An image is zero outside its extent: rows
 # there resolve to a row of zeros, and columns there are zeroed margins of the band buffer.
@@ -9,6 +13,7 @@ ctypedef int64_t i64
 cdef enum:
     Y = 0
     X = 1
+    Z = 2
     CACHE_LINE = 64
     WHOLE = 1 << 28  # of a job, where its shares are measured
 
@@ -137,12 +142,12 @@ cdef struct Array:
     # A whole image or a window of one. Strides are bytes.
     char* data
     i64 origin  # from data to where element (0, 0, 0, 0) would be
-    i64 image_stride, channel_stride, row_stride, pixel_stride
+    i64 image_stride, channel_stride, row_stride, line_stride, pixel_stride
     Element element
     bint swapped
     bint plain  # aligned native float32
     bint padded  # pixels are whole vectors long
-    i64 height, width  # of a stored image
+    i64 height, width, length  # of a stored image; the width is in pixels
     # Set if it lies in the scratch file and not at `data`. A failure puts minus its errno there.
     i64* stopped
     int file
@@ -157,7 +162,8 @@ cdef struct View:
     # The rows of one image that a team holds now, and where it stands in computing them.
     float** rows
     float* zeros
-    i64 first_row, row_count, left
+    i64 first_row, row_count, left  # the last is a pixel
+    i64 length  # of a line
     i64 pixel_stride, channel_stride
     Span span[2]
     i64 done, goal, keep, ring_slot
@@ -176,8 +182,9 @@ cdef struct Step:
     i64 channels, input_channels, groups
     i64 depth  # of attention's queries and keys
     i64 first_channels[3]  # at which an elementwise step or attention reads its operands
-    Axis axis[2]
-    Window window[2]
+    Axis axis[3]
+    Window window[3]
+    int last_axis  # along which its pixels are neighbours: Z in a volume, and else X
     Buffer buffer
     bint planar, is_load, is_store, by_channels, has_residual
     Mode mode
@@ -185,8 +192,8 @@ cdef struct Step:
     float fill
     i64 array  # the slot of the array read or written, or -1
     i64 backing  # the slot of an array that may serve as this image's rows, or -1
-    i64 tile[2]  # Winograd's outputs, or 0
-    i64 taps[2]  # of each of its parts
+    i64 tile[3]  # Winograd's outputs, or 0
+    i64 taps[3]  # of each of its parts
     i64 panel_channels, block_sites, block_terms, fold
     const float* coherence  # of its weights: see kernels/tolerance.pxd
     const float* weights
@@ -196,13 +203,14 @@ cdef struct Step:
 
 
 cdef struct Job:
-    # Compute this part of rows [top, bottom) and columns [left, right) of one step.
+    # Compute this part of rows [top, bottom) and pixels [left, right) of one step.
     const Step* steps
     const View* views
     const Step* step
     const View* out
     const Array* array
     i64 image, top, bottom, left, right
+    i64 first_column, last_column  # whose lines those pixels are
     i64 parts
     i64 cuts[2]  # between which this part lies
     double* done  # receives the fraction that they came to
@@ -242,12 +250,41 @@ cdef inline float* pixel(const View* view, i64 y, i64 x) noexcept nogil:
     return start + (x - view.left) * view.pixel_stride
 
 
+cdef inline float* voxel(const View* view, i64 y, i64 x, i64 z) noexcept nogil:
+    """A line has no margins, so what lies beyond its ends is taken from the row of zeros."""
+    if <size_t>z < <size_t>view.length:
+        return pixel(view, y, x * view.length + z)
+    return view.zeros + (x * view.length - view.left) * view.pixel_stride
+
+
+cdef inline i64 line_pitch(const View* view) noexcept nogil:
+    return view.length * view.pixel_stride
+
+
+cdef inline i64 kernel_rows(const Step* step) noexcept nogil:
+    """The runs of taps along X that a window has. Z is the inner of their two axes."""
+    return step.window[Y].size * step.window[Z].size
+
+
+cdef inline i64 window_taps(const Step* step) noexcept nogil:
+    return kernel_rows(step) * step.window[X].size
+
+
+cdef inline i64 window_start(const Window* window, i64 output) noexcept nogil:
+    return output * window.stride - window.before
+
+
 cdef inline const View* input_view(const Job* job, i64 index) noexcept nogil:
     return &job.views[job.step.inputs[index].step]
 
 
 cdef inline const Step* input_step(const Job* job, i64 index) noexcept nogil:
     return &job.steps[job.step.inputs[index].step]
+
+
+cdef inline bint has_flat_rows(const Array* array, i64 length) noexcept nogil:
+    """Whether its lines follow one another, as `offset_of` takes them to."""
+    return array.line_stride == length * array.pixel_stride
 
 
 cdef inline i64 offset_of(const Array* array, i64 image, i64 c, i64 y, i64 x) noexcept nogil:

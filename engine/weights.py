@@ -106,18 +106,18 @@ class Parameters:
     def _filters(self, step: Step) -> Floats:
         """OIHW, and contiguous unless it is the transpose of a matrix that can be read as it is.
         One phase of a transposed convolution takes some of its taps."""
-        weight: Floats = self.weight
-        if step.spec.taps is None:
-            is_product = step.spec.is_product and step.spec.groups == 1
-            in_place = is_product and step.method.arithmetic != ROUNDED
-            order: Any = "F" if in_place and weight.flags.f_contiguous else "C"
-            return weight.astype(np.float32, order, copy=False)
-        rows, columns = step.spec.taps
-        taps = weight[:, :, list(rows)][:, :, :, list(columns)]
-        inputs, outputs = step.spec.input_channels // step.spec.groups, taps.shape[1]
-        grouped = taps.reshape(step.spec.groups, inputs, outputs, len(rows), len(columns))
-        shape = step.channels, inputs, len(rows), len(columns)
-        return np.ascontiguousarray(grouped.swapaxes(1, 2).reshape(shape), np.float32)
+        weight: Any = self.weight
+        spec, method = step.spec, step.method
+        if spec.taps is not None:
+            taps = weight[:, :, *np.ix_(*spec.taps)]
+            inputs, sizes = spec.input_channels // spec.groups, taps.shape[2:]
+            grouped = taps.reshape(spec.groups, inputs, taps.shape[1], *sizes)
+            weight = grouped.swapaxes(1, 2).reshape(step.channels, inputs, *sizes)
+        if weight.ndim == 5 and not method.tile and not spec.is_product:
+            weight = weight.swapaxes(3, 4)  # as in `kernel_rows`
+        in_place = spec.is_product and spec.groups == 1 and method.arithmetic != ROUNDED
+        order: Any = "F" if in_place and weight.flags.f_contiguous else "C"
+        return np.asarray(weight, np.float32, order)
 
     def _prepare(self, step: Step) -> Attachment:
         channels = step.channels
@@ -137,7 +137,9 @@ class Parameters:
             factors, whole = _per_channel(self.factors, channels), np.zeros(channels, np.int64)
             whole[:] = 0 if self.bias is None else self.bias
             if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
-                whole -= int(step.fill) * filters.sum((1, 2, 3), np.float64).astype(np.int64)
+                whole -= int(step.fill) * filters.sum(
+                    tuple(range(1, filters.ndim)), np.float64
+                ).astype(np.int64)
             bias = _per_channel(whole.astype(np.int32), channels, np.int32)
         addresses = packed.address, spare.address, factors.address
         is_matrix = not filters.flags.c_contiguous
@@ -173,14 +175,15 @@ class Parameters:
         if not method.is_convolution:
             return self._prepare(step)
         order = (
-            method.tile,
+            method.tiles,
             method.taps,
             method.panel_channels,
             method.fold,
             method.arithmetic,
             step.fill,
         )
-        key = method.name, order, step.spec.taps, step.rows.stride, step.columns.stride
+        strides = step.rows.stride, step.columns.stride, step.lines.stride
+        key = method.name, order, step.spec.taps, strides
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
 
 

@@ -1,13 +1,25 @@
-"""Shapes, and which input positions an output position needs. Rows and columns work alike."""
+"""Shapes, and which input positions an output position needs.
 
-from typing import NamedTuple, TypeAlias
+An image has rows and columns, which work alike, and at each of those a line of pixels, which is
+never cut. A picture's lines are one pixel long. A volume's depth, height and width are its rows,
+its columns and its lines.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from rowband.planner.sizes import greatest
 
 Pair: TypeAlias = tuple[int, int]
+_Each = TypeVar("_Each")
 
-AXES = (0, 1)
-AXIS_NAMES = ("height", "width")
+AXES = (0, 1)  # that are cut
+AXIS_NAMES = ("depth", "height", "width")  # counted from the end, they suit pictures too
+
+
+def three(each: Sequence[_Each], missing: _Each) -> tuple[_Each, ...]:
+    """For the rows, the columns and the lines."""
+    return (*each, missing)[:3]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -24,17 +36,26 @@ class Shape(NamedTuple):
     channels: int
     height: int
     width: int
+    length: int = 1
 
     @property
-    def extents(self) -> Pair:
-        return self.height, self.width
+    def extents(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.length
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width * self.length
 
     @property
     def elements(self) -> int:
-        return self.channels * self.height * self.width
+        return self.channels * self.pixels
+
+    @property
+    def is_pixel(self) -> bool:
+        return self.extents == (1, 1, 1)
 
     def __str__(self) -> str:
-        return f"{self.channels}x{self.height}x{self.width}"
+        return "x".join(map(str, self if self.length != 1 else self[:3]))
 
 
 class Reach(NamedTuple):

@@ -253,6 +253,7 @@ class Trace:
         self.slots = list(given)
         self.tape: list[Formula] = []  # for the slots after those
         self.batch = 1  # the size of the model's batch, which may be symbolic
+        self.has_volumes = False  # whether tensors of five axes had better be seen as those
         self.is_flat = False  # whether its images had better lie side by side, as rows of products
         self.operands: list[Sequence[int]] = [()] * len(given)  # the slots that each one reads
         self._known: dict[object, int] = {}

@@ -2,22 +2,24 @@
 # Weights are [channel vector][kernel row][kernel column][lane].
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
-from rowband.engine.kernels.shares cimport share_box
+from rowband.engine.kernels.shares cimport share_columns
 from rowband.engine.simd cimport (
     LANES, bump, fmadd, inlined, load, outlined, settled, splat, store, vec,
 )
 from rowband.engine.structs cimport (
-    CACHE_LINE, Box, Job, Step, View, Window, X, Y, ceil_div, i64, input_view, pixel,
+    CACHE_LINE, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows,
+    line_pitch, voxel, window_start,
 )
 
 cdef enum:
     TILE_PIXELS = 8
-    MOST_KERNEL_ROWS = 32
+    MOST_KERNEL_ROWS = 64
     BLOCK_BYTES = 24 << 10
 
 
 cdef inline inlined _depthwise_tile(
-    int pixels, bint sliding, i64 columns, i64 stride, const Job* job, const Box* box, i64 y, i64 x
+    int pixels, bint sliding, i64 columns, i64 stride, const Job* job, const Box* box, i64 y, i64 x,
+    i64 z,
 ) noexcept nogil:
     """Sliding needs constant columns and stride, and no dilation: each input is loaded once."""
     cdef const Step* step = job.step
@@ -26,22 +28,23 @@ cdef inline inlined _depthwise_tile(
     cdef vec sums[TILE_PIXELS]
     cdef Bounds bounds = register_clip(step)
     cdef vec w, value, low = splat(bounds.low), high = splat(bounds.high)
-    cdef i64 row_count = step.window[Y].size, c = box.first_channel, last = box.last_channel
-    cdef i64 pitch = source.pixel_stride, target_pitch = job.out.pixel_stride, row, column
+    cdef i64 row_count = kernel_rows(step), c = box.first_channel, last = box.last_channel
+    cdef i64 pitch = line_pitch(source), target_pitch = line_pitch(job.out), row, column, tap
     cdef const float* weights = step.weights + c * row_count * columns
     cdef const float* bias = step.bias
     cdef const float* start
-    cdef float* target = pixel(job.out, y, x)
+    cdef float* target = voxel(job.out, y, x, z)
     cdef float* to
     cdef vec taps[7]
     cdef i64 dilation = step.window[X].dilation
     cdef int i, phase, k
-    for row in range(row_count):
-        rows[row] = pixel(
-            source,
-            y * step.window[Y].stride - step.window[Y].before + row * step.window[Y].dilation,
-            x * stride - step.window[X].before,
-        )
+    for row in range(step.window[Y].size):
+        for tap in range(step.window[Z].size):
+            rows[row * step.window[Z].size + tap] = voxel(
+                source, window_start(&step.window[Y], y) + row * step.window[Y].dilation,
+                x * stride - step.window[X].before,
+                window_start(&step.window[Z], z) + tap * step.window[Z].dilation,
+            )
     while c < last:
         for i in range(pixels):
             sums[i] = load(bias + c)
@@ -78,7 +81,8 @@ cdef inline i64 _block_channels(const Job* job, const Box* box) noexcept nogil:
     cdef const Window* down = &job.step.window[Y]
     cdef const Window* across = &job.step.window[X]
     cdef i64 inputs = (down.size + down.stride) * (TILE_PIXELS * across.stride + across.size)
-    cdef i64 most = max(BLOCK_BYTES // (4 * LANES * (inputs + down.size * across.size)), 1)
+    cdef i64 held = (inputs + down.size * across.size) * job.step.window[Z].size
+    cdef i64 most = max(BLOCK_BYTES // (4 * LANES * held), 1)
     cdef i64 vectors = ceil_div(box.last_channel - box.first_channel, LANES)
     return LANES * ceil_div(vectors, max(ceil_div(vectors, max(most, CACHE_LINE // 4 // LANES)), 1))
 
@@ -88,8 +92,8 @@ cdef inline inlined _depthwise_box(
 ) noexcept nogil:
     # Going down a narrow column, the rows that outputs share are still in the first-level cache.
     # A narrow tile would wait on its few sums, so the last one overlaps its neighbour instead.
-    cdef Box part = box[0]
-    cdef i64 width = box.right - box.left, block = _block_channels(job, box), y
+    cdef Box part = box[0], made
+    cdef i64 width = box.right - box.left, block = _block_channels(job, box), x, y, z
     cdef i64 pixels = 1 if width < 4 else 4 if width < 7 else TILE_PIXELS
     if pixels == TILE_PIXELS and 7 * ceil_div(width, TILE_PIXELS) >= width:
         pixels = 7
@@ -100,22 +104,25 @@ cdef inline inlined _depthwise_box(
         part.first_channel = box.first_channel
         while part.first_channel < box.last_channel:
             part.last_channel = min(part.first_channel + block, box.last_channel)
+            made, x = part, part.left
             for y in range(box.top, box.bottom):
-                if pixels == TILE_PIXELS:
-                    _depthwise_tile(TILE_PIXELS, sliding, columns, stride, job, &part, y, part.left)
-                elif pixels == 7:
-                    _depthwise_tile(7, sliding, columns, stride, job, &part, y, part.left)
-                elif pixels == 4:
-                    _depthwise_tile(4, sliding, columns, stride, job, &part, y, part.left)
-                else:
-                    _depthwise_tile(1, sliding, columns, stride, job, &part, y, part.left)
-            finish(job, &part)
+                for z in range(job.out.length):
+                    if pixels == TILE_PIXELS:
+                        _depthwise_tile(TILE_PIXELS, sliding, columns, stride, job, &part, y, x, z)
+                    elif pixels == 7:
+                        _depthwise_tile(7, sliding, columns, stride, job, &part, y, x, z)
+                    elif pixels == 4:
+                        _depthwise_tile(4, sliding, columns, stride, job, &part, y, x, z)
+                    else:
+                        _depthwise_tile(1, sliding, columns, stride, job, &part, y, x, z)
+            made.left, made.right = x * job.out.length, part.right * job.out.length
+            finish(job, &made)
             part.first_channel = part.last_channel
         part.left = part.right
 
 
 cdef inline outlined convolve_depthwise(const Job* job) noexcept nogil:
-    cdef Box box = share_box(job)
+    cdef Box box = share_columns(job, False)
     cdef i64 columns = job.step.window[X].size, stride = job.step.window[X].stride
     cdef i64 sliding_stride = stride if job.step.window[X].dilation == 1 else 0
     if columns == 3 and sliding_stride == 1:

@@ -10,7 +10,9 @@ from rowband.engine.kernels.sites cimport (
     Sites, finish_sites, finishes_later, is_due, lay_out_sites, next_block, point_at, sites_bytes,
 )
 from rowband.engine.simd cimport LANES, REGISTERS, fmadd, load, outlined, splat, store, vec
-from rowband.engine.structs cimport Job, Step, View, X, Y, ceil_div, i64, input_view, round_up
+from rowband.engine.structs cimport (
+    Job, Step, View, X, ceil_div, i64, input_view, kernel_rows, line_pitch, round_up,
+)
 
 cdef enum:
     MOST_STREAMS = 4
@@ -33,7 +35,7 @@ cdef inline void _find_offsets(const Job* job, i64* offsets) noexcept nogil:
     cdef const Step* step = job.step
     cdef const View* source = input_view(job, 0)
     cdef i64 channels = step.input_channels // step.groups // step.fold, column, c
-    cdef i64 column_step = step.window[X].dilation * source.pixel_stride
+    cdef i64 column_step = step.window[X].dilation * line_pitch(source)
     cdef i64 channel_step = step.fold * source.channel_stride
     for column in range(step.window[X].size):
         for c in range(channels):
@@ -70,7 +72,7 @@ cdef inline outlined _sum_abreast(
 
 cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noexcept nogil:
     """A block of terms is some whole kernel rows, or a piece of one. No terms leave the bias."""
-    cdef i64 rows = step.window[Y].size, terms = _row_terms(step), row = 0, term = 0
+    cdef i64 rows = kernel_rows(step), terms = _row_terms(step), row = 0, term = 0
     cdef i64 width = b.channels if step.planar else round_up(b.channels * step.fold, LANES)
     cdef i64 most_rows = max(1, step.block_terms // max(terms, 1))
     cdef i64 blocks
@@ -108,7 +110,7 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
     cdef Sites s = lay_out_sites(job, &b)
     cdef i64 outputs = step.channels // step.groups, inputs = step.input_channels // step.groups
     cdef i64 packed_outputs = outputs if step.planar else round_up(outputs * step.fold, LANES)
-    cdef i64 terms = step.window[Y].size * _row_terms(step)
+    cdef i64 terms = kernel_rows(step) * _row_terms(step)
     cdef i64 group_panels = ceil_div(outputs, step.panel_channels)
     cdef Range panels = share(job, step.groups * group_panels, step.by_channels)
     cdef Range sites = share(job, (job.bottom - job.top) * s.per_row, not step.by_channels)

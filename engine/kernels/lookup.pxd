@@ -5,20 +5,21 @@ from libc.string cimport memset
 
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.scratch cimport Reader, fetch, open_reader
-from rowband.engine.kernels.shares cimport share_box, share_pixels
+from rowband.engine.kernels.shares cimport Runs, share_pixels, share_runs
 from rowband.engine.kernels.transfer cimport Patch, copy_patch, patch_of
 from rowband.engine.simd cimport (
     LANES, fmadd, inlined, load, load_first, outlined, splat, store_first, vec,
 )
-from rowband.engine.structs cimport Array, Box, Job, Step, X, Y, i64, input_view, pixel
+from rowband.engine.structs cimport Array, Box, Job, Step, X, Y, Z, i64, input_view, pixel
 
 
 cdef inline Array _constant(const Step* step) noexcept nogil:
-    """`bias` holds it as [row][pixel][channel], and the window's stride is its width."""
+    """`bias` holds it as [row][pixel][channel], and the windows' strides are its extents."""
     cdef Array array
     memset(&array, 0, sizeof(array))
     array.data = <char*>step.bias
-    array.width, array.channel_stride = step.window[X].stride, 4
+    array.length, array.channel_stride = step.window[Z].stride, 4
+    array.width = step.window[X].stride * array.length
     array.pixel_stride = 4 * step.channels
     array.row_stride = array.width * array.pixel_stride
     return array
@@ -31,34 +32,49 @@ cdef inline inlined _fill_planes(Patch target, Patch source, i64 pixels, i64 cou
             target.data[c * target.channel_stride + x] = source.data[c * source.channel_stride]
 
 
-cdef inline outlined remap(const Job* job) noexcept nogil:
-    """`weights` has a table of int32 for the rows and one for the columns. Each repeats, and is as
-    long as the window's dilation."""
+cdef inline inlined _remap_run(
+    const Job* job, const Reader* reader, const Runs* r, const int32_t** tables, i64 y, i64 line
+) noexcept nogil:
     cdef const Step* step = job.step
-    cdef Array constant = _constant(step)
-    cdef Reader reader = open_reader(job, job.array if job.array != NULL else &constant)
-    cdef i64 down = step.window[Y].dilation, across = step.window[X].dilation
-    cdef const int32_t* rows = <const int32_t*>step.weights
-    cdef const int32_t* columns = rows + down
-    cdef Box box = share_box(job)
-    cdef i64 c = box.first_channel, channels = box.last_channel - c, y, x, i, run, most
+    cdef const int32_t* places = tables[r.along]
+    cdef i64 row = tables[Y][y % step.window[Y].dilation], period = step.window[r.along].dilation
+    cdef i64 first = tables[r.middle][line % step.window[r.middle].dilation]
+    cdef i64 spacing = reader.array.length if r.along == X else 1
+    cdef i64 c = r.box.first_channel, channels = r.box.last_channel - c, run, most
+    cdef i64 x = r.box.left, i = x % period, right = r.box.right
     cdef Patch source, target
     source.pixel_stride = reader.array.pixel_stride // 4
     source.channel_stride = reader.array.channel_stride // 4
-    for y in range(box.top, box.bottom):
-        x, i = box.left, box.left % across
-        while x < box.right:
-            source.data = <float*>fetch(&reader, rows[y % down], columns[i], &most)
-            source.data += c * source.channel_stride
-            target, most, run = patch_of(job.out, y, x, c), min(most, box.right - x, across - i), 1
-            while run < most and columns[i + run] == columns[i] + run:
-                run += 1
-            if step.planar and run == 1:
-                run = box.right - x if across == 1 else 1
-                _fill_planes(target, source, run, channels)
-            else:
-                copy_patch(target, source, run, channels)
-            x, i = x + run, i + run if i + run < across else 0
+    first *= 1 if r.along == X else reader.array.length
+    while x < right:
+        source.data = <float*>fetch(reader, row, first + places[i] * spacing, &most)
+        source.data += c * source.channel_stride
+        target = patch_of(job.out, y, line * job.out.length + x, c)
+        most, run = min(most, right - x, period - i) if spacing == 1 else 1, 1
+        while run < most and places[i + run] == places[i] + run:
+            run += 1
+        if step.planar and run == 1:
+            run = right - x if period == 1 else 1
+            _fill_planes(target, source, run, channels)
+        else:
+            copy_patch(target, source, run, channels)
+        x, i = x + run, i + run if i + run < period else 0
+
+
+cdef inline outlined remap(const Job* job) noexcept nogil:
+    """`weights` has a table of int32 for each axis. It repeats, and is as long as the window's
+    dilation."""
+    cdef Array constant = _constant(job.step)
+    cdef Reader reader = open_reader(job, job.array if job.array != NULL else &constant)
+    cdef Runs r = share_runs(job, False)
+    cdef const int32_t* tables[3]
+    cdef i64 y, line
+    tables[Y] = <const int32_t*>job.step.weights
+    tables[X] = tables[Y] + job.step.window[Y].dilation
+    tables[Z] = tables[X] + job.step.window[X].dilation
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            _remap_run(job, &reader, &r, tables, y, line)
 
 
 cdef struct Taps:

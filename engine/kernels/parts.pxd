@@ -7,6 +7,7 @@ from rowband.engine.structs cimport Window, ceil_div, i64
 
 cdef enum:
     MOST_PARTS = 24  # along an axis
+    MOST_POINTS = 8
 
 
 cdef struct Side:

@@ -10,7 +10,7 @@ from rowband.engine.simd cimport (
     LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, dot_pairs, fmadd, from_integers, has_vnni,
     inlined, load, outlined, prefetch_far, settled, splat, splat_bits, store, vec,
 )
-from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, ceil_div, i64, round_up
+from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, X, Y, Z, ceil_div, i64, round_up
 
 cdef enum:
     MOST_TILES = 12
@@ -24,10 +24,11 @@ cdef struct Planes:
     float* products  # [tile][panel channel] in each plane
     i64 count, spread_pitch, product_pitch
     i64 tiles, parts, depth, vectors  # the depth is that of one part
-    # Planes come column by column. In a tile's last row and column, the weights of these parts
-    # are zeros.
-    i64 rows
-    uint64_t low_parts, narrow_parts
+    # Planes are [column][row][slice]. At a tile's last point along each axis, the weights of these
+    # parts are zeros.
+    i64 rows, slices
+    uint64_t idle_parts[3]
+    i64 first, last  # the planes in hand: whole runs of slices
     Arithmetic arithmetic
     float* scales  # of ROUNDED rows, [plane][tile]; otherwise NULL
     i64 scale_pitch
@@ -156,7 +157,8 @@ cdef inline inlined _multiply_planes(
 ) noexcept nogil:
     cdef int most = min(<int>MOST_TILES, (REGISTERS - 1 - (form != SINGLE) - vectors) // vectors)
     cdef int run = LANES if form == SINGLE else LANES // 2
-    cdef i64 passes = ceil_div(p.tiles, most), plane, each, tile, tiles, row = 0
+    cdef i64 passes = ceil_div(p.tiles, most), plane, each, tile, tiles
+    cdef i64 row = p.first // p.slices % p.rows, deep = 0
     cdef i64 fewest = p.tiles // passes, longer = p.tiles % passes
     cdef i64 depth = p.parts * (p.depth if form == SINGLE else (p.depth + 1) // 2)
     cdef i64 plane_floats = (depth + (form != SINGLE)) * vectors * LANES
@@ -169,11 +171,14 @@ cdef inline inlined _multiply_planes(
         span = depth // run * step
     cdef i64 lines = ceil_div(p.rows_ahead.lines, max(p.count * passes - p.rows_ahead.count, 1))
     cdef Pass one
-    one.weights, one.ahead_step, one.scales = p.weights, step, NULL
-    for plane in range(p.count):
-        tile, row = 0, row + 1 if row < p.rows else 1
-        one.idle_parts = p.low_parts if row == p.rows else 0
-        one.idle_parts |= p.narrow_parts if plane >= p.count - p.rows else 0
+    one.weights, one.ahead_step, one.scales = p.weights + p.first * plane_floats, step, NULL
+    for plane in range(p.first, p.last):
+        tile, deep = 0, deep + 1
+        one.idle_parts = p.idle_parts[Y] if row + 1 == p.rows else 0
+        one.idle_parts |= p.idle_parts[X] if plane >= p.count - p.rows * p.slices else 0
+        if deep == p.slices:
+            one.idle_parts |= p.idle_parts[Z]
+            deep, row = 0, row + 1 if row + 1 < p.rows else 0
         for each in range(passes):
             tiles = fewest + (each < longer)
             fetch(p.rows_ahead, lines)

@@ -51,7 +51,7 @@ cdef inline outlined round_planes(const Planes* p, const float* balance) noexcep
     cdef int16_t* target
     cdef vec x, weights
     cdef i64 number, tiles = p.tiles, first, tile, c, _part
-    for number in range(p.count):
+    for number in range(p.first, p.last):
         plane = <float*>p.spread + number * p.spread_pitch
         first, target = 0, <int16_t*>plane
         while first < tiles and p.scales != NULL:

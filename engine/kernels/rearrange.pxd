@@ -6,11 +6,11 @@ from libc.string cimport memcpy
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.elementwise cimport scale_row
 from rowband.engine.kernels.epilogue cimport finish
-from rowband.engine.kernels.shares cimport share_box, share_pixels
+from rowband.engine.kernels.shares cimport Runs, share_box, share_pixels, share_runs
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
 from rowband.engine.simd cimport inlined, outlined
 from rowband.engine.structs cimport (
-    Box, Job, Mode, Step, View, X, Y, ceil_div, i64, input_step, input_view, pixel,
+    Box, Job, Mode, Step, View, X, Y, Z, ceil_div, floor_div, i64, input_step, input_view, pixel,
 )
 
 cdef enum:
@@ -44,29 +44,37 @@ cdef inline i64 _fold(Mode mode, i64 position, i64 extent) noexcept nogil:
     return -1
 
 
+cdef inline i64 _padded_place(const Job* job, int axis, i64 output) noexcept nogil:
+    cdef i64 extent = input_step(job, 0).axis[axis].extent
+    return _fold(job.step.mode, output - job.step.window[axis].before, extent)
+
+
+cdef inline void _pad_run(const Job* job, const Runs* r, i64 y, i64 line) noexcept nogil:
+    cdef const View* source = input_view(job, 0)
+    cdef i64 row = _padded_place(job, Y, y), own = _padded_place(job, r.middle, line)
+    cdef i64 c = r.box.first_channel, channels = r.box.last_channel - c, x = r.box.left
+    cdef i64 width = input_step(job, 0).axis[r.along].extent, place, run, i
+    cdef Patch target
+    while x < r.box.right:
+        target = patch_of(job.out, y, line * job.out.length + x, c)
+        place, run = _padded_place(job, r.along, x), 1
+        if row < 0 or own < 0 or place < 0:
+            for i in range(channels):
+                target.data[i * target.channel_stride] = job.step.fill
+        else:
+            if place == x - job.step.window[r.along].before:
+                run = min(r.box.right - x, width - place)
+            copy_patch(target, patch_of(source, row, own * source.length + place, c), run, channels)
+        x += run
+
+
 cdef inline outlined pad_band(const Job* job) noexcept nogil:
     """Negative padding crops."""
-    cdef const Step* step = job.step
-    cdef const View* source = input_view(job, 0)
-    cdef Box box = share_box(job)
-    cdef i64 height = input_step(job, 0).axis[Y].extent, width = input_step(job, 0).axis[X].extent
-    cdef i64 c = box.first_channel, channels = box.last_channel - c, y, x, row, column, run, i
-    cdef Patch target
-    for y in range(box.top, box.bottom):
-        row = _fold(step.mode, y - step.window[Y].before, height)
-        x = box.left
-        while x < box.right:
-            target = patch_of(job.out, y, x, c)
-            column = _fold(step.mode, x - step.window[X].before, width)
-            run = 1
-            if row < 0 or column < 0:
-                for i in range(channels):
-                    target.data[i * target.channel_stride] = step.fill
-            else:
-                if column == x - step.window[X].before:
-                    run = min(box.right - x, width - column)
-                copy_patch(target, patch_of(source, row, column, c), run, channels)
-            x += run
+    cdef Runs r = share_runs(job, False)
+    cdef i64 y, line
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            _pad_run(job, &r, y, line)
 
 
 cdef enum Origin:
@@ -76,75 +84,92 @@ cdef enum Origin:
     FROM_INPUTS  # phase p is input p
 
 
-cdef inline Patch _phase_of(Origin origin, const Job* job, i64 y, i64 x, i64 c) noexcept nogil:
-    """Output (y, x) is pixel (y // rows, x // columns) of phase (y % rows, x % columns)."""
-    cdef i64 rows = job.step.window[Y].stride, columns = job.step.window[X].stride
-    cdef i64 phase = y % rows * columns + x % columns
+cdef struct Target:
+    # One run of the output: see shares.pxd.
+    const Job* job
+    const Box* box
+    i64 y, line
+    i64 period  # of the phases along it
+
+
+cdef inline Patch _target_at(const Target* t, i64 x, i64 c) noexcept nogil:
+    return patch_of(t.job.out, t.y, t.line * t.job.out.length + x, c)
+
+
+cdef inline Patch _phase_of(Origin origin, const Target* t, i64 x, i64 c) noexcept nogil:
+    """Along each axis, output i is pixel i // stride of phase i % stride."""
+    cdef const Step* step = t.job.step
+    cdef i64 rows = step.window[Y].stride, lines = step.window[X + Z - step.last_axis].stride
+    cdef i64 line = floor_div(t.line, lines), phases = rows * lines * t.period
+    cdef i64 phase = (t.y % rows * lines + t.line - line * lines) * t.period + x % t.period
+    cdef const View* view = input_view(t.job, phase if origin == FROM_INPUTS else 0)
     cdef Patch source = patch_of(
-        input_view(job, phase if origin == FROM_INPUTS else 0), y // rows, x // columns,
-        c * rows * columns + phase if origin == FROM_CHANNELS else c,
+        view, t.y // rows, line * view.length + x // t.period,
+        c * phases + phase if origin == FROM_CHANNELS else c,
     )
     if origin == FROM_CHANNELS:
-        source.channel_stride *= rows * columns
+        source.channel_stride *= phases
     if origin == FROM_BLOCKS:
-        source.data += phase * job.step.channels * source.channel_stride
+        source.data += phase * step.channels * source.channel_stride
     return source
 
 
 cdef inline inlined _interleave_pixels(
-    Origin origin, const Job* job, const Box* box, i64 y, i64 left, i64 right
+    Origin origin, const Target* t, i64 left, i64 right
 ) noexcept nogil:
-    cdef i64 columns = job.step.window[X].stride, c = box.first_channel, x
-    for x in range(left, min(right, left + columns)):
+    cdef i64 c = t.box.first_channel, x
+    for x in range(left, min(right, left + t.period)):
         _copy_spaced(
-            patch_of(job.out, y, x, c), columns, _phase_of(origin, job, y, x, c),
-            ceil_div(right - x, columns), box.last_channel - c,
+            _target_at(t, x, c), t.period, _phase_of(origin, t, x, c),
+            ceil_div(right - x, t.period), t.box.last_channel - c,
         )
 
 
-cdef inline inlined _interleave_lines(
-    Origin origin, int columns, const Job* job, const Box* box, i64 y, i64 left, i64 count
+cdef inline inlined _interleave_planes(
+    Origin origin, int period, const Target* t, i64 left, i64 count
 ) noexcept nogil:
-    """`count` whole periods of a planar row, in loops that the compiler turns into shuffles."""
+    """`count` whole periods of a planar run, in loops that the compiler turns into shuffles."""
     cdef const float* phases[4]
     cdef Patch sources[4]
     cdef float* target
     cdef i64 c, i, pitch
     cdef int p
-    for p in range(columns):
-        sources[p] = _phase_of(origin, job, y, left + p, 0)
+    for p in range(period):
+        sources[p] = _phase_of(origin, t, left + p, 0)
     pitch = sources[0].pixel_stride
-    for c in range(box.first_channel, box.last_channel):
-        target = patch_of(job.out, y, left, c).data
-        for p in range(columns):
+    for c in range(t.box.first_channel, t.box.last_channel):
+        target = _target_at(t, left, c).data
+        for p in range(period):
             phases[p] = sources[p].data + c * sources[p].channel_stride
         if pitch == 1:
             for i in range(count):
-                for p in range(columns):
-                    target[i * columns + p] = phases[0 if origin == REPEAT else p][i]
+                for p in range(period):
+                    target[i * period + p] = phases[0 if origin == REPEAT else p][i]
         else:
             # Only a pixel shuffle reads interleaved rows, where the phases are neighbours.
             for i in range(count):
-                memcpy(target + i * columns, phases[0] + i * pitch, 4 * columns)
+                memcpy(target + i * period, phases[0] + i * pitch, 4 * period)
 
 
 cdef inline inlined _interleave(Origin origin, const Job* job) noexcept nogil:
-    cdef Box box = share_box(job)
-    cdef i64 columns = job.step.window[X].stride, y
-    cdef i64 left = min(ceil_div(box.left, columns) * columns, box.right)
-    cdef i64 count = (box.right - left) // columns
-    for y in range(box.top, box.bottom):
-        if not job.step.planar or not count or not 2 <= columns <= 4:
-            _interleave_pixels(origin, job, &box, y, box.left, box.right)
-            continue
-        _interleave_pixels(origin, job, &box, y, box.left, left)
-        if columns == 2:
-            _interleave_lines(origin, 2, job, &box, y, left, count)
-        elif columns == 3:
-            _interleave_lines(origin, 3, job, &box, y, left, count)
-        else:
-            _interleave_lines(origin, 4, job, &box, y, left, count)
-        _interleave_pixels(origin, job, &box, y, left + count * columns, box.right)
+    cdef Runs r = share_runs(job, False)
+    cdef Target t = Target(job, &r.box, 0, 0, job.step.window[r.along].stride)
+    cdef i64 left = min(ceil_div(r.box.left, t.period) * t.period, r.box.right), y, line
+    cdef i64 count = (r.box.right - left) // t.period
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            t.y, t.line = y, line
+            if origin == FROM_BLOCKS or not (job.step.planar and count and 2 <= t.period <= 4):
+                _interleave_pixels(origin, &t, r.box.left, r.box.right)
+                continue
+            _interleave_pixels(origin, &t, r.box.left, left)
+            if t.period == 2:
+                _interleave_planes(origin, 2, &t, left, count)
+            elif t.period == 3:
+                _interleave_planes(origin, 3, &t, left, count)
+            else:
+                _interleave_planes(origin, 4, &t, left, count)
+            _interleave_pixels(origin, &t, left + count * t.period, r.box.right)
 
 
 cdef inline outlined upsample_nearest(const Job* job) noexcept nogil:
@@ -160,10 +185,7 @@ cdef inline outlined interleave_phases(const Job* job) noexcept nogil:
 
 
 cdef inline outlined depth_to_space(const Job* job) noexcept nogil:
-    cdef Box box = share_box(job)
-    cdef i64 y
-    for y in range(box.top, box.bottom):
-        _interleave_pixels(FROM_BLOCKS, job, &box, y, box.left, box.right)
+    _interleave(FROM_BLOCKS, job)
 
 
 cdef inline outlined space_to_depth(const Job* job) noexcept nogil:

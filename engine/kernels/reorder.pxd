@@ -1,18 +1,22 @@
 # Weights from OIHW into the order in which a kernel reads them.
 #
 # Output channels are cut into panels, and a panel's weights are [plane or tap][input][channel]. A
-# plane is a point of the Winograd tile, column by column.
+# plane is a point of the Winograd tile, in the order of plane_gemm.pxd.
 # Its inputs are those of each part in turn. Depthwise weights are panels of one vector with one
 # input. A folded panel is [tap][pair of inputs][channel][input of the pair].
 from libc.string cimport memcpy
 
-from rowband.engine.kernels.parts cimport Side
+from rowband.engine.kernels.parts cimport MOST_POINTS, Side
 from rowband.engine.kernels.shorts cimport Rounding, balance_of, find_balance, round_matrix
 from rowband.engine.kernels.transforms cimport point
 from rowband.engine.simd cimport (
     LANES, fmadd, inlined, load, load_first, outlined, splat, store, transpose, vec,
 )
-from rowband.engine.structs cimport FLOATS, INTEGERS, ROUNDED, Arithmetic, X, Y, i64, round_up
+from rowband.engine.structs cimport FLOATS, INTEGERS, ROUNDED, Arithmetic, X, Y, Z, i64, round_up
+
+
+cdef enum:
+    MOST_TAPS = 5  # of a part, along an axis
 
 
 cdef struct Filters:
@@ -20,7 +24,7 @@ cdef struct Filters:
     bint is_matrix  # they are [input][output], and neither rounded nor transformed
     float* packed
     i64 groups, outputs, inputs  # channels are per group
-    i64 rows, columns
+    i64 taps
     i64 panel_channels, multiple  # a panel is padded with zeros to a multiple of channels
     Side* sides  # of Winograd's tile, or NULL
     i64 fold
@@ -33,7 +37,7 @@ cdef inline void _transpose_panel(
     const Filters* f, const float* weights, i64 channels, i64 width, float* packed
 ) noexcept nogil:
     """Whole vectors wide, and not folded."""
-    cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, first = 0, count, c, i, tap, source
+    cdef i64 taps = f.taps, terms = taps * f.inputs, first = 0, count, c, i, tap, source
     cdef vec block[16]
     cdef int k
     while first < terms:
@@ -56,7 +60,7 @@ cdef inline void _transpose_panel(
 cdef inline void _copy_panel(
     const Filters* f, const float* weights, i64 channels, i64 width, float* packed
 ) noexcept nogil:
-    cdef i64 taps = f.rows * f.columns, terms = taps * f.inputs, fold = f.fold, tap, i, c
+    cdef i64 taps = f.taps, terms = taps * f.inputs, fold = f.fold, tap, i, c
     cdef float* target
     if fold == 1 and width % LANES == 0 and not f.is_matrix:
         _transpose_panel(f, weights, channels, width, packed)
@@ -97,82 +101,106 @@ cdef inline void _filter_matrix(int points, bint exact, int size, float* matrix)
         matrix[(points - 1) * size + k] = k == size - 1
 
 
+cdef inline vec _weighed(const float* factors, const vec* terms, int count, int gap) noexcept nogil:
+    cdef vec total = splat(0)
+    cdef int k
+    for k in range(count):
+        total = fmadd(splat(factors[k]), terms[k * gap], total)
+    return total
+
+
+cdef inline inlined _transform_slice(
+    int rows, int columns, const Filters* f, const float* left, const float* right,
+    const vec* taps, float* packed, i64 plane,
+) noexcept nogil:
+    cdef vec half[MOST_TAPS]
+    cdef i64 down = f.sides[Y].points, i, j
+    for i in range(down):
+        for j in range(columns):
+            half[j] = _weighed(left + i * rows, taps + j, rows, columns)
+        for j in range(f.sides[X].points):
+            store(packed + (j * down + i) * plane, _weighed(right + j * columns, half, columns, 1))
+
+
 cdef inline inlined _transform_part(
-    int rows, int columns, const Filters* f, const float* weights, i64 channels, i64 width,
-    const int* places, float* packed,
+    int rows, int columns, int deep, const Filters* f, const float* weights, i64 channels,
+    i64 width, const int* places, float* packed,
 ) noexcept nogil:
     """`places` has each tap's in a filter, or -1."""
-    cdef const Side* down = &f.sides[Y]
-    cdef const Side* across = &f.sides[X]
-    cdef float left[8 * 5]
-    cdef float right[8 * 5]
-    cdef float taps[5 * 5][16]
-    cdef vec half[5]
-    cdef vec total
+    cdef float matrices[3][MOST_POINTS * MOST_TAPS]
+    cdef float lanes[MOST_TAPS * MOST_TAPS * MOST_TAPS][16]
+    cdef vec taps[MOST_TAPS * MOST_TAPS]
+    cdef vec line[MOST_TAPS]
     cdef const float* source
-    cdef i64 plane = down.parts * across.parts * f.inputs * width, depth, first, lane
+    cdef i64 plane = f.sides[Y].parts * f.sides[X].parts * f.sides[Z].parts * f.inputs * width
+    cdef i64 slices = f.sides[Z].points, depth, first, lane
     cdef int i, j, k
-    _filter_matrix(down.points, f.arithmetic == INTEGERS, rows, left)
-    _filter_matrix(across.points, f.arithmetic == INTEGERS, columns, right)
+    for k in range(3):
+        _filter_matrix(f.sides[k].points, f.arithmetic == INTEGERS, f.sides[k].taps, matrices[k])
     for depth in range(f.inputs):
         first = 0
         while first < width:
             for lane in range(LANES):
-                source = weights + f.rows * f.columns * (
-                    min(first + lane, channels - 1) * f.inputs + depth
-                )
-                for k in range(rows * columns):
-                    taps[k][lane] = (
+                source = weights + f.taps * (min(first + lane, channels - 1) * f.inputs + depth)
+                for k in range(rows * columns * deep):
+                    lanes[k][lane] = (
                         source[places[k]] if first + lane < channels and places[k] >= 0 else 0
                     )
-            for i in range(down.points):
-                for j in range(columns):
-                    half[j] = splat(0)
-                    for k in range(rows):
-                        half[j] = fmadd(
-                            splat(left[i * rows + k]), load(taps[k * columns + j]), half[j]
-                        )
-                for j in range(across.points):
-                    total = splat(0)
-                    for k in range(columns):
-                        total = fmadd(splat(right[j * columns + k]), half[k], total)
-                    store(packed + (j * down.points + i) * plane + depth * width + first, total)
+            for k in range(slices):
+                for i in range(rows * columns):
+                    for j in range(deep):
+                        line[j] = load(lanes[i * deep + j])
+                    taps[i] = _weighed(matrices[Z] + k * deep, line, deep, 1) if deep > 1 else line[0]
+                _transform_slice(
+                    rows, columns, f, matrices[Y], matrices[X], taps,
+                    packed + k * plane + depth * width + first, slices * plane,
+                )
             first += LANES
 
 
+cdef inline int _place_of(const Filters* f, i64 part, i64 tap) noexcept nogil:
+    """In a filter, or -1. Both are numbered through the three axes."""
+    cdef const Side* side
+    cdef i64 place = 0, spacing = 1, own, step
+    cdef int axis
+    for axis in range(Z, Y - 1, -1):
+        side = &f.sides[axis]
+        own, step = part % side.parts, tap % side.taps
+        if step >= side.own_taps[own]:
+            return -1
+        place += (side.first_tap[own] + step * side.window.stride) * spacing
+        part, tap, spacing = part // side.parts, tap // side.taps, spacing * side.window.size
+    return place
+
+
 cdef inline void _transform_panel(
-    const Filters* f, const float* weights, i64 channels, i64 width, float* packed
+    const Filters* f, i64 parts, const float* weights, i64 channels, i64 width, float* packed
 ) noexcept nogil:
-    cdef const Side* down = &f.sides[Y]
-    cdef const Side* across = &f.sides[X]
-    cdef int places[5 * 5]
-    cdef i64 y, x, i, j
-    for y in range(down.parts):
-        for x in range(across.parts):
-            for i in range(down.taps):
-                for j in range(across.taps):
-                    places[i * across.taps + j] = (
-                        (down.first_tap[y] + i * down.window.stride) * f.columns
-                        + across.first_tap[x] + j * across.window.stride
-                        if i < down.own_taps[y] and j < across.own_taps[x] else -1
-                    )
-            if down.taps == across.taps == 3:
-                _transform_part(3, 3, f, weights, channels, width, places, packed)
-            else:
-                _transform_part(down.taps, across.taps, f, weights, channels, width, places, packed)
-            packed += f.inputs * width
+    cdef int places[MOST_TAPS * MOST_TAPS * MOST_TAPS]
+    cdef int rows = f.sides[Y].taps, columns = f.sides[X].taps, deep = f.sides[Z].taps
+    cdef i64 part, tap
+    for part in range(parts):
+        for tap in range(rows * columns * deep):
+            places[tap] = _place_of(f, part, tap)
+        if rows == columns == 3 and deep == 1:
+            _transform_part(3, 3, 1, f, weights, channels, width, places, packed)
+        elif rows == columns == deep == 3:
+            _transform_part(3, 3, 3, f, weights, channels, width, places, packed)
+        else:
+            _transform_part(rows, columns, deep, f, weights, channels, width, places, packed)
+        packed += f.inputs * width
 
 
 cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
-    cdef i64 taps = f.rows * f.columns, planes = 1, group, first, channels, plane
+    cdef i64 taps = f.taps, planes = 1, group, first, channels, plane
     cdef const float* weights = f.weights
     cdef float* packed = f.packed
     cdef float* floats
     cdef Rounding r
     r.arithmetic, r.inputs, r.runs = f.arithmetic, f.inputs, taps
     if f.sides != NULL:
-        planes = f.sides[Y].points * f.sides[X].points
-        r.runs = f.sides[Y].parts * f.sides[X].parts
+        planes = f.sides[Y].points * f.sides[X].points * f.sides[Z].points
+        r.runs = f.sides[Y].parts * f.sides[X].parts * f.sides[Z].parts
     if f.arithmetic != FLOATS:
         packed[0] = 1
         if f.arithmetic == ROUNDED:
@@ -187,7 +215,7 @@ cdef inline outlined reorder_filters(const Filters* f) noexcept nogil:
             if f.sides == NULL:
                 _copy_panel(f, weights, channels, r.width, floats)
             else:
-                _transform_panel(f, weights, channels, r.width, floats)
+                _transform_panel(f, r.runs, weights, channels, r.width, floats)
             if f.arithmetic == FLOATS:
                 packed += planes * r.runs * f.inputs // f.fold * r.width
             for plane in range(0 if f.arithmetic == FLOATS else planes):

@@ -2,31 +2,33 @@
 from libc.math cimport INFINITY, NAN
 from libc.string cimport memcpy
 
-from rowband.engine.kernels.damage cimport Damage, Tile, member
+from rowband.engine.kernels.damage cimport Corner, Damage, Tile, member
 from rowband.engine.kernels.parts cimport tap_position
 from rowband.engine.simd cimport (
     LANES, any_reaches, fmadd, load, load_first, magnitude, outlined, splat, store, transpose, vec,
     where_less,
 )
-from rowband.engine.structs cimport Job, Step, X, Y, i64, input_view, pixel, round_up
+from rowband.engine.structs cimport Job, Step, X, Y, Z, i64, input_view, round_up, voxel, window_taps
 
 cdef enum:
     RUN = 64  # terms of a lane that are summed apart, so that their roundings do not pile up
 
 
-cdef inline void _copy_field(const Tile* t, i64 y, i64 x, float* field) noexcept nogil:
+cdef inline void _copy_field(const Tile* t, Corner output, float* field) noexcept nogil:
     """Copy what one output sees, in the weights' order."""
     cdef const Step* step = t.job.step
-    cdef i64 rows = step.window[Y].size, columns = step.window[X].size, i, j, c
+    cdef i64 taps = window_taps(step), i, j, k, c
     cdef const float* values
-    for i in range(rows):
-        for j in range(columns):
-            values = t.first_input + pixel(
-                input_view(t.job, 0), tap_position(&t.sides[Y], y, i),
-                tap_position(&t.sides[X], x, j),
-            )
-            for c in range(step.input_channels // step.groups):
-                field[(c * rows + i) * columns + j] = values[c]
+    for i in range(step.window[Y].size):
+        for j in range(step.window[X].size):
+            for k in range(step.window[Z].size):
+                values = t.first_input + voxel(
+                    input_view(t.job, 0), tap_position(&t.sides[Y], output.y, i),
+                    tap_position(&t.sides[X], output.x, j), tap_position(&t.sides[Z], output.z, k),
+                )
+                for c in range(step.input_channels // step.groups):
+                    field[c * taps] = values[c]
+                field += 1
 
 
 cdef inline vec filter_sums(
@@ -63,11 +65,11 @@ cdef inline vec filter_sums(
 
 
 cdef inline void _sum_again(
-    const Tile* t, i64 y, i64 x, float* values, float trusted, float* field
+    const Tile* t, Corner output, float* values, float trusted, float* field
 ) noexcept nogil:
     """Those channels of one output whose magnitude is not under `trusted`."""
     cdef const Step* step = t.job.step
-    cdef i64 terms = step.window[Y].size * step.window[X].size * step.input_channels // step.groups
+    cdef i64 terms = window_taps(step) * step.input_channels // step.groups
     cdef i64 c = 0, channel
     cdef bint copied = False
     cdef vec old, new
@@ -75,7 +77,7 @@ cdef inline void _sum_again(
         old, channel = load(values + c), t.first_output + c
         if any_reaches(magnitude(old), splat(trusted)):
             if not copied:
-                _copy_field(t, y, x, field)
+                _copy_field(t, output, field)
                 copied = True
             new = filter_sums(field, step.raw_weights + channel * terms, terms, t.outputs - c)
             new = new + load(step.bias + channel)
@@ -83,36 +85,38 @@ cdef inline void _sum_again(
         c += LANES
 
 
-cdef inline outlined repair_tile(
-    const Tile* t, const Damage* damage, bint overflowed, float* field
+cdef inline outlined repair_slice(
+    const Tile* t, const Damage* damage, i64 k, bint overflowed, float* field
 ) noexcept nogil:
-    """The tile's outputs within the job, before their epilogue. `field` has room for a window.
+    """Slice k of a tile's outputs within the job, before their epilogue. `field` has room for a
+    window.
 
-    If the tile `overflowed`, any other output that is not finite is summed again too.
+    If the slice `overflowed`, any other output that is not finite is summed again too.
     """
     cdef const Job* job = t.job
     cdef const float* same = NULL
     cdef float* values
     cdef i64 width = round_up(t.outputs, LANES), row, column, y, x, c
+    cdef i64 z = t.corner.z + k * t.sides[Z].spacing
     for row in range(t.sides[Y].outputs):
         y = t.corner.y + row * t.sides[Y].spacing
         for column in range(t.sides[X].outputs if job.top <= y < job.bottom else 0):
             x = t.corner.x + column * t.sides[X].spacing
-            if not job.left <= x < job.right:
+            if not job.first_column <= x < job.last_column:
                 continue
-            values = pixel(job.out, y, x) + t.first_output
-            if not damage.outputs & member(row, column):
+            values = voxel(job.out, y, x, z) + t.first_output
+            if not damage.is_spoilt or not damage.outputs[k] & member(row, column):
                 if overflowed:
-                    _sum_again(t, y, x, values, INFINITY, field)
-            elif damage.lost & member(row, column):
+                    _sum_again(t, Corner(y, x, z), values, INFINITY, field)
+            elif damage.lost[k] & member(row, column):
                 for c in range(width // LANES):
                     store(values + c * LANES, splat(NAN))
-            elif damage.blank & member(row, column):
+            elif damage.blank[k] & member(row, column):
                 for c in range(width // LANES):
                     store(values + c * LANES, load(job.step.bias + t.first_output + c * LANES))
             elif same != NULL:
                 memcpy(values, same, 4 * width)
             else:
-                _sum_again(t, y, x, values, 0, field)
+                _sum_again(t, Corner(y, x, z), values, 0, field)
                 if damage.uniform:
                     same = values

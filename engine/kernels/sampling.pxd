@@ -3,17 +3,19 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 
 from rowband.engine cimport structs as s
-from rowband.engine.kernels.shares cimport Range, share_box, share_pixels
+from rowband.engine.kernels.shares cimport Range, Runs, in_run, share_box, share_runs
 from rowband.engine.kernels.taps cimport Sampler, Taps, factor_of, place_of, weighed_taps
 from rowband.engine.simd cimport (
     LANES, fmadd, inlined, load, maximum, outlined, splat, store, store_first, vec,
 )
 from rowband.engine.structs cimport (
-    Box, Job, Step, View, Window, X, Y, ceil_div, floor_div, i64, input_step, input_view, pixel,
+    Box, Job, Step, View, Window, X, Y, Z, ceil_div, floor_div, i64, input_step, input_view, pixel,
+    window_start,
 )
 
 cdef enum:
     LISTED_TAPS = 512  # of a row, that `resize` works out at a time
+    CELL_RUNS = 8  # of a window of `moments`, as in planner/ops/pooling.py
 
 
 cdef inline Range _taps_within(const Window* w, i64 output, i64 low, i64 high) noexcept nogil:
@@ -35,76 +37,86 @@ cdef inline i64 _divisor(const Job* job, int axis, i64 output, Range inside) noe
     return 1 if job.step.mode == s.SUM else inside.last - inside.first
 
 
-cdef inline inlined _max_inside(
-    int size, const Job* job, const Box* box, i64 y, i64 left, i64 right
+cdef inline Range _taps_inside(const Job* job, int axis, i64 output) noexcept nogil:
+    return _taps_within(&job.step.window[axis], output, 0, input_step(job, 0).axis[axis].extent)
+
+
+cdef inline const float* _pooled_run(
+    const Job* job, const Runs* r, i64 y, i64 line, i64 x, i64 row, i64 tap
 ) noexcept nogil:
-    """Some pixels of one row, whose square windows lie wholly in the image."""
-    cdef const Window* down = &job.step.window[Y]
-    cdef const Window* across = &job.step.window[X]
+    """The first of an output's taps along the last axis, for one tap on each of the others."""
+    cdef const Window* windows = &job.step.window[0]
+    return in_run(
+        input_view(job, 0), window_start(&windows[Y], y) + row * windows[Y].dilation,
+        window_start(&windows[r.middle], line) + tap * windows[r.middle].dilation,
+        window_start(&windows[r.along], x),
+    )
+
+
+cdef inline inlined _max_inside(
+    int runs, int size, const Job* job, const Runs* r, i64 y, i64 line, i64 left, i64 right
+) noexcept nogil:
+    """Some pixels of one run, whose windows lie wholly in the image."""
+    cdef const Window* across = &job.step.window[r.along]
     cdef const View* source = input_view(job, 0)
-    cdef const float* rows[3]
-    cdef float* target = pixel(job.out, y, left)
+    cdef const float* rows[4]
+    cdef float* target = in_run(job.out, y, line, left)
     cdef i64 pitch = across.dilation * source.pixel_stride, target_pitch = job.out.pixel_stride
     cdef i64 stride = across.stride * source.pixel_stride, x, c
-    cdef i64 first = box.first_channel, last = box.last_channel
+    cdef i64 first = r.box.first_channel, last = r.box.last_channel
+    cdef i64 taps = job.step.window[r.middle].size
     cdef vec value
     cdef int i
-    for i in range(size):
-        rows[i] = pixel(
-            source, y * down.stride - down.before + i * down.dilation,
-            left * across.stride - across.before,
-        )
+    for i in range(runs):
+        rows[i] = _pooled_run(job, r, y, line, left, i // taps, i % taps)
     for x in range(right - left):
         c = first
         while c < last:
             value = load(rows[0] + x * stride + c)
-            for i in range(1, size * size):
+            for i in range(1, runs * size):
                 value = maximum(value, load(rows[i // size] + x * stride + i % size * pitch + c))
             store(target + x * target_pitch + c, value)
             c += LANES
 
 
-cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
-    cdef const Window* down = &job.step.window[Y]
-    cdef const Window* across = &job.step.window[X]
-    cdef const View* source = input_view(job, 0)
-    cdef Box box = share_box(job)
-    cdef i64 height = input_step(job, 0).axis[Y].extent, width = input_step(job, 0).axis[X].extent
-    cdef i64 pitch = across.dilation * source.pixel_stride, y, x, c, row, column
-    cdef Range rows, columns
+cdef inline inlined _pool_run(
+    bint largest, const Job* job, const Runs* r, i64 y, i64 line
+) noexcept nogil:
+    cdef const Window* across = &job.step.window[r.along]
+    cdef Range rows = _taps_inside(job, Y, y), lines = _taps_inside(job, r.middle, line), columns
+    cdef i64 pitch = across.dilation * input_view(job, 0).pixel_stride, x = r.box.left
+    cdef i64 c, row, tap, column, runs = job.step.window[Y].size * job.step.window[r.middle].size
+    cdef i64 span = (across.size - 1) * across.dilation + 1
+    cdef i64 room = input_step(job, 0).axis[r.along].extent + across.before - span
+    cdef i64 inside_left = ceil_div(across.before, across.stride)
+    cdef i64 inside_right = min(r.box.right, floor_div(room, across.stride) + 1)
+    cdef i64 count = _divisor(job, Y, y, rows) * _divisor(job, r.middle, line, lines)
+    cdef bint small = largest and (runs == across.size == 3 or across.size == 2 and runs in (2, 4))
     cdef const float* start
     cdef float* target
     cdef vec total, value, divisor = splat(1)
-    cdef bint small = largest and down.size == across.size and 2 <= down.size <= 3
-    cdef i64 span = (across.size - 1) * across.dilation + 1
-    cdef i64 inside_left = max(box.left, ceil_div(across.before, across.stride))
-    cdef i64 inside_right = min(
-        box.right, floor_div(width + across.before - span, across.stride) + 1
-    )
-    for y in range(box.top, box.bottom):
-        rows = _taps_within(down, y, 0, height)
-        x = box.left
-        while x < box.right:
-            if small and inside_left <= x < inside_right and rows.last - rows.first == down.size:
-                if down.size == 2:
-                    _max_inside(2, job, &box, y, x, inside_right)
-                else:
-                    _max_inside(3, job, &box, y, x, inside_right)
-                x = inside_right
-                continue
-            columns = _taps_within(across, x, 0, width)
-            target = pixel(job.out, y, x)
-            if not largest:
-                divisor = splat(_divisor(job, Y, y, rows) * _divisor(job, X, x, columns))
-            c = box.first_channel
-            while c < box.last_channel:
-                total = splat(-INFINITY if largest else 0)
+    small = small and (rows.last - rows.first) * (lines.last - lines.first) == runs
+    while x < r.box.right:
+        if small and inside_left <= x < inside_right:
+            if runs == 2:
+                _max_inside(2, 2, job, r, y, line, x, inside_right)
+            elif runs == 4:
+                _max_inside(4, 2, job, r, y, line, x, inside_right)
+            else:
+                _max_inside(3, 3, job, r, y, line, x, inside_right)
+            x = inside_right
+            continue
+        columns = _taps_inside(job, r.along, x)
+        target = in_run(job.out, y, line, x)
+        if not largest:
+            divisor = splat(count * _divisor(job, r.along, x, columns))
+        c = r.box.first_channel
+        while c < r.box.last_channel:
+            total = splat(-INFINITY if largest else 0)
+            for tap in range(lines.first, lines.last):
                 for row in range(rows.first, rows.last):
-                    start = c + pixel(
-                        source, y * down.stride - down.before + row * down.dilation,
-                        x * across.stride - across.before,
-                    )
-                    # Summing row by row keeps the rounding error of a large window small.
+                    start = c + _pooled_run(job, r, y, line, x, row, tap)
+                    # Summing run by run keeps the rounding error of a large window small.
                     value = total if largest else splat(0)
                     for column in range(columns.first, columns.last):
                         if largest:
@@ -112,9 +124,17 @@ cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
                         else:
                             value = value + load(start + column * pitch)
                     total = value if largest else total + value
-                store(target + c, total if largest else total / divisor)
-                c += LANES
-            x += 1
+            store(target + c, total if largest else total / divisor)
+            c += LANES
+        x += 1
+
+
+cdef inline inlined _pool(bint largest, const Job* job) noexcept nogil:
+    cdef Runs r = share_runs(job, False)
+    cdef i64 y, line
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            _pool_run(largest, job, &r, y, line)
 
 
 cdef inline outlined max_pool(const Job* job) noexcept nogil:
@@ -175,21 +195,24 @@ cdef inline outlined upsample_bilinear(const Job* job) noexcept nogil:
 
 
 cdef inline outlined copy_places(const Job* job) noexcept nogil:
-    """`weights` is a table of int32: the input's row for each row, and then its column for each."""
+    """`weights` has a table of int32 for each axis: the input's place for each of the output's."""
     cdef const View* source = input_view(job, 0)
-    cdef const int32_t* rows = <const int32_t*>job.step.weights
-    cdef const int32_t* columns = rows + job.step.axis[Y].extent
-    cdef Box box = share_box(job)
+    cdef const int32_t* tables[3]
+    cdef Runs r = share_runs(job, False)
     cdef const float* start
     cdef float* target
-    cdef i64 y, x, c
-    for y in range(box.top, box.bottom):
-        for x in range(box.left, box.right):
-            start, target = pixel(source, rows[y], columns[x]), pixel(job.out, y, x)
-            c = box.first_channel
-            while c < box.last_channel:
-                store(target + c, load(start + c))
-                c += LANES
+    cdef i64 y, line, x, c
+    tables[Y] = <const int32_t*>job.step.weights
+    tables[X] = tables[Y] + job.step.axis[Y].extent
+    tables[Z] = tables[X] + job.step.axis[X].extent
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            for x in range(r.box.left, r.box.right):
+                start = in_run(source, tables[Y][y], tables[r.middle][line], tables[r.along][x])
+                target, c = in_run(job.out, y, line, x), r.box.first_channel
+                while c < r.box.last_channel:
+                    store(target + c, load(start + c))
+                    c += LANES
 
 
 cdef struct Tap:
@@ -207,87 +230,123 @@ cdef inline void _list_taps(const Sampler* sampler, i64 output, Tap* listed) noe
         listed[tap].factor = factor_of(sampler, &taps, tap)
 
 
+cdef struct Blended:
+    # A run of the input that an output's run takes, from its first pixel.
+    const float* start
+    float factor
+
+
 cdef inline i64 resize_scratch_bytes(const Step* step) noexcept nogil:
-    return sizeof(Tap) * (step.window[Y].size + max(step.window[X].size, <i64>LISTED_TAPS))
+    cdef i64 rows = step.window[Y].size, across = step.window[X].size, along = step.window[Z].size
+    cdef i64 runs = rows * step.window[X + Z - step.last_axis].size
+    return sizeof(Blended) * runs + sizeof(Tap) * (rows + across + along + <i64>LISTED_TAPS)
+
+
+cdef inline inlined _blend_run(
+    const Job* job, const Box* box, const Blended* runs, i64 count, const Tap* own, i64 taps,
+    float* target,
+) noexcept nogil:
+    """`own` has so many taps for each pixel of the box."""
+    cdef i64 pitch = input_view(job, 0).pixel_stride, c, run, tap, _x
+    cdef vec total, line
+    for _x in range(box.left, box.right):
+        c = box.first_channel
+        while c < box.last_channel:
+            total = splat(-0.0)
+            for run in range(count):
+                line = splat(-0.0)
+                for tap in range(taps):
+                    line = fmadd(
+                        load(runs[run].start + own[tap].place * pitch + c), splat(own[tap].factor),
+                        line,
+                    )
+                total = fmadd(line, splat(runs[run].factor), total)
+            store(target + c, total)
+            c += LANES
+        target, own = target + job.out.pixel_stride, own + taps
 
 
 cdef inline outlined resize(const Job* job) noexcept nogil:
-    """`weights` has a sampler for each axis. No table outlasts a few columns of a band."""
+    """`weights` has a sampler for each axis. No table outlasts a few pixels of a band's runs."""
     cdef const Sampler* samplers = <const Sampler*>job.step.weights
-    cdef const View* source = input_view(job, 0)
-    cdef Box box = share_box(job)
-    cdef i64 down = samplers[Y].taps, across = samplers[X].taps, left = box.left
-    cdef i64 right, y, x, c, row, tap
-    cdef Tap* rows = <Tap*>job.scratch
-    cdef Tap* columns = rows + down
-    cdef const Tap* own
-    cdef const float* start
+    cdef Runs r = share_runs(job, False)
+    cdef Box box = r.box
+    cdef i64 down = samplers[Y].taps, middle = samplers[r.middle].taps
+    cdef i64 along = samplers[r.along].taps, count = down * middle, y, line, x, i, j
+    cdef Blended* runs = <Blended*>job.scratch
+    cdef Tap* rows = <Tap*>(runs + count)
+    cdef Tap* lines = rows + down
+    cdef Tap* pixels = lines + middle
     cdef float* target
-    cdef vec total, line
-    while left < box.right and box.top < box.bottom:
-        right = min(left + max(LISTED_TAPS // across, 1), box.right)
-        for x in range(left, right):
-            _list_taps(&samplers[X], x, columns + (x - left) * across)
+    while box.left < r.box.right and box.top < box.bottom:
+        box.right = min(box.left + max(LISTED_TAPS // along, 1), r.box.right)
+        for x in range(box.left, box.right):
+            _list_taps(&samplers[r.along], x, pixels + (x - box.left) * along)
         for y in range(box.top, box.bottom):
             _list_taps(&samplers[Y], y, rows)
-            for x in range(left, right):
-                target, own = pixel(job.out, y, x), columns + (x - left) * across
-                c = box.first_channel
-                while c < box.last_channel:
-                    total = splat(-0.0)
-                    for row in range(down):
-                        start, line = pixel(source, rows[row].place, source.left) + c, splat(-0.0)
-                        for tap in range(across):
-                            line = fmadd(
-                                load(start + (own[tap].place - source.left) * source.pixel_stride),
-                                splat(own[tap].factor), line,
-                            )
-                        total = fmadd(line, splat(rows[row].factor), total)
-                    store(target + c, total)
-                    c += LANES
-        left = right
+            for line in range(r.first, r.last):
+                _list_taps(&samplers[r.middle], line, lines)
+                for i in range(down):
+                    for j in range(middle):
+                        runs[i * middle + j] = Blended(
+                            in_run(input_view(job, 0), rows[i].place, lines[j].place, 0),
+                            rows[i].factor * lines[j].factor,
+                        )
+                target = in_run(job.out, y, line, box.left)
+                if along == 2 and count == 2:
+                    _blend_run(job, &box, runs, 2, pixels, 2, target)
+                elif along == 2 and count == 4:
+                    _blend_run(job, &box, runs, 4, pixels, 2, target)
+                else:
+                    _blend_run(job, &box, runs, count, pixels, along, target)
+        box.left = box.right
 
 
 cdef inline vec _cell_sum(
-    bint squares, const View* source, const Box* cell, i64 c, vec centre
+    bint squares, const float** runs, i64 count, i64 pixels, i64 pitch, i64 c, vec centre
 ) noexcept nogil:
-    """Row by row, two at a time, since each addition waits for the last."""
+    """Run by run, two at a time, since each addition waits for the last."""
     cdef vec total = splat(0), upper, lower, a, b
     cdef const float* first
     cdef const float* second
-    cdef i64 y = cell.top, x
-    while y < cell.bottom:
-        first = pixel(source, y, cell.left) + c
-        second = pixel(source, min(y + 1, cell.bottom - 1), cell.left) + c
+    cdef i64 run = 0, x
+    while run < count:
+        first, second = runs[run] + c, runs[min(run + 1, count - 1)] + c
         upper = lower = splat(0)
-        for x in range(cell.right - cell.left):
-            a, b = load(first + x * source.pixel_stride), load(second + x * source.pixel_stride)
-            a, b = a - centre, b - centre
+        for x in range(pixels):
+            a, b = load(first + x * pitch) - centre, load(second + x * pitch) - centre
             upper = fmadd(a, a, upper) if squares else upper + a
             lower = fmadd(b, b, lower) if squares else lower + b
-        total = total + (upper + lower if y + 1 < cell.bottom else upper)
-        y += 2
+        total = total + (upper + lower if run + 1 < count else upper)
+        run += 2
     return total
+
+
+cdef inline void _moments_of_run(const Job* job, const Runs* r, i64 y, i64 line) noexcept nogil:
+    cdef i64 channels = input_step(job, 0).channels, pitch = input_view(job, 0).pixel_stride
+    cdef i64 rows = _taps_inside(job, Y, y).last, lines = _taps_inside(job, r.middle, line).last
+    cdef i64 count = rows * lines, pixels, x, c, n, i
+    cdef const float* runs[CELL_RUNS]
+    cdef float* target
+    cdef vec size, mean, squares
+    for x in range(r.box.left, r.box.right):
+        for i in range(count):
+            runs[i] = _pooled_run(job, r, y, line, x, i // lines, i % lines)
+        pixels, target = _taps_inside(job, r.along, x).last, in_run(job.out, y, line, x)
+        size, c = splat(count * pixels), 0
+        while c < channels:
+            n = min(LANES, channels - c)
+            mean = _cell_sum(False, runs, count, pixels, pitch, c, splat(0)) / size
+            squares = _cell_sum(True, runs, count, pixels, pitch, c, mean)
+            store_first(target + c, mean, n)
+            store_first(target + channels + c, squares / size, n)
+            c += LANES
 
 
 cdef inline outlined moments(const Job* job) noexcept nogil:
     """Of each window, as far as it lies in the image: every channel's mean, then its variance."""
-    cdef const Step* read = input_step(job, 0)
-    cdef const View* source = input_view(job, 0)
-    cdef Box box = share_pixels(job), cell = box
-    cdef i64 down = job.step.window[Y].size, across = job.step.window[X].size, y, x, c, n
-    cdef vec count, mean
-    for y in range(box.top, box.bottom):
-        cell.top, cell.bottom = y * down, min((y + 1) * down, read.axis[Y].extent)
-        for x in range(box.left, box.right):
-            cell.left, cell.right = x * across, min((x + 1) * across, read.axis[X].extent)
-            count, c = splat((cell.bottom - cell.top) * (cell.right - cell.left)), 0
-            while c < read.channels:
-                n = min(LANES, read.channels - c)
-                mean = _cell_sum(False, source, &cell, c, splat(0)) / count
-                store_first(pixel(job.out, y, x) + c, mean, n)
-                store_first(
-                    pixel(job.out, y, x) + read.channels + c,
-                    _cell_sum(True, source, &cell, c, mean) / count, n,
-                )
-                c += LANES
+    cdef Runs r = share_runs(job, True)
+    cdef i64 y, line
+    for y in range(r.box.top, r.box.bottom):
+        for line in range(r.first, r.last):
+            _moments_of_run(job, &r, y, line)

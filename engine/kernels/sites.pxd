@@ -8,7 +8,8 @@ from rowband.engine.kernels.ramp cimport is_ramp
 from rowband.engine.kernels.site_tiles cimport MOST_SITES, SiteBlock
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
-    CACHE_LINE, CLIP, Box, Job, Step, View, X, Y, ceil_div, i64, input_view, pixel, round_up,
+    CACHE_LINE, CLIP, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows,
+    pixel, round_up, window_start,
 )
 
 cdef enum:
@@ -46,7 +47,7 @@ cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
 
 
 cdef inline i64 sites_bytes(const Step* step) noexcept nogil:
-    cdef i64 pointers = (step.window[Y].size + 3) * (step.block_sites + MOST_SITES)
+    cdef i64 pointers = (kernel_rows(step) + 3) * (step.block_sites + MOST_SITES)
     return 4 * _partial_floats(step) + round_up(8 * pointers, CACHE_LINE)
 
 
@@ -83,6 +84,38 @@ cdef inline i64 next_block(const Step* step, i64 remaining) noexcept nogil:
     return step.block_sites if remaining > 2 * step.block_sites else remaining // 2
 
 
+cdef inline bint _walks_lines(const Job* job) noexcept nogil:
+    """Unless its pixels are those of its input, when a row of lines is as good as one run."""
+    cdef const Window* across = &job.step.window[X]
+    cdef const Window* along = &job.step.window[Z]
+    if job.step.last_axis == X:
+        return False
+    if across.before or along.before or input_view(job, 0).length != job.out.length:
+        return True
+    return across.size * across.stride != 1 or along.size * along.stride != 1
+
+
+cdef inline void _point_along_line(
+    const Job* job, const float** sources, i64 pitch, i64 y, i64 x, i64 run
+) noexcept nogil:
+    cdef const Window* windows = &job.step.window[0]
+    cdef const View* source = input_view(job, 0)
+    cdef i64 first = window_start(&windows[X], x // job.out.length) * source.length
+    cdef i64 top = window_start(&windows[Y], y), front = window_start(&windows[Z], x % job.out.length)
+    cdef i64 stride = windows[Z].stride, length = source.length, floats = source.pixel_stride
+    cdef i64 row, tap, i, z
+    cdef const float* zeros = source.zeros
+    cdef const float* line
+    for row in range(windows[Y].size):
+        line = pixel(source, top + row * windows[Y].dilation, first)
+        for tap in range(windows[Z].size):
+            z = front + tap * windows[Z].dilation
+            for i in range(run):
+                sources[i] = line + z * floats if <size_t>z < <size_t>length else zeros
+                z += stride
+            sources += pitch
+
+
 cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) noexcept nogil:
     """Fill the tables for `count` sites, then repeat the last as sites that store nothing."""
     cdef const Step* step = job.step
@@ -91,10 +124,14 @@ cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) 
     cdef i64 source_step = s.pixels * step.window[X].stride * source.pixel_stride
     cdef i64 pixels = s.pixels, target_step = pixels * job.out.pixel_stride
     cdef const View* added = input_view(job, step.input_count - 1)
+    cdef bint by_lines = _walks_lines(job)
     cdef float* start
     while site < count:
         run = min(count - site, s.per_row - column)
         x = job.left + column * pixels
+        if by_lines:
+            run = min(run, job.out.length - x % job.out.length)
+            _point_along_line(job, s.sources + site, s.pitch, y, x, run)
         start = pixel(job.out, y, x)
         for i in range(run):
             s.targets[site + i] = start + i * target_step
@@ -103,17 +140,16 @@ cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) 
             start = pixel(added, y, x)
             for i in range(run):
                 s.residuals[site + i] = start + i * added.pixel_stride
-        for row in range(step.window[Y].size):
+        for row in range(0 if by_lines else step.window[Y].size):
             start = pixel(
-                source,
-                y * step.window[Y].stride - step.window[Y].before + row * step.window[Y].dilation,
-                x * step.window[X].stride - step.window[X].before,
+                source, window_start(&step.window[Y], y) + row * step.window[Y].dilation,
+                window_start(&step.window[X], x),
             )
             for i in range(run):
                 s.sources[row * s.pitch + site + i] = start + i * source_step
-        site += run
-        column = 0
-        y += 1
+        site, column = site + run, column + run
+        if column == s.per_row:
+            y, column = y + 1, 0
     if step.planar:
         for site in range(count, count + MOST_SITES):
             s.targets[site] = s.targets[count - 1]

@@ -5,7 +5,7 @@ from rowband.engine.kernels.plane_gemm cimport Planes
 from rowband.engine.kernels.tolerance cimport Tolerance, tolerance_of
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
-    CACHE_LINE, ROUNDED, Job, Step, X, Y, ceil_div, i64, round_up,
+    CACHE_LINE, ROUNDED, Job, Step, X, Y, Z, ceil_div, i64, round_up, window_taps,
 )
 
 cdef enum:
@@ -14,7 +14,7 @@ cdef enum:
 
 cdef struct Block:
     const Job* job
-    Side sides[2]
+    Side sides[3]
     Corner* corners  # of each tile's outputs
     Damage* damage  # of each tile
     float* field  # room for the inputs of one pixel
@@ -42,25 +42,30 @@ cdef inline i64 _plane_pitch(const Step* step, i64 channels) noexcept nogil:
 
 cdef inline void _find_idle_parts(Block* b) noexcept nogil:
     cdef Planes* p = &b.planes
-    cdef i64 down, across
-    p.parts = p.low_parts = p.narrow_parts = 0
-    for down in range(b.sides[Y].parts):
-        for across in range(b.sides[X].parts):
-            p.low_parts |= <size_t>(b.sides[Y].own_taps[down] < b.sides[Y].taps) << p.parts
-            p.narrow_parts |= <size_t>(b.sides[X].own_taps[across] < b.sides[X].taps) << p.parts
-            p.parts += 1
+    cdef const Side* side
+    cdef i64 part, rest
+    cdef int axis
+    p.parts = b.sides[Y].parts * b.sides[X].parts * b.sides[Z].parts
+    p.idle_parts = [0, 0, 0]
+    for part in range(p.parts):
+        rest = part
+        for axis in range(Z, Y - 1, -1):
+            side = &b.sides[axis]
+            p.idle_parts[axis] |= <size_t>(side.own_taps[rest % side.parts] < side.taps) << part
+            rest //= side.parts
 
 
 cdef inline i64 lay_out_block(const Step* step, char* scratch, Block* b) noexcept nogil:
     """Returns the bytes that it takes."""
     cdef Planes* p = &b.planes
     cdef i64 inputs, spread, end, axis
-    for axis in range(2):
+    for axis in range(3):
         cut_window(&b.sides[axis], step.window[axis], step.tile[axis], step.taps[axis])
     _find_idle_parts(b)
-    p.rows, p.count = b.sides[Y].points, b.sides[Y].points * b.sides[X].points
+    p.rows, p.slices = b.sides[Y].points, b.sides[Z].points
+    p.count = p.rows * b.sides[X].points * p.slices
     p.depth, p.arithmetic = step.input_channels // step.groups, step.arithmetic
-    b.tolerance = tolerance_of(step, p.count, p.parts * p.depth)
+    b.tolerance = tolerance_of(step, p.count // p.slices, p.slices, p.parts * p.depth)
     inputs = p.parts * round_up(p.depth, LANES)
     if is_one_panel(step):
         # Each plane of products replaces the plane of inputs before it, which is spent.
@@ -78,5 +83,5 @@ cdef inline i64 lay_out_block(const Step* step, char* scratch, Block* b) noexcep
         b.field = <float*>(b.corners + step.block_sites)
     if p.scale_pitch:
         end += LANES * LANES  # that a last vector of tiles may read
-    end += p.count * p.scale_pitch + step.window[Y].size * step.window[X].size * p.depth
-    return 4 * end + 16 * step.block_sites
+    end += p.count * p.scale_pitch + window_taps(step) * p.depth
+    return 4 * end + sizeof(Corner) * step.block_sites

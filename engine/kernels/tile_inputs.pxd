@@ -2,10 +2,10 @@
 from libc.math cimport sqrtf
 
 from rowband.engine.kernels.damage cimport (
-    Damage, Division, Survey, Tile, divide, highest_cap, is_blank, is_plainly_sound, is_sound,
-    is_uniform, survey,
+    Damage, Division, Survey, Tile, conclude, divide, highest_cap, is_blank, is_plainly_sound,
+    is_sound, survey,
 )
-from rowband.engine.kernels.parts cimport Side, point_position
+from rowband.engine.kernels.parts cimport MOST_POINTS, Side, point_position
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
 from rowband.engine.kernels.tolerance cimport Energies, floor_squared
 from rowband.engine.kernels.transforms cimport spread
@@ -13,7 +13,9 @@ from rowband.engine.simd cimport (
     LANES, at_least, bump, first_of, fmadd, inlined, load, magnitude, outlined, rolled, splat,
     store, vec, where_equal, where_less,
 )
-from rowband.engine.structs cimport INTEGERS, View, X, Y, i64, input_view, pixel, round_up
+from rowband.engine.structs cimport (
+    INTEGERS, View, X, Y, Z, i64, input_view, line_pitch, round_up, voxel,
+)
 
 
 cdef enum Reading:
@@ -27,59 +29,81 @@ cdef inline vec _capped(vec x, vec cap) noexcept nogil:
     return where_less(magnitude(x), cap, x, where_equal(magnitude(x), cap, x, splat(0)))
 
 
-cdef inline inlined _spread_part(
-    int down, int across, Reading reading, const Block* b, i64 tile, i64 y_part, i64 x_part,
-    float* first, float cap, Energies* energies,
+cdef struct Points:
+    # Where one part of a tile is read.
+    const float* rows[MOST_POINTS][MOST_POINTS]  # by slice
+    i64 offsets[MOST_POINTS]  # of the columns, unless the window is whole
+    i64 pitch  # of them, if it is
+
+
+cdef inline inlined _spread_slice(
+    int down, int across, Reading reading, const Points* p, i64 k, i64 c, float cap, float* target,
+    i64 plane, vec* squares,
 ) noexcept nogil:
+    """One vector of channels."""
+    cdef vec line[MOST_POINTS]
+    cdef vec result[MOST_POINTS]
+    cdef vec half[MOST_POINTS][MOST_POINTS]
+    cdef vec row_squares, term
+    cdef const float* start
+    cdef i64 i = 0, j, pitch = p.pitch
+    while i < down:
+        start = p.rows[k][i] + c
+        for j in range(across):
+            if reading == WHOLE:
+                line[j], start = load(start), bump(start, pitch)
+            else:
+                line[j] = load(start + p.offsets[j])
+            if reading == CAPPED:
+                line[j] = _capped(line[j], splat(cap))
+        for j in range(across):
+            term = line[j] * splat(1 / cap) if reading == CAPPED else line[j]
+            row_squares = fmadd(term, term, row_squares) if j else term * term
+        squares[0] = squares[0] + row_squares
+        spread(across, reading == EXACT, line, result)
+        for j in range(across):
+            half[j][i] = result[j]
+        i = rolled(i + 1) if down > 1 else 1
+    i = 0
+    while i < across:
+        spread(down, reading == EXACT, half[i], result)
+        for j in range(down):
+            store(target, result[j])
+            target = bump(target, plane)
+        i = rolled(i + 1) if down > 1 else i + 1
+
+
+cdef inline inlined _spread_part(
+    int down, int across, Reading reading, const Block* b, i64 tile, const i64* part, float* first,
+    float cap, Energies* energies,
+) noexcept nogil:
+    """`part` has its number along each axis."""
     cdef const View* source = input_view(b.job, 0)
     cdef const Side* side = &b.sides[X]
-    cdef const float* rows[8]
-    cdef i64 offsets[8]
-    cdef vec line[8]
-    cdef vec result[8]
-    cdef vec half[8][8]
-    cdef vec squares, row_squares, term
-    cdef i64 pitch = source.pixel_stride * side.window.dilation * side.window.stride
+    cdef Points p
+    cdef vec squares
     cdef i64 plane = b.planes.spread_pitch, tiles = b.planes.tiles, depth = b.planes.depth, c = 0
-    cdef i64 x = point_position(side, b.corners[tile].x, x_part, 0), i, j
-    cdef const float* start
-    cdef float* target
-    for i in range(down):
-        j = point_position(&b.sides[Y], b.corners[tile].y, y_part, i)
-        rows[i] = b.first_input + pixel(source, j, x)
-    for j in range(0 if reading == WHOLE else across):
-        offsets[j] = min(j, side.outputs + side.own_taps[x_part] - 2) * pitch
+    cdef i64 x = point_position(side, b.corners[tile].x, part[X], 0), i, k, y, z
+    cdef i64 slices = b.planes.slices
+    p.pitch = line_pitch(source) * side.window.dilation * side.window.stride
+    for k in range(slices):
+        z = point_position(&b.sides[Z], b.corners[tile].z, part[Z], k)
+        for i in range(down):
+            y = point_position(&b.sides[Y], b.corners[tile].y, part[Y], i)
+            p.rows[k][i] = b.first_input + voxel(source, y, x, z)
+    for i in range(0 if reading == WHOLE else across):
+        p.offsets[i] = min(i, side.outputs + side.own_taps[part[X]] - 2) * p.pitch
     while c < depth:
-        i, squares = 0, splat(0)
-        while i < down:
-            start = rows[i] + c
-            for j in range(across):
-                if reading == WHOLE:
-                    line[j], start = load(start), bump(start, pitch)
-                else:
-                    line[j] = load(start + offsets[j])
-                if reading == CAPPED:
-                    line[j] = _capped(line[j], splat(cap))
-            for j in range(across):
-                term = line[j] * splat(1 / cap) if reading == CAPPED else line[j]
-                row_squares = fmadd(term, term, row_squares) if j else term * term
-            squares = squares + row_squares
-            spread(across, reading == EXACT, line, result)
-            for j in range(across):
-                half[j][i] = result[j]
-            i = rolled(i + 1) if down > 1 else 1
+        squares = splat(0)
+        for k in range(slices):
+            _spread_slice(
+                down, across, reading, &p, k, c, cap, first + c * tiles + k * plane, slices * plane,
+                &squares,
+            )
         if depth - c < LANES:
             squares = first_of(squares, depth - c)
         energies.largest = at_least(energies.largest, squares)
         energies.total = energies.total + squares
-        target = first + c * tiles
-        i = 0
-        while i < across:
-            spread(down, reading == EXACT, half[i], result)
-            for j in range(down):
-                store(target, result[j])
-                target = bump(target, plane)
-            i = rolled(i + 1) if down > 1 else i + 1
         c += LANES
 
 
@@ -87,12 +111,15 @@ cdef inline inlined _spread_tile(
     int down, int across, Reading reading, const Block* b, i64 tile, float cap, Energies* energies
 ) noexcept nogil:
     cdef float* target = <float*>b.planes.spread + tile * LANES
-    cdef i64 y_part, x_part
+    cdef i64 part[3]
+    cdef i64 y_part, x_part, z_part
     energies.largest = energies.total = splat(0)
     for y_part in range(1 if reading == WHOLE else b.sides[Y].parts):
         for x_part in range(1 if reading == WHOLE else b.sides[X].parts):
-            _spread_part(down, across, reading, b, tile, y_part, x_part, target, cap, energies)
-            target += round_up(b.planes.depth, LANES) * b.planes.tiles
+            for z_part in range(1 if reading == WHOLE else b.sides[Z].parts):
+                part[Y], part[X], part[Z] = y_part, x_part, z_part
+                _spread_part(down, across, reading, b, tile, part, target, cap, energies)
+                target += round_up(b.planes.depth, LANES) * b.planes.tiles
 
 
 cdef inline float _spread_capped(const Block* b, i64 tile, float cap) noexcept nogil:
@@ -121,18 +148,16 @@ cdef inline outlined _find_damage(const Block* b, i64 tile, float squared) noexc
     cdef bint is_spread = 1e-30 < squared < 1e30
     if is_spread and is_sound(&t, squared):
         return
-    survey(&t, &s)
+    survey(&t, &s, damage)
     cdef float cap = highest_cap(&t, &s), floor = sqrtf(squared)
-    d.sound = 0
+    d = divide(&t, &s, 0, 0)
     while cap > 0:
         d = divide(&t, &s, cap, floor if is_spread else _spread_capped(b, tile, cap))
         # Where even the strongest window is weak, a lower cap would do no better.
         if d.weak_count <= d.sound_count or d.strongest_weak == cap:
             break
         cap, is_spread = d.strongest_weak, False
-    damage.outputs, damage.is_total = s.inside & ~d.sound, not d.sound
-    damage.lost, damage.blank = s.lost, s.blank
-    damage.uniform = damage.is_total and not s.lost and is_uniform(&t)
+    conclude(&t, &s, &d, damage)
 
 
 cdef inline inlined _spread_tiles(
@@ -144,7 +169,7 @@ cdef inline inlined _spread_tiles(
     cdef i64 tile
     for tile in range(b.planes.tiles):
         _spread_tile(down, across, reading, b, tile, 0, &energies)
-        b.damage[tile].outputs = 0
+        b.damage[tile].is_spoilt = False
         if reading != EXACT:
             t, squared = tile_of(b, tile), floor_squared(&b.tolerance, &energies)
             if not is_plainly_sound(&t, b.planes.depth, squared):
@@ -181,7 +206,7 @@ cdef inline outlined _spread_exact(const Block* b) noexcept nogil:
 cdef inline void spread_block(const Block* b) noexcept nogil:
     if b.planes.arithmetic == INTEGERS:
         _spread_exact(b)
-    elif b.planes.parts == 1 and b.sides[Y].points > 1 and not b.planes.narrow_parts:
+    elif b.planes.parts == 1 and b.sides[Y].points > 1 and not b.planes.idle_parts[X]:
         _spread_whole(b)
     else:
         _spread_split(b)

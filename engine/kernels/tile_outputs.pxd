@@ -2,10 +2,11 @@
 from libc.math cimport INFINITY
 
 from rowband.engine.kernels.activations cimport clip
-from rowband.engine.kernels.damage cimport Corner, Tile
+from rowband.engine.kernels.damage cimport Corner, Damage, Tile
 from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
+from rowband.engine.kernels.parts cimport Side
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
-from rowband.engine.kernels.repair cimport repair_tile
+from rowband.engine.kernels.repair cimport repair_slice
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
 from rowband.engine.kernels.transforms cimport gather, gather_integers, whole_sums
 from rowband.engine.simd cimport (
@@ -13,7 +14,7 @@ from rowband.engine.simd cimport (
     store, vec,
 )
 from rowband.engine.structs cimport (
-    INTEGERS, Box, Job, View, X, Y, i64, input_view, pixel, round_up,
+    INTEGERS, Box, Job, Step, View, X, Y, Z, ceil_div, i64, input_view, line_pitch, round_up, voxel,
 )
 
 
@@ -30,10 +31,10 @@ cdef inline inlined _gather_line(Shape s, const vec* line, vec* result) noexcept
         gather(s.points, s.size, line, result)
 
 
-cdef inline inlined _gather_tile(
-    Shape s, bint whole, bint ramped, const Block* b, i64 tile, Bounds bounds, vec* total
+cdef inline inlined _gather_slice(
+    Shape s, bint whole, bint ramped, const Block* b, i64 tile, i64 k, Bounds bounds, vec* total
 ) noexcept nogil:
-    """Write one tile's outputs. Their sum before the epilogue goes to `total`.
+    """Write slice k of a tile's outputs. Their sum before the epilogue goes to `total`.
 
     A whole tile may be `ramped`: it then gets all of its epilogue here.
     """
@@ -54,22 +55,23 @@ cdef inline inlined _gather_tile(
     cdef const float* added_rows[6]
     cdef const float* residual
     cdef i64 adding = job.step.has_residual
-    cdef i64 dilation = job.step.window[X].dilation, pitch = job.out.pixel_stride * dilation
-    cdef i64 plane = b.planes.product_pitch, width = b.planes.vectors * LANES, c = 0, y
+    cdef i64 dilation = job.step.window[X].dilation, pitch = line_pitch(job.out) * dilation
+    cdef i64 plane = b.planes.product_pitch * b.planes.slices
+    cdef i64 width = b.planes.vectors * LANES, c = 0, y
     cdef Corner corner = b.corners[tile]
-    cdef i64 i, j
+    cdef i64 z = corner.z + k * b.sides[Z].spacing, i, j
     for i in range(size):
-        column_inside[i] = job.left <= corner.x + i * dilation < job.right
+        column_inside[i] = job.first_column <= corner.x + i * dilation < job.last_column
     for i in range(height):
         y = corner.y + i * job.step.window[Y].dilation
-        rows[i] = pixel(job.out, y, corner.x) + b.first_output
+        rows[i] = voxel(job.out, y, corner.x, z) + b.first_output
         row_inside[i] = job.top <= y < job.bottom
         added_rows[i] = <const float*>&nothing
         if ramped and adding:
-            added_rows[i] = pixel(added, y, corner.x) + b.first_output
-    cdef i64 added_pitch = adding * added.pixel_stride * dilation
+            added_rows[i] = voxel(added, y, corner.x, z) + b.first_output
+    cdef i64 added_pitch = adding * line_pitch(added) * dilation
     while c < width:
-        products = b.planes.products + tile * width + c
+        products = b.planes.products + k * b.planes.product_pitch + tile * width + c
         for j in range(points if s.flat else 0):
             half[0][j], products = load(products), bump(products, plane)
         i = 0
@@ -110,18 +112,60 @@ cdef inline inlined _gather_tile(
     total[0] = splat(0) if s.exact else check
 
 
-cdef inline Box _tile_box(const Block* b, i64 tile) noexcept nogil:
-    """The tile's outputs within the job, from the first of them."""
+cdef inline i64 _slices_inside(const Block* b, i64 tile) noexcept nogil:
+    cdef const Side* side = &b.sides[Z]
+    if side.outputs == 1:
+        return 1
+    return min(side.outputs, ceil_div(b.job.out.length - b.corners[tile].z, side.spacing))
+
+
+cdef inline void _finish_slice(const Block* b, i64 tile, i64 k, i64 first_channel) noexcept nogil:
+    """Its outputs within the job, up to the last channel of the panel."""
     cdef const Job* job = b.job
     cdef i64 row_step = b.sides[Y].spacing, column_step = b.sides[X].spacing
     cdef Corner corner = b.corners[tile]
+    cdef i64 left = corner.x + round_up(max(job.first_column - corner.x, 0), column_step)
+    cdef i64 right = min(job.last_column, corner.x + job.step.tile[X] * column_step)
     cdef Box box
     box.top = corner.y + round_up(max(job.top - corner.y, 0), row_step)
-    box.left = corner.x + round_up(max(job.left - corner.x, 0), column_step)
     box.bottom = min(job.bottom, corner.y + job.step.tile[Y] * row_step)
-    box.right = max(box.left, min(job.right, corner.x + job.step.tile[X] * column_step))
-    box.first_channel, box.last_channel = b.first_output, b.first_output + b.outputs
-    return box
+    box.left = left * job.out.length + corner.z + k * b.sides[Z].spacing
+    box.right = max(box.left, right * job.out.length)
+    box.first_channel, box.last_channel = first_channel, b.first_output + b.outputs
+    finish_lattice(job, &box, row_step, column_step * job.out.length)
+
+
+cdef inline inlined _write_slice(Shape s, bint whole, const Block* b, i64 tile, i64 k) noexcept nogil:
+    cdef const Step* step = b.job.step
+    cdef const Damage* damage = &b.damage[tile]
+    cdef bint ramped = needs_finish(step) and is_ramp(step), overflowed = False
+    cdef bint spoilt = damage.is_spoilt and damage.outputs[k] != 0
+    cdef Bounds bounds
+    cdef vec total
+    cdef Tile t
+    if whole and ramped and not spoilt:
+        bounds.low, bounds.high = step.activation.low, step.activation.high
+        _gather_slice(s, True, True, b, tile, k, bounds, &total)
+        if not any_nan(total - total):
+            return
+    bounds = register_clip(step)
+    while not (damage.is_spoilt and damage.is_total):
+        if spoilt:
+            bounds.low, bounds.high = -INFINITY, INFINITY
+        if whole:
+            _gather_slice(s, True, False, b, tile, k, bounds, &total)
+        else:
+            _gather_slice(s, False, False, b, tile, k, bounds, &total)
+        overflowed = any_nan(total - total)
+        if spoilt or not overflowed:
+            break
+        # The clip may have hidden an infinity: write the slice again without it.
+        spoilt = True
+    if spoilt:
+        t = tile_of(b, tile)
+        repair_slice(&t, damage, k, overflowed, b.field)
+    if (spoilt or ramped) and is_ramp(step):
+        _finish_slice(b, tile, k, b.first_output)
 
 
 cdef inline inlined _gather_tiles(
@@ -130,55 +174,23 @@ cdef inline inlined _gather_tiles(
     cdef const Job* job = b.job
     cdef Shape s
     s.points, s.size, s.flat, s.exact = points, size, flat, exact
-    cdef i64 row_step = b.sides[Y].spacing, column_step = b.sides[X].spacing
-    cdef i64 last_y = job.bottom - (0 if flat else size - 1) * row_step
-    cdef i64 last_x = job.right - (size - 1) * column_step
-    cdef bint ramped = needs_finish(job.step) and is_ramp(job.step)
-    cdef Bounds bounds
+    cdef i64 last_y = job.bottom - (0 if flat else size - 1) * b.sides[Y].spacing
+    cdef i64 last_x = job.last_column - (size - 1) * b.sides[X].spacing, tile, k
     cdef Corner corner
-    cdef Box box
-    cdef vec total
-    cdef Tile t
-    cdef bint whole, spoilt, overflowed
-    cdef i64 tile
+    cdef bint whole
     for tile in range(b.planes.tiles):
         corner = b.corners[tile]
-        whole = job.top <= corner.y < last_y and job.left <= corner.x < last_x
-        spoilt = b.damage[tile].outputs != 0
-        if whole and ramped and not spoilt:
-            bounds.low, bounds.high = job.step.activation.low, job.step.activation.high
-            _gather_tile(s, True, True, b, tile, bounds, &total)
-            if not any_nan(total - total):
-                continue
-        bounds, overflowed = register_clip(job.step), False
-        while not (b.damage[tile].outputs and b.damage[tile].is_total):
-            if spoilt:
-                bounds.low, bounds.high = -INFINITY, INFINITY
-            if whole:
-                _gather_tile(s, True, False, b, tile, bounds, &total)
-            else:
-                _gather_tile(s, False, False, b, tile, bounds, &total)
-            overflowed = any_nan(total - total)
-            if spoilt or not overflowed:
-                break
-            # The clip may have hidden an infinity: write the tile again without it.
-            spoilt = True
-        if spoilt:
-            t = tile_of(b, tile)
-            repair_tile(&t, &b.damage[tile], overflowed, b.field)
-        if (spoilt or ramped) and is_ramp(job.step):
-            box = _tile_box(b, tile)
-            finish_lattice(job, &box, row_step, column_step)
+        whole = job.top <= corner.y < last_y and job.first_column <= corner.x < last_x
+        for k in range(_slices_inside(b, tile)):
+            _write_slice(s, whole, b, tile, k)
 
 
 cdef inline void finish_block(const Block* b, i64 first_channel) noexcept nogil:
     """Any activation but a ramp waits for all the panels, since it is slow on short runs."""
-    cdef Box box
-    cdef i64 tile
+    cdef i64 tile, k
     for tile in range(0 if is_ramp(b.job.step) else b.planes.tiles):
-        box = _tile_box(b, tile)
-        box.first_channel = first_channel
-        finish_lattice(b.job, &box, b.sides[Y].spacing, b.sides[X].spacing)
+        for k in range(_slices_inside(b, tile)):
+            _finish_slice(b, tile, k, first_channel)
 
 
 cdef inline outlined _gather_odd(const Block* b) noexcept nogil:

@@ -74,19 +74,26 @@ cdef inline float coherence_of(
     return most
 
 
-cdef inline Tolerance tolerance_of(const Step* step, i64 planes, i64 terms) noexcept nogil:
+cdef inline Tolerance tolerance_of(
+    const Step* step, i64 planes, i64 slices, i64 terms
+) noexcept nogil:
     """The ratios are those of a lone channel's root energy to the floor. In float32 they are two
-    thirds of what the worst of many thousand tiles allows."""
+    thirds of what the worst of many thousand tiles allows. `planes` are those of one slice."""
     cdef float ratio
     cdef Tolerance found
     if step.arithmetic == ROUNDED:
         # Rounding to 16 bits errs by more than the bound on any data. So these ratios are as low as
         # they can be while ordinary data stays in the transforms.
         ratio = 10 if planes == 8 else 14 if planes == 36 else 20
+        ratio *= 1 if slices == 1 else 1.5
         found.largest = 1 / (ratio * ratio)
         found.total = found.largest * step.coherence[0] if step.coherence[0] >= 1 else 0
         return found
     ratio = 900 if planes == 8 else 7000 if planes == 16 else 1200 if planes == 36 else 380
+    if planes == 8:
+        ratio *= 1 if slices <= 4 else 0.7 if slices == 6 else 0.42
+    else:
+        ratio *= 1 if slices == 1 else 0.6 if slices == 4 else 0.27
     found.largest = (terms + 10) / (ratio * ratio)
     # Inputs may also follow the signs of a filter that has no coherence of its own.
     found.total = found.largest * max(step.coherence[0], min(0.02, 5.0 / terms))

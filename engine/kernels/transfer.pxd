@@ -12,7 +12,7 @@ from rowband.engine.simd cimport (
     transpose, vec,
 )
 from rowband.engine.structs cimport (
-    EXACT_SUM, Array, Box, Job, View, element_at, i64, input_view, offset_of, pixel,
+    EXACT_SUM, Array, Box, Job, View, element_at, has_flat_rows, i64, input_view, offset_of, pixel,
 )
 
 
@@ -262,22 +262,41 @@ cdef inline outlined _move_in_file(const Job* job, const View* view, bint writin
             x += count
 
 
-cdef inline inlined _move(const Job* job, const View* view, bint writing) noexcept nogil:
+cdef inline inlined _move_box(
+    const Job* job, const View* view, const Box* box, bint writing
+) noexcept nogil:
     cdef const Array* array = job.array
-    cdef Box box = share_box(job)
     cdef i64 width = box.right - box.left
     cdef bint short_rows = width < 4 * LANES and array.row_stride == 4 * width
     cdef bint padded = view.pixel_stride > 1 and not view.in_place  # to whole vectors of channels
-    if array.stopped != NULL:
-        _move_in_file(job, view, writing)
-    elif array.element == EXACT_SUM:
-        _move_sums(job, view, &box, writing)
+    if array.element == EXACT_SUM:
+        _move_sums(job, view, box, writing)
     elif short_rows and array.plain and array.pixel_stride == 4 and padded:
-        _move_across_rows(job, view, &box, writing)
+        _move_across_rows(job, view, box, writing)
     elif array.plain and (array.pixel_stride == 4 or array.channel_stride == 4):
-        _move_floats(job, view, &box, writing)
+        _move_floats(job, view, box, writing)
     else:
-        _move_converting(job, view, &box, writing)
+        _move_converting(job, view, box, writing)
+
+
+cdef inline inlined _move(const Job* whole, const View* view, bint writing) noexcept nogil:
+    """Lines that do not follow one another are moved singly, each from an origin of its own."""
+    cdef Job job = whole[0]
+    cdef Array array = whole.array[0]
+    cdef i64 gap = array.line_stride - view.length * array.pixel_stride, right, line
+    cdef Box box
+    if array.stopped != NULL:
+        _move_in_file(whole, view, writing)
+        return
+    box, job.array = share_box(whole), &array
+    right = box.right
+    while box.left < right:
+        if not has_flat_rows(&array, view.length):
+            line = box.left // view.length
+            array.origin = whole.array.origin + line * gap
+            box.right = min((line + 1) * view.length, right)
+        _move_box(&job, view, &box, writing)
+        box.left = box.right
 
 
 cdef inline outlined load_band(const Job* job) noexcept nogil:

@@ -20,7 +20,8 @@ from rowband.engine.simd cimport (
     store_bytes, store_shorts, vec,
 )
 from rowband.engine.structs cimport (
-    BYTES, INTEGERS, ROUNDED, Arithmetic, Job, Step, X, Y, ceil_div, i64, input_view, round_up,
+    BYTES, INTEGERS, ROUNDED, Arithmetic, Job, Step, X, ceil_div, i64, input_view, kernel_rows,
+    line_pitch, round_up, window_taps,
 )
 
 
@@ -39,7 +40,7 @@ cdef struct Rows:
 
 cdef inline i64 _words(const Step* step) noexcept nogil:
     cdef i64 inputs = step.input_channels // step.groups
-    return step.window[Y].size * step.window[X].size * ceil_div(inputs, word_terms(step.arithmetic))
+    return window_taps(step) * ceil_div(inputs, word_terms(step.arithmetic))
 
 
 cdef inline i64 _row_pitch(const Step* step) noexcept nogil:
@@ -48,7 +49,7 @@ cdef inline i64 _row_pitch(const Step* step) noexcept nogil:
 
 
 cdef inline i64 unfolded_scratch_bytes(const Step* step) noexcept nogil:
-    cdef i64 field = step.window[Y].size * step.window[X].size * step.input_channels // step.groups
+    cdef i64 field = window_taps(step) * step.input_channels // step.groups
     return sites_bytes(step) + 4 * (round_up(step.block_sites, 16) * (_row_pitch(step) + 2) + field)
 
 
@@ -90,7 +91,7 @@ cdef inline inlined _walk_windows(
     for i in range(4):
         totals[i], targets[i] = splat(0), r.words + (site + i) * r.pitch
         factors[i] = scales[i] if writing and arithmetic == ROUNDED else step.fill
-    for row in range(step.window[Y].size):
+    for row in range(kernel_rows(step)):
         for column in range(step.window[X].size):
             for i in range(4):
                 sources[i] = _tap(r, min(site + i, r.count - 1), row, column)
@@ -112,7 +113,7 @@ cdef inline inlined _walk_windows(
 
 cdef inline bint _copy_window(const Rows* r, i64 site) noexcept nogil:
     """Into the field, in the OIHW weights' order. Returns whether it holds anything but zeros."""
-    cdef i64 rows = r.job.step.window[Y].size, columns = r.job.step.window[X].size, row, column, c
+    cdef i64 rows = kernel_rows(r.job.step), columns = r.job.step.window[X].size, row, column, c
     cdef const float* values
     cdef int found = 0
     for row in range(rows):
@@ -178,7 +179,7 @@ cdef inline outlined _sum_extreme(
 ) noexcept nogil:
     """Write those sites again, as the tiles would have left them."""
     cdef const Step* step = r.job.step
-    cdef i64 terms = step.window[Y].size * step.window[X].size * r.inputs, site, c
+    cdef i64 terms = window_taps(step) * r.inputs, site, c
     cdef vec sums
     for site in range(r.count):
         if not r.extreme[site]:
@@ -217,7 +218,7 @@ cdef inline Rows _lay_out_rows(const Job* job, const Sites* s, SiteBlock* b) noe
     cdef i64 room = round_up(step.block_sites, 16)
     cdef Rows r
     r.job, r.sites, r.inputs = job, s, step.input_channels // step.groups
-    r.column_step = step.window[X].dilation * input_view(job, 0).pixel_stride
+    r.column_step = step.window[X].dilation * line_pitch(input_view(job, 0))
     r.words, r.pitch = <float*>s.rest, _row_pitch(step)
     r.scales = r.words + room * r.pitch
     r.extreme, r.field = r.scales + room, r.scales + 2 * room

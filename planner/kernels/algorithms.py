@@ -176,7 +176,7 @@ class Network:
         found: list[object] = [self.spec.outputs]
         for step in self.steps:
             fixed = step.spec._replace(shape=step.shape, inputs=())._asdict()
-            fixed["windows"] = step.rows.numbers(), step.columns.numbers()
+            fixed["windows"] = step.rows.numbers(), step.columns.numbers(), step.lines.numbers()
             fixed["fill"] = repr(step.fill)
             found.append((fixed, step.sources))
         return found

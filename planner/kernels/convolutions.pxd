@@ -1,12 +1,11 @@
 from rowband.planner.integers cimport ceil_div, i64, round_up
-from rowband.planner.kernels.prices cimport Prices, overflow
+from rowband.planner.kernels.prices cimport Prices
 from rowband.planner.kernels.steps cimport Effort, Footprint, Method, Step
 
 cdef i64 _MOST_DIRECT_SITES
 cdef double _PLANE_WALK, _REPEATED_WALK
 
 cdef bint _is_pointwise(Footprint along)
-cdef i64 _tiles(i64 extent, i64 period, i64 phase, i64 dilation)
 
 
 cdef class Convolution(Method):
@@ -44,13 +43,4 @@ cdef class Depthwise(Convolution):
 
 cdef class Stencil(Convolution):
     cdef bint reads_in_place(self, Step step)
-    cdef Effort effort(self, Step step, Prices prices)
-
-
-cdef class Winograd(Convolution):
-    cdef i64 _parts, _products
-
-    cdef bint suits(self, Step step)
-    cdef i64 _plane_floats(self, i64 channels, i64 sites)
-    cdef i64 _scratch_bytes(self, Step step, i64 sites)
     cdef Effort effort(self, Step step, Prices prices)

@@ -24,9 +24,9 @@ cdef class Pattern:
     cdef public i64 first_reader, last_reader
     cdef readonly double raw_weight_bytes
     cdef readonly Step _step
-    cdef i64 _channels, _height, _width, _margins, _crowded
+    cdef i64 _channels, _height, _width, _length, _margins, _crowded
     cdef bint _fill_varies
-    cdef list _geometry
+    cdef list _geometry, _lines
 
     cdef void fit(self, Step step, list slots)
     cpdef Step at(self, list slots)
@@ -48,7 +48,7 @@ cdef class NetworkSpec:
     cdef readonly Transfers transfers
     cdef list _priced
 
-    @cython.locals(pattern=Pattern, channels=double, height=double, width=double)
+    @cython.locals(pattern=Pattern, channels=double, height=double, width=double, length=double)
     cpdef bint is_well_within(self, list slots, double side, double size_bytes)
 
     cpdef tuple size_class(self, list slots)

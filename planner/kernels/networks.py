@@ -6,7 +6,7 @@ from typing import Any
 from rowband.machine.isa import Isa
 from rowband.planner.geometry import AXES, Reach, Shape, Window
 from rowband.planner.kernels.attention import Attention
-from rowband.planner.kernels.convolutions import convolution_methods
+from rowband.planner.kernels.offers import convolution_methods
 from rowband.planner.kernels.prices import built_in_prices
 from rowband.planner.kernels.specs import (
     ATTENTION,
@@ -53,9 +53,10 @@ def _typical_window(along: Footprint) -> Footprint:
     return Footprint((_typical(along.size), _typical(along.stride), 1, 0, 0), [])  # type: ignore[arg-type]
 
 
-def _methods(spec: StepSpec, isa: Isa) -> list[Method]:
+def _methods(spec: StepSpec, isa: Isa, has_lines: bool) -> list[Method]:
     if spec.kernel is CONVOLUTION:
-        return convolution_methods(spec, isa)
+        methods = convolution_methods(spec, isa)
+        return [each for each in methods if each.takes_lines or not has_lines]
     if spec.kernel is ATTENTION:
         return [Attention(spec, isa)]
     return [Method(spec.kernel, spec, isa, *layouts) for layouts in spec.kernel.layouts]
@@ -65,9 +66,9 @@ def _summing_alike(methods: list[Method], step: Step) -> list[Method]:
     """Of a product's methods, those that give the bits of the best for a usual number of rows. Its
     rows may be a batch, which must have no say in that."""
     step, prices = step.copy(), built_in_prices(step.method.lanes)
-    step.resize(step.spec.input_channels, 1, _USUAL_ROWS)
+    step.resize(step.spec.input_channels, 1, _USUAL_ROWS, 1)
     change, times = step.transpose_seconds(step.method.lanes, prices), []
-    step.resize(step.spec.shape.channels, 1, _USUAL_ROWS)
+    step.resize(step.spec.shape.channels, 1, _USUAL_ROWS, 1)
     for method in methods:
         times.append(method.effort(step, prices).seconds + change * method.planar_input)
     best = methods[times.index(min(times))]
@@ -78,23 +79,23 @@ def _summing_alike(methods: list[Method], step: Step) -> list[Method]:
 class Pattern:
     """A step but for its sizes, which it finds in a trace's slots. It is made under that trace."""
 
-    def __init__(self, spec: StepSpec, isa: Isa, reads_input: bool) -> None:
-        self.methods, self.needs = _methods(spec, isa), spec.needs
+    def __init__(self, spec: StepSpec, isa: Isa, reads_input: bool, has_lines: bool) -> None:
+        self.methods, self.needs = _methods(spec, isa, has_lines), spec.needs
         self.is_total, self.is_looked_up = spec.kernel is TOTAL, False
         self.first_reader, self.last_reader, self.is_output = -1, -1, False
-        (rows, columns), shape, margins, crowded = spec.windows, spec.shape, 0, 0
+        windows, shape, margins, crowded = spec.windows, spec.shape, 0, 0
         self.raw_weight_bytes = 0
         if spec.kernel is CONVOLUTION:
-            taps, inputs = rows.size * columns.size, spec.input_channels // spec.groups
+            taps, inputs = spec.window_taps, spec.input_channels // spec.groups
             self.raw_weight_bytes = 4 * shape.channels * inputs * taps
-            margins = derived(_margins, rows.before, rows.after, columns.before, columns.after)
+            margins = derived(_margins, *[side for w in windows for side in (w.before, w.after)])
             if reads_input and taps == 1 and not spec.is_product:
-                crowded = derived(_is_crowded, shape.height * shape.width)
+                crowded = derived(_is_crowded, shape.pixels)
         slot = active_trace().slot
-        self._channels, self._height, self._width = map(slot, shape)
+        self._channels, self._height, self._width, self._length = map(slot, shape)
         self._margins, self._crowded = slot(margins), slot(crowded)
         # The slots of all that its price depends on, and that varies.
-        sizes = *shape, margins, crowded, rows.size, rows.stride, columns.size, columns.stride
+        sizes = *shape, margins, crowded, *[n for w in windows for n in (w.size, w.stride)]
         self.priced = [slot(size) for size in sizes if type(size) is not int]
         geometry = [
             [*spec.windows[axis], *[n for _, reaches in spec.inputs for n in reaches[axis]]]
@@ -104,7 +105,8 @@ class Pattern:
         step.spec, step.name, step.method = spec, spec.name, self.methods[0]
         step.sources, step.lookup = [operand.source for operand in spec.inputs], spec.lookup
         step.row_phase = step.column_phase = step.image = step.margins = 0
-        step.resize(0, 0, 0)
+        step.resize(0, 0, 0, 0)
+        step.has_lines = has_lines
         self._fill_varies, step.is_crowded = bool(slots_in(spec.fill)), False
         step.fill = 0.0 if self._fill_varies else spec.fill
         self._geometry = None
@@ -112,15 +114,20 @@ class Pattern:
             self._geometry = [list(map(slot, numbers)) for numbers in geometry]
             geometry = [list(Window())] * 2
         step.rows, step.columns = map(_footprint, geometry)
+        self._lines = list(map(slot, windows[2])) if slots_in(windows[2]) else None
+        step.lines = _footprint(list(Window() if self._lines else windows[2]))
         if spec.is_product:
             self.methods = _summing_alike(self.methods, step)
 
     def fit(self, step: Step, slots: list[Any]) -> None:
-        step.resize(slots[self._channels], slots[self._height], slots[self._width])
+        channels, length = slots[self._channels], slots[self._length]
+        step.resize(channels, slots[self._height], slots[self._width], length)
         step.margins, step.is_crowded = slots[self._margins], slots[self._crowded]
         if self._geometry is not None:
             step.rows = _footprint([slots[slot] for slot in self._geometry[0]])
             step.columns = _footprint([slots[slot] for slot in self._geometry[1]])
+        if self._lines is not None:
+            step.lines = _footprint([slots[slot] for slot in self._lines])
         if self._fill_varies:
             step.fill = resolved(step.spec.fill, slots)
 
@@ -137,7 +144,10 @@ class Pattern:
             step.channels = _typical(step.channels)
         if not step.method.is_convolution:
             step.rows, step.columns = _typical_window(step.rows), _typical_window(step.columns)
-        step.resize(step.channels, _typical(step.height), _typical(step.width))
+            step.lines = _typical_window(step.lines)
+        step.resize(
+            step.channels, _typical(step.height), _typical(step.width), _typical(step.length)
+        )
         return step
 
 
@@ -156,7 +166,7 @@ class Transfers:
         layouts = tuple((source, made) for source in (False, True) for made in (False, True))
         spec, steps = StepSpec(kernel, "", Shape(1, 1, 1), inputs), []
         for pair in layouts:
-            steps.append(step := Pattern(spec, isa, False).at(active_trace().slots))
+            steps.append(step := Pattern(spec, isa, False, False).at(active_trace().slots))
             step.method = Method(kernel, spec, isa, *pair)
         return steps
 
@@ -178,7 +188,9 @@ class NetworkSpec:
         self.patterns, self.transfers = list[Pattern](), Transfers(isa)
         for spec in specs:
             reads_input = bool(spec.inputs) and spec.inputs[0].source < input_count
-            self.patterns.append(Pattern(spec, isa, reads_input))
+            lengths = [each.shape.length for each in (spec, *map(specs.__getitem__, spec.needs))]
+            has_lines = spec.windows[2] != Window() or any([n != 1 for n in lengths])
+            self.patterns.append(Pattern(spec, isa, reads_input, has_lines))
         self._priced = list({slot for each in self.patterns for slot in each.priced})
         # A cut at i puts step i in a new stage. The first and last bound the network.
         self.forced_cuts, after_pixels = [input_count], 0
@@ -205,8 +217,11 @@ class NetworkSpec:
         """Whether no image has a longer side, or takes over half so many bytes."""
         for pattern in self.patterns:
             height, width = slots[pattern._height], slots[pattern._width]
-            channels = slots[pattern._channels]
-            if max(height, width) > side or 8 * channels * height * width > size_bytes:
+            channels, length = slots[pattern._channels], slots[pattern._length]
+            if (
+                max(height, width, length) > side
+                or 8 * channels * height * width * length > size_bytes
+            ):
                 return False
         return True
 

@@ -82,7 +82,7 @@ class StepSpec(NamedTuple):
     name: str
     shape: Shape
     inputs: tuple[Operand, ...] = ()
-    windows: tuple[Window, Window] = (Window(), Window())
+    windows: tuple[Window, ...] = (Window(),) * 3
     mode: str = ""
     fill: float = 0.0  # a pad's constant, an epsilon, a zero point, or an unweighted step's factor
     input_channels: int = 0
@@ -97,11 +97,15 @@ class StepSpec(NamedTuple):
     starts_stage: bool = False  # it reads its input whole, which had better be stored
     weights_node: int = -1  # the nodes whose parameters it needs
     activation_node: int = -1
-    taps: tuple[range, range] | None = None  # those of a transposed convolution's phase
+    taps: tuple[range, ...] | None = None  # those of a transposed convolution's phase
     depth: int = 0  # of attention's queries and keys
     # At which an elementwise step or attention reads its operands. For a selection of consecutive
     # channels, the first of them.
     first_channels: tuple[int, ...] = ()
+
+    @property
+    def window_taps(self) -> int:
+        return math.prod([window.size for window in self.windows])
 
     @property
     def needs(self) -> list[int]:

@@ -26,11 +26,11 @@ cdef class Step
 
 
 cdef class Method:
-    cdef readonly object name, label
+    cdef readonly object name, label, tiles, taps
     cdef readonly bint planar_input, planar, is_load, is_store, transposes, reads_window, scatters
-    cdef readonly bint is_convolution, is_transfer, hides_traffic, calls_python
+    cdef readonly bint is_convolution, is_transfer, hides_traffic, calls_python, takes_lines
     cdef readonly i64 lanes, reads, row_period, column_period, tile, panel_channels, block_terms
-    cdef readonly i64 weight_bytes, row_group, fold, arithmetic, tile_rows, taps, row_taps
+    cdef readonly i64 weight_bytes, row_group, fold, arithmetic
     cdef readonly i64 spare_floats, depth
     cdef bint _calls_function, _exponential, _whole_pixels, _finds_taps, _lists_taps
     cdef i64 _pools_channels
@@ -50,10 +50,11 @@ cdef class Step:
     cdef readonly object spec, name
     cdef readonly Method method
     cdef readonly list sources
-    cdef readonly Footprint rows, columns
+    cdef readonly Footprint rows, columns, lines
     cdef readonly i64 channels, height, width, row_phase, column_phase, lookup, image, margins
+    cdef readonly i64 length, row_pixels
     cdef readonly double elements, fill
-    cdef readonly bint in_file, is_stored, is_crowded
+    cdef readonly bint in_file, is_stored, is_crowded, has_lines
     cdef Step origin
 
     cdef Step copy(self)
@@ -62,7 +63,8 @@ cdef class Step:
     cdef void take_sizes(self)
 
     cpdef void follow(self, Step other)
-    cdef void resize(self, i64 channels, i64 height, i64 width)
+    cdef void resize(self, i64 channels, i64 height, i64 width, i64 length)
     cpdef bint is_vector(self)
+    cdef i64 kernel_rows(self)
     cdef double vectors(self, bint planar, i64 lanes)
     cdef double transpose_seconds(self, i64 lanes, Prices prices)

@@ -79,9 +79,10 @@ class Method:
         self.label = kernel.label.format(name=kernel.name, mode=mode).replace("_", " ")
         # The rest is for convolutions.
         self.is_convolution = self.hides_traffic = False
+        self.takes_lines = True
         self.row_period = self.column_period = 1  # of the tiles that are computed whole
-        # Winograd's outputs along a row and down a column, and the taps of its parts.
-        self.tile = self.tile_rows = self.taps = self.row_taps = 0
+        # Winograd's outputs along each axis, and the taps of its parts. `tile` is that of X.
+        self.tile, self.tiles, self.taps = 0, (0, 0, 0), (0, 0, 0)
         self.panel_channels = self.block_terms = self.weight_bytes = self.row_group = 0
         self.fold = 1  # lanes for each output channel, which share out its terms
         self.arithmetic, self.depth = FLOATS, 0  # the latter of attention's queries
@@ -124,16 +125,18 @@ class Method:
         if self.transposes:
             return step.transpose_seconds(self.lanes, prices)
         if self.scatters:
-            in_vectors = self.planar and 2 <= step.columns.stride <= 4
+            in_vectors = (
+                self.planar and 2 <= (step.lines if step.length > 1 else step.columns).stride <= 4
+            )
             return step.elements * prices.move_element / (4 if in_vectors else 1)
-        taps = 1.0 * step.rows.size * step.columns.size
+        taps = 1.0 * step.kernel_rows() * step.columns.size
         vectors = step.vectors(self.planar, self.lanes)
         if self._finds_taps:
             places = 1.0 * step.height * step.width * step.spec.groups
             return (
                 places * (60 + 2 * taps) + 15 * taps * max(vectors, places)
             ) * prices.move_element
-        runs = step.height * (step.channels if self.planar else step.width)
+        runs = step.height * (step.channels if self.planar else step.row_pixels)
         if self._pools_channels:
             vectors *= ceil_div(self._pools_channels, self.lanes)
         moves = vectors * (self.reads + (taps if self.reads_window else 0)) + 2 * runs
@@ -142,10 +145,12 @@ class Method:
     def effort(self, step: "Step", prices: Prices) -> Effort:
         effort = Effort()
         effort.seconds = self._moving_seconds(step, prices) + self._epilogue_seconds(step, prices)
-        effort.sites = step.height * step.width
+        effort.sites = step.height * step.row_pixels
         effort.panels = 1 if self._whole_pixels else ceil_div(step.channels, self.lanes)
         if self._lists_taps:
-            effort.scratch_bytes = 8 * (step.rows.size + max(step.columns.size, _LISTED_TAPS))
+            runs = step.rows.size * (step.columns.size if step.has_lines else 1)
+            sides = step.rows.size + step.columns.size + step.lines.size
+            effort.scratch_bytes = 16 * runs + 8 * (sides + _LISTED_TAPS)
         return effort
 
 
@@ -158,9 +163,13 @@ class Step:
     sources: list[int]  # the steps whose rows it reads
     rows: Footprint
     columns: Footprint
+    lines: Footprint  # it has no links
     channels: int
     height: int
     width: int
+    length: int
+    row_pixels: int
+    has_lines: bool  # of more than a pixel, in its image or its window or an input
     elements: float
     fill: float
     margins: int  # of a convolution: 1 if it pads any side, -1 if it only crops, and else 0
@@ -177,7 +186,8 @@ class Step:
         step = Step()
         step.spec, step.name, step.method = self.spec, self.name, self.method
         step.sources, step.rows, step.columns = self.sources, self.rows, self.columns
-        step.resize(self.channels, self.height, self.width)
+        step.lines, step.has_lines = self.lines, self.has_lines
+        step.resize(self.channels, self.height, self.width, self.length)
         step.row_phase, step.column_phase = self.row_phase, self.column_phase
         step.fill, step.lookup, step.image = self.fill, self.lookup, self.image
         step.margins, step.is_crowded, step.origin = self.margins, self.is_crowded, self
@@ -187,9 +197,11 @@ class Step:
     def take_sizes(self) -> None:
         """Those that its origin has now."""
         origin = self.origin
-        self.resize(origin.channels, origin.height, origin.width)
+        self.resize(origin.channels, origin.height, origin.width, origin.length)
+        self.has_lines = origin.has_lines
         if not self.method.is_transfer:
             self.rows, self.columns, self.fill = origin.rows, origin.columns, origin.fill
+            self.lines = origin.lines
             self.row_phase, self.column_phase = origin.row_phase, origin.column_phase
 
     def follow(self, other: "Step") -> None:
@@ -197,22 +209,27 @@ class Step:
         self.method = other.method
         self.row_phase, self.column_phase = other.row_phase, other.column_phase
 
-    def resize(self, channels: int, height: int, width: int) -> None:
-        self.channels, self.height, self.width = channels, height, width
-        self.elements = 1.0 * channels * height * width
+    def resize(self, channels: int, height: int, width: int, length: int) -> None:
+        self.channels, self.height, self.width, self.length = channels, height, width, length
+        self.row_pixels = width * length
+        self.elements = 1.0 * channels * height * self.row_pixels
 
     @property
     def shape(self) -> Shape:
-        return Shape(self.channels, self.height, self.width)
+        return Shape(self.channels, self.height, self.width, self.length)
 
     def is_vector(self) -> bool:
-        return self.height == 1 and self.width == 1
+        return self.height == 1 and self.row_pixels == 1
+
+    def kernel_rows(self) -> int:
+        """As in engine/structs.pxd."""
+        return self.rows.size * self.lines.size
 
     def vectors(self, planar: bool, lanes: int) -> float:
         if planar:
-            return 1.0 * self.channels * self.height * ceil_div(self.width, lanes)
-        return 1.0 * ceil_div(self.channels, lanes) * self.height * self.width
+            return 1.0 * self.channels * self.height * ceil_div(self.row_pixels, lanes)
+        return 1.0 * ceil_div(self.channels, lanes) * self.height * self.row_pixels
 
     def transpose_seconds(self, lanes: int, prices: Prices) -> float:
-        blocks = 1.0 * ceil_div(self.channels, lanes) * self.height * ceil_div(self.width, lanes)
-        return blocks * lanes * prices.transpose_vector
+        blocks = 1.0 * ceil_div(self.channels, lanes) * ceil_div(self.row_pixels, lanes)
+        return blocks * self.height * lanes * prices.transpose_vector

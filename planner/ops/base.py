@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
-from rowband.planner.geometry import AXES, AXIS_NAMES, Pair, Reach, Shape, Window
+from rowband.planner.geometry import AXIS_NAMES, Reach, Shape, Window, three
 from rowband.planner.kernels.specs import ELEMENTWISE, INPUT, SELECT, Operand, StepSpec
 
 
@@ -22,6 +22,8 @@ class Lowering:
         self.uses: Counter[int] = Counter()  # how many operators and outputs read each step
 
     def add(self, step: StepSpec, **fields: Any) -> int:
+        if "windows" in fields:
+            fields["windows"] = three(fields["windows"], Window())
         self.steps.append(step._replace(**fields) if fields else step)
         return len(self.steps) - 1
 
@@ -46,17 +48,21 @@ class Lowering:
     def add_windowed(
         self, step: StepSpec, source: int, windows: Sequence[Window], **fields: Any
     ) -> int:
-        rows, columns = windows
-        operand = Operand(source, (rows.reach, columns.reach))
-        return self.add(step, inputs=(operand,), windows=(rows, columns), **fields)
+        operand = Operand(source, (windows[0].reach, windows[1].reach))
+        return self.add(step, inputs=(operand,), windows=windows, **fields)
 
     def add_enlarging(
-        self, step: StepSpec, sources: Sequence[int], scale: Pair, near: int = 0, **fields: Any
+        self,
+        step: StepSpec,
+        sources: Sequence[int],
+        scale: Sequence[int],
+        near: int = 0,
+        **fields: Any,
     ) -> int:
         """By whole factors, reading `near` neighbours on each side."""
-        rows, columns = (Reach(1, factor, -near * factor, near * factor) for factor in scale)
+        rows, columns = (Reach(1, factor, -near * factor, near * factor) for factor in scale[:2])
         inputs = tuple(Operand(source, (rows, columns)) for source in sources)
-        windows = Window(stride=scale[0]), Window(stride=scale[1])
+        windows = [Window(stride=factor) for factor in scale]
         return self.add(step, inputs=inputs, windows=windows, **fields)
 
 
@@ -71,20 +77,40 @@ class BandOp:
     def __hash__(self) -> int:
         return hash((type(self), *vars(self).values()))
 
+    @property
+    def spatial_axes(self) -> int | None:
+        """2 for pictures and 3 for volumes, unless it takes either."""
+        return None
+
+    def over(self, axes: int) -> Self:
+        """For images of so many axes, if it takes either but has a number for each."""
+        return self
+
     def channels(self, inputs: Sequence[int]) -> int:
         return inputs[0]
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
+        """The axis is counted from the end."""
         return inputs[0]
 
-    def shape(self, inputs: Sequence[Shape]) -> Shape:
+    def shape(self, inputs: Sequence[Shape], axes: int) -> Shape:
         channels, *extents = zip(*inputs, strict=True)
-        return Shape(self.channels(channels), *(self.extent(i, extents[i]) for i in AXES))
+        return Shape(
+            self.channels(channels), *(self.extent(i - axes, extents[i]) for i in range(axes))
+        )
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         """Add its steps, and return the one that makes its image. `step` is a plain copy of the
         `sources`, with the operator's name and shape."""
         raise NotImplementedError
+
+
+class OnPictures(BandOp):
+    """One that has no form for volumes."""
+
+    @property
+    def spatial_axes(self) -> int:
+        return 2
 
 
 @record

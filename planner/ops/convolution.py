@@ -1,5 +1,6 @@
 """Convolution and transposed convolution."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Self
 
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
-from rowband.planner.geometry import AXES, AXIS_NAMES, Shape, Window, ceil_div
+from rowband.planner.geometry import AXIS_NAMES, Shape, Window, ceil_div
 from rowband.planner.kernels.specs import (
     CONVOLUTION,
     PLANAR,
@@ -29,13 +30,17 @@ class Filter(BandOp):
     in_channels: int
     out_channels: int
     groups: int
-    windows: tuple[Window, Window]
+    windows: tuple[Window, ...]
     activation: Activation | None = None
     algorithm: str = "auto"
     integers: Integers | None = None
     may_round: bool = True  # at the precision "fast"
     may_scale: bool = True  # its weights, for a scale that follows it
     is_product: bool = False  # with a matrix
+
+    @property
+    def spatial_axes(self) -> int:
+        return len(self.windows)
 
     def as_written(self) -> Self:
         return replace(self, algorithm="direct", may_round=False, may_scale=False)
@@ -75,17 +80,18 @@ class Conv(Filter):
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         window = self._window(axis, inputs[0])
         if self.padding_mode == "reflect":
-            Pad((window[3:], window[3:]), "reflect").extent(axis, inputs)
+            Pad((window[3:],) * len(self.windows), "reflect").extent(axis, inputs)
         check_fit(window, axis, inputs[0])
         return ceil_div(inputs[0], window.stride) if self.same else window.outputs(inputs[0])
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         (source,) = sources
-        windows = [self._window(axis, into.steps[source].shape.extents[axis]) for axis in AXES]
-        rows, columns = ((window.before, window.after) for window in windows)
-        if self.padding_mode != "zeros" and any(rows + columns):
+        given = into.steps[source].shape.extents
+        windows = [self._window(axis, given[axis]) for axis in range(len(self.windows))]
+        amounts = tuple((window.before, window.after) for window in windows)
+        if self.padding_mode != "zeros" and any(map(any, amounts)):
             padding = step._replace(name=f"{step.name} padding")
-            source = Pad((rows, columns), self.padding_mode).add_step(padding, sources, into)
+            source = Pad(amounts, self.padding_mode).add_step(padding, sources, into)
             windows = [window._replace(before=0, after=0) for window in windows]
         return into.add_windowed(self._convolution(step, into), source, windows)
 
@@ -120,25 +126,21 @@ class ConvTranspose(Filter):
         return full - window.before - window.after
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        scale = self.windows[0].stride, self.windows[1].stride
+        scale = [window.stride for window in self.windows]
         given = into.steps[sources[0]].shape.extents
-        height, width = made = [ceil_div(step.shape.extents[axis], scale[axis]) for axis in AXES]
-        rows, columns = (
-            [_phase(self.windows[axis], p, given[axis], made[axis]) for p in range(scale[axis])]
-            for axis in AXES
-        )
-        phases = [
-            into.add_windowed(
-                self._convolution(step, into),
-                sources[0],
-                (down, across),
-                name=f"{step.name} phase {y},{x}" if scale != (1, 1) else step.name,
-                shape=Shape(self.out_channels, height, width),
-                taps=(row_taps, column_taps),
-            )
-            for y, (row_taps, down) in enumerate(rows)
-            for x, (column_taps, across) in enumerate(columns)
+        made = list(map(ceil_div, step.shape.extents, scale))
+        sides = [
+            [(p, *_phase(window, p, inputs, outputs)) for p in range(window.stride)]
+            for window, inputs, outputs in zip(self.windows, given, made, strict=False)
         ]
+        phases = []
+        for each in itertools.product(*sides):
+            numbers, taps, windows = zip(*each, strict=True)
+            name = step.name + f" phase {','.join(map(str, numbers))}" * (max(scale) > 1)
+            fields = {"name": name, "shape": Shape(self.out_channels, *made), "taps": taps}
+            phases.append(
+                into.add_windowed(self._convolution(step, into), sources[0], windows, **fields)
+            )
         if len(phases) == 1:
             return phases[0]
         return into.add_enlarging(step, phases, scale, kernel=INTERLEAVE)

@@ -101,9 +101,9 @@ class Arithmetic(BandOp):
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return agreed(axis, [extent for extent in inputs if extent != 1] or [1])
 
-    def shape(self, inputs: Sequence[Shape]) -> Shape:
-        shape = super().shape(inputs)
-        if any(each.extents not in (shape.extents, (1, 1)) for each in inputs):
+    def shape(self, inputs: Sequence[Shape], axes: int) -> Shape:
+        shape = super().shape(inputs, axes)
+        if any(each.extents != shape.extents and not each.is_pixel for each in inputs):
             raise GeometryError(
                 f"its inputs are {inputs[0]} and {inputs[1]}; they must be equal, "
                 "or one must be a single pixel"

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from rowband.machine.records import record
-from rowband.planner.geometry import Pair, Shape, Window
+from rowband.planner.geometry import Shape, Window
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
-from rowband.planner.ops.base import BandOp, Lowering
+from rowband.planner.ops.base import BandOp, Lowering, OnPictures
 
 _REMAP = Kernel("remap", per_channel=True, tabled=True)
 _CONSTANT = _REMAP._replace(label="constant")
@@ -14,11 +14,15 @@ _GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, whole_pixels=True, finds_
 
 @record
 class Remap(BandOp):
-    """A table names the input's row for each row that is `made`, and another its column. The tables
+    """A table for each of three axes names the input's place for each that is `made`. The tables
     repeat, and have these `lengths`."""
 
-    made: Pair
-    lengths: Pair
+    made: tuple[int, ...]
+    lengths: tuple[int, ...]
+
+    @property
+    def spatial_axes(self) -> int:
+        return len(self.made)
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return self.made[axis]
@@ -31,22 +35,25 @@ class Remap(BandOp):
 
 @record
 class Constant(BandOp):
-    """The same from its weight, which is [row][column][channel] and has this `width`."""
+    """The same from its weight, which is [row][column][pixel of a line][channel], and has this
+    `width` and `length`."""
 
     made: Shape
-    lengths: Pair
+    lengths: tuple[int, ...]
     width: int
+    length: int
 
-    def shape(self, inputs: Sequence[Shape]) -> Shape:
+    def shape(self, inputs: Sequence[Shape], axes: int) -> Shape:
         return self.made
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        windows = tuple(Window(stride=self.width, dilation=length) for length in self.lengths)
+        pairs = zip((1, self.width, self.length), self.lengths, strict=False)
+        windows = [Window(stride=extent, dilation=period) for extent, period in pairs]
         return into.add(step, kernel=_CONSTANT, windows=windows, weights_node=into.node)
 
 
 @record
-class GridSample(BandOp):
+class GridSample(OnPictures):
     """The first image where the second says, which has x and y for each group of its channels."""
 
     taps: int

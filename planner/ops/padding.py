@@ -1,6 +1,9 @@
 """Adding and removing rows and columns."""
 
+import operator
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
@@ -23,9 +26,16 @@ def _reach(mode: str, before: int, after: int) -> Reach:
 class Pad(BandOp):
     """Negative amounts crop."""
 
-    amounts: tuple[Pair, Pair]
+    amounts: tuple[Pair, ...]  # for each axis, or one pair for all
     mode: str = "constant"
     fill: float = 0.0
+
+    @property
+    def spatial_axes(self) -> int | None:
+        return len(self.amounts) if self.amounts[1:] else None
+
+    def over(self, axes: int) -> Self:
+        return self if self.amounts[1:] else replace(self, amounts=self.amounts * axes)
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         padding, extent, name = self.amounts[axis], inputs[0], AXIS_NAMES[axis]
@@ -43,11 +53,11 @@ class Pad(BandOp):
         return sources[0] if is_idle else self.add_step(step, sources, into)
 
     def add_step(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        rows, columns = self.amounts
-        operand = Operand(sources[0], (_reach(self.mode, *rows), _reach(self.mode, *columns)))
-        windows = Window(before=rows[0]), Window(before=columns[0])
-        shape = self.shape([into.steps[sources[0]].shape])
-        return into.add(StepSpec(_PAD, step.name, shape, (operand,), windows, self.mode, self.fill))
+        rows, columns = (_reach(self.mode, *pair) for pair in self.amounts[:2])
+        shape = self.shape([into.steps[sources[0]].shape], len(self.amounts))
+        step = StepSpec(_PAD, step.name, shape, (Operand(sources[0], (rows, columns)),))
+        windows = [Window(before=before) for before, _ in self.amounts]
+        return into.add(step, windows=windows, mode=self.mode, fill=self.fill)
 
 
 @record
@@ -60,7 +70,6 @@ class CropLike(BandOp):
         return inputs[1]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        _, height, width = into.steps[sources[0]].shape
-        excess = height - step.shape.height, width - step.shape.width
-        rows, columns = ((-(cut // 2), cut // 2 - cut) for cut in excess)
-        return Pad((rows, columns)).add_step(step, sources, into) if any(excess) else sources[0]
+        excess = list(map(operator.sub, into.steps[sources[0]].shape.extents, step.shape.extents))
+        amounts = tuple((-(cut // 2), cut // 2 - cut) for cut in excess)
+        return Pad(amounts).add_step(step, sources, into) if any(excess) else sources[0]

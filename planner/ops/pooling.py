@@ -1,10 +1,10 @@
 """Pools over windows, and over the whole image."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rowband.machine.records import record
-from rowband.planner.geometry import AXES, Pair, Shape, Window, ceil_div
+from rowband.planner.geometry import Shape, Window, ceil_div
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, check_fit
 from rowband.planner.sizes import derived, least
@@ -14,9 +14,10 @@ _MEAN = Kernel("avg_pool", ONLY_INTERLEAVED, 2, reads_window=True, per_channel=T
 _MOMENTS = Kernel("moments", ONLY_INTERLEAVED, 0, reads_window=True, whole_pixels=True)
 
 # A global mean adds cells of this size, anchored to the image, and then totals them exactly.
-# A global maximum stores the maxima of its cells, and then reads them whole.
-MEAN_CELL = (8, 32)
-_MAX_CELL = (16, 64)
+# A global maximum stores the maxima of its cells, and then reads them whole. Both are by the number
+# of axes. A mean's cell has 8 runs of neighbouring pixels, as in engine/kernels/sampling.pxd.
+MEAN_CELLS = {2: (8, 32), 3: (2, 4, 32)}
+_MAX_CELLS = {2: (16, 64), 3: (4, 8, 32)}
 # An image of few pixels is a single cell.
 _SINGLE_CELL_PIXELS = 1024
 
@@ -24,9 +25,13 @@ _SINGLE_CELL_PIXELS = 1024
 @record
 class Pool(BandOp):
     mode: str  # "max", "sum", "mean_with_padding" or "mean_of_pixels"
-    windows: tuple[Window, Window]
+    windows: tuple[Window, ...]
     same: bool = False
     ceil_mode: bool = False
+
+    @property
+    def spatial_axes(self) -> int:
+        return len(self.windows)
 
     def _window(self, axis: int, extent: int) -> Window:
         return self.windows[axis].padded_to_same(extent) if self.same else self.windows[axis]
@@ -43,14 +48,18 @@ class Pool(BandOp):
         return least(extended.outputs(inputs[0]), starts)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        windows = [self._window(axis, into.steps[sources[0]].shape.extents[axis]) for axis in AXES]
+        given = into.steps[sources[0]].shape.extents
+        windows = [self._window(axis, given[axis]) for axis in range(len(self.windows))]
         kernel, mode = (_MAX, "") if self.mode == "max" else (_MEAN, self.mode)
         return into.add_windowed(step, sources[0], windows, kernel=kernel, mode=mode)
 
 
-def _add_cells(step: StepSpec, source: int, cell: Pair, into: Lowering) -> int:
-    _, height, width = into.steps[source].shape
-    shape = Shape(step.shape.channels, ceil_div(height, cell[0]), ceil_div(width, cell[1]))
+def _add_cells(
+    step: StepSpec, source: int, cells: Mapping[int, Sequence[int]], into: Lowering
+) -> int:
+    given = into.steps[source].shape
+    cell = cells[2 if given.length == 1 else 3]
+    shape = Shape(step.shape.channels, *map(ceil_div, given.extents, cell))
     windows = [Window(size, size) for size in cell]
     return into.add_windowed(step, source, windows, name=f"{step.name} cells", shape=shape)
 
@@ -62,9 +71,8 @@ def _add_whole(step: StepSpec, source: int, into: Lowering) -> int:
 
 def add_extreme(step: StepSpec, last: Kernel, source: int, into: Lowering) -> int:
     """Over a whole image by the `last` kernel: if it is large, over the step's result on cells."""
-    _, height, width = into.steps[source].shape
-    if height * width > _SINGLE_CELL_PIXELS:
-        source = _add_cells(step, source, _MAX_CELL, into)
+    if into.steps[source].shape.pixels > _SINGLE_CELL_PIXELS:
+        source = _add_cells(step, source, _MAX_CELLS, into)
         step = step._replace(
             starts_stage=True, input_channels=step.input_channels and step.shape.channels
         )
@@ -80,16 +88,16 @@ class GlobalPool(BandOp):
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         (source,) = sources
-        _, height, width = into.steps[source].shape
-        large = height * width > _SINGLE_CELL_PIXELS
+        pixels = into.steps[source].shape.pixels
+        large = pixels > _SINGLE_CELL_PIXELS
         if self.mode == "max":
             return add_extreme(step._replace(kernel=_MAX), _MAX, source, into)
         is_sum = self.mode == "sum"
         if not large:
             mode = "sum" if is_sum else "mean_of_pixels"
             return _add_whole(step._replace(kernel=_MEAN, mode=mode), source, into)
-        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, MEAN_CELL, into)
-        total = Total() if is_sum else Total(derived(operator.truediv, 1, height * width))
+        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, MEAN_CELLS, into)
+        total = Total() if is_sum else Total(derived(operator.truediv, 1, pixels))
         return total.lower(step, [cells], into)
 
 
@@ -111,12 +119,18 @@ class Total(BandOp):
 class Moments(BandOp):
     """For each cell of the image: the mean of every channel, and then the variance of every one."""
 
+    cell: tuple[int, ...]
+
+    @property
+    def spatial_axes(self) -> int:
+        return len(self.cell)
+
     def channels(self, inputs: Sequence[int]) -> int:
         return 2 * inputs[0]
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
-        return ceil_div(inputs[0], MEAN_CELL[axis])
+        return ceil_div(inputs[0], self.cell[axis])
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        windows = [Window(size, size) for size in MEAN_CELL]
+        windows = [Window(size, size) for size in self.cell]
         return into.add_windowed(step, sources[0], windows, kernel=_MOMENTS)

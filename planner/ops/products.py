@@ -12,7 +12,7 @@ from rowband.planner.kernels.specs import (
     Operand,
     StepSpec,
 )
-from rowband.planner.ops.base import BandOp, Lowering
+from rowband.planner.ops.base import Lowering, OnPictures
 from rowband.planner.ops.lookup import Constant
 from rowband.planner.ops.pooling import Total
 
@@ -24,7 +24,7 @@ _CELL = (8, 64)
 
 
 @record
-class Mix(BandOp):
+class Mix(OnPictures):
     """Each pixel of the first image, times the matrices of its window: one for each group.
 
     They are a pixel of the second image, [group][term][column]. That may have only one pixel.
@@ -40,7 +40,7 @@ class Mix(BandOp):
         pixels, matrices = sources
         channels = into.steps[pixels].shape.channels
         step = step._replace(kernel=_MIX, groups=self.groups, input_channels=channels)
-        if into.steps[matrices].shape.extents == (1, 1):
+        if into.steps[matrices].shape.is_pixel:
             return into.add(step, inputs=(Operand(pixels),), lookup=into.storable(matrices))
         rows, columns = (Reach(1, size) for size in self.window)
         inputs = Operand(pixels), Operand(matrices, (rows, columns))
@@ -48,7 +48,7 @@ class Mix(BandOp):
 
 
 @record
-class Gram(BandOp):
+class Gram(OnPictures):
     """For each window and group: the sum over its pixels of the outer product of two images."""
 
     groups: int
@@ -67,7 +67,7 @@ class Gram(BandOp):
         return into.add(step, kernel=_GRAM, inputs=inputs, **fields)
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        if step.shape.extents != (1, 1) or self.window[0] * self.window[1] <= _CELL[0] * _CELL[1]:
+        if not step.shape.is_pixel or self.window[0] * self.window[1] <= _CELL[0] * _CELL[1]:
             return self._add_cells(step, sources, self.window, into)
         shape = Shape(step.shape.channels, *map(ceil_div, self.window, _CELL))
         cells = step._replace(name=f"{step.name} cells", shape=shape)
@@ -75,7 +75,7 @@ class Gram(BandOp):
 
 
 @record
-class Attend(BandOp):
+class Attend(OnPictures):
     """softmax(scale * queries . keys + addends) . values, for each head.
 
     Its inputs are those three, and then the addends: each has a channel for every key, or for every
@@ -106,7 +106,7 @@ class Attend(BandOp):
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         read, firsts = zip(*map(into.unselected, sources[:3]), strict=True)
         inputs, stored = [Operand(read[0])], -1
-        queries, keys = self.windows or ((1, 1), into.steps[read[1]].shape.extents)
+        queries, keys = self.windows or ((1, 1), into.steps[read[1]].shape.extents[:2])
         if self.windows:
             rows, columns = (Reach(keys[i], queries[i], 0, keys[i] - 1) for i in AXES)
             inputs += [Operand(source, (rows, columns)) for source in read[1:]]

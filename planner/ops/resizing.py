@@ -1,6 +1,9 @@
 """Changing an image's size: by whole factors, by tables, or by trading channels for pixels."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Self
 
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
@@ -14,7 +17,7 @@ from rowband.planner.kernels.specs import (
     Operand,
     StepSpec,
 )
-from rowband.planner.ops.base import BandOp, Lowering
+from rowband.planner.ops.base import BandOp, Lowering, OnPictures
 
 _NEAREST = Kernel("nearest", scatters=(PLANAR,), per_channel=True)
 _BILINEAR = Kernel("bilinear", ONLY_INTERLEAVED, 6, per_channel=True)
@@ -29,8 +32,15 @@ _DEPTH_TO_SPACE = Kernel("depth_to_space", ONLY_INTERLEAVED)
 
 @record
 class Upsample(BandOp):
-    scale: Pair
+    scale: tuple[int, ...]  # for each axis, or one for all
     mode: str = "nearest"  # or bilinear, by "half_pixel" or "align_corners"
+
+    @property
+    def spatial_axes(self) -> int | None:
+        return len(self.scale) if self.scale[1:] else None
+
+    def over(self, axes: int) -> Self:
+        return self if self.scale[1:] else replace(self, scale=self.scale * axes)
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return inputs[0] * self.scale[axis]
@@ -43,28 +53,35 @@ class Upsample(BandOp):
 
 @record
 class Resample(BandOp):
-    """With `taps` weighted inputs for each row and column that is `made`. Its parameters are a
-    sampler for each axis or, if it `copies`, a table of the one input of each."""
+    """With `taps` weighted inputs for each place that is `made` along an axis. Its parameters are a
+    sampler for each of three axes or, if it `copies`, a table of the one input of each."""
 
-    made: Pair
-    taps: Pair
-    reaches: tuple[Reach, Reach]
-    repeats: Pair = (0, 0)  # how often it gives each input, if that is all that it does
+    made: tuple[int, ...]
+    taps: tuple[int, ...]
+    reaches: tuple[Reach, ...]
+    repeats: tuple[int, ...] = (0,)  # how often it gives each input, if that is all that it does
     copies: bool = False
+
+    @property
+    def spatial_axes(self) -> int:
+        return len(self.made)
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
         return self.made[axis]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        if self.repeats[0] * self.repeats[1]:
+        if math.prod(self.repeats):
             return Upsample(self.repeats).lower(step, sources, into)
-        windows, inputs = tuple(map(Window, self.taps)), (Operand(sources[0], self.reaches),)
+        windows, inputs = (
+            tuple(map(Window, self.taps)),
+            (Operand(sources[0], (self.reaches[0], self.reaches[1])),),
+        )
         kernel = _COPY_PLACES if self.copies else _RESAMPLE
         return into.add(step, kernel=kernel, windows=windows, inputs=inputs, weights_node=into.node)
 
 
 @record
-class Shuffle(BandOp):
+class Shuffle(OnPictures):
     factor: int
 
     def channels(self, inputs: Sequence[int]) -> int:
@@ -83,7 +100,7 @@ class Shuffle(BandOp):
 
 
 @record
-class SpaceToDepth(BandOp):
+class SpaceToDepth(OnPictures):
     """Each window becomes a pixel, with channels in the order row, column, channel."""
 
     window: Pair
@@ -95,14 +112,14 @@ class SpaceToDepth(BandOp):
         return inputs[0] // self.window[axis]
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        windows, whole = [Window(n, n) for n in self.window], step.shape.extents == (1, 1)
+        windows, whole = [Window(n, n) for n in self.window], step.shape.is_pixel
         return into.add_windowed(
             step, sources[0], windows, kernel=_SPACE_TO_DEPTH, starts_stage=whole
         )
 
 
 @record
-class DepthToSpace(BandOp):
+class DepthToSpace(OnPictures):
     """The reverse."""
 
     window: Pair

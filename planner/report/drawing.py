@@ -1,6 +1,7 @@
 """The picture of a plan, from its `to_dict()`: memory at the top, then a panel for each stage."""
 
 import html
+import math
 from collections.abc import Iterator
 
 from rowband.machine.sizes import format_bytes
@@ -55,7 +56,7 @@ def _map_size(stage: Summary) -> tuple[float, float]:
     """Width and height, in the proportions of the stage's largest image."""
     if stage.get("whole"):
         return 0, 0
-    _, rows, columns = max((layer["shape"] for layer in stage["layers"]), key=lambda s: s[1] * s[2])
+    rows, columns = max((layer["shape"][1:3] for layer in stage["layers"]), key=math.prod)
     zoom = min(_MAP_SIDE / max(rows, columns), 4)
     return max(columns * zoom, 24), max(rows * zoom, 24)
 

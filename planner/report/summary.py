@@ -31,7 +31,7 @@ def _layers(stage: Stage, schedule: Schedule, passes: int, done: set[int]) -> It
         yield {
             "name": step.name,
             "kind": "layer" if computes else method.name,
-            "shape": list(step.shape),
+            "shape": list(step.shape)[: 3 + schedule.request.is_volume],
             "algorithm": algorithm,
             "precision": ARITHMETIC_NAMES[method.arithmetic],
             "fused": ["residual"] * spec.has_residual

@@ -32,7 +32,8 @@ cdef class StoredImage:
     cdef readonly object name
     cdef public bint is_sum, in_file
     cdef public i64 first, last, accesses, offset, size_bytes
-    cdef readonly i64 height, width, image_stride, channel_stride, row_stride, pixel_stride
+    cdef readonly i64 height, width, length
+    cdef readonly i64 image_stride, channel_stride, row_stride, pixel_stride
 
     cdef void hold(self, Step step, i64 images)
 

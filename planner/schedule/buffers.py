@@ -46,16 +46,16 @@ class Buffer:
     slot_rows: int  # how many of its rows that has room for
 
     def hold(self, step: Step, columns: int) -> None:
-        self.columns, lanes = columns, step.method.lanes
+        self.columns, lanes, pixels = columns, step.method.lanes, columns * step.length
         self.pixel_stride = self.channel_stride = self.row_stride = 0
         if step.method.is_store or not columns:
             return
         if step.method.planar:
-            self.pixel_stride, self.channel_stride = 1, _staggered(round_up(columns, lanes))
+            self.pixel_stride, self.channel_stride = 1, _staggered(round_up(pixels, lanes))
             self.row_stride = _staggered(round_up(self.channel_stride * step.channels, 16))
         else:
             self.pixel_stride, self.channel_stride = _staggered(round_up(step.channels, lanes)), 1
-            self.row_stride = _staggered(round_up(self.pixel_stride * columns, 16))
+            self.row_stride = _staggered(round_up(self.pixel_stride * pixels, 16))
 
 
 class TeamMemory:
@@ -98,7 +98,8 @@ class StoredImage:
     in_file: bool  # then its offset is in the scratch file
     accesses: int  # how many stages write or read it
     height: int
-    width: int
+    width: int  # in pixels
+    length: int
     first: int
     last: int
     offset: int
@@ -111,7 +112,7 @@ class StoredImage:
     def hold(self, step: Step, images: int) -> None:
         """A single pixel is a plain vector in either layout."""
         self.name, self.channel_stride, self.row_stride = step.name, 4, 0
-        self.height, self.width = step.height, step.width
+        self.height, self.width, self.length = step.height, step.row_pixels, step.length
         if self.is_sum:
             self.image_stride = step.channels * _SUM_BYTES
             self.channel_stride, self.pixel_stride = _SUM_BYTES, 0
@@ -119,7 +120,7 @@ class StoredImage:
             self.image_stride = self.pixel_stride = 4 * round_up(step.channels, step.method.lanes)
         elif self.in_file:
             self.pixel_stride = 4 * step.channels
-            self.row_stride = step.width * self.pixel_stride
+            self.row_stride = self.width * self.pixel_stride
             self.image_stride = step.height * self.row_stride
         else:
             row = Buffer()

@@ -44,7 +44,7 @@ class StepModel:
 
     step: Step
     effort: Effort
-    area: float
+    area: float  # its rows times its columns. A pixel here is a whole line.
     pixel_bytes: float
     pixel_seconds: float
     readers: int
@@ -220,18 +220,18 @@ class StageModel:
 
     def _array_seconds(self, step: Step, rows: float, columns: float) -> float:
         """One band's share of the array that a load or a store moves."""
-        prices = self.prices
+        prices, row_bytes = self.prices, 4 * step.channels * columns * step.length
         if step.in_file:
             per_byte = prices.scratch_read_byte
             if step.method.is_store:
                 per_byte = prices.scratch_write_byte
-            return rows * (4 * step.channels * columns * per_byte + prices.scratch_run)
+            return rows * (row_bytes * per_byte + prices.scratch_run)
         planar = step.method.planar_input if step.method.is_load else step.method.planar
         runs = (step.channels if planar else 1) * (rows if columns < step.width else 1.0)
         size = max(self.setting.array_bytes, 4 * step.elements)
         per_byte = prices.array_byte * overflow(size, prices.l2_bytes)
         per_byte += prices.memory_byte * overflow(size, prices.l3_bytes)
-        return 4 * step.channels * rows * columns * per_byte + runs * prices.array_run
+        return rows * row_bytes * per_byte + runs * prices.array_run
 
     def _cache_misses(self, tiling: Tiling, memory: TeamMemory) -> Price:
         price, l2, l3 = Price(), self.prices.l2_bytes, self.prices.l3_bytes

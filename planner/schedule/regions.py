@@ -72,7 +72,8 @@ def candidate_regions(model: StageModel, input_count: int) -> list[Region]:
     for rows, columns in dict.fromkeys(_shapes(model)):
         down, across = model.rows.pieces(rows), model.columns.pieces(columns)
         elements = sum(
-            model.steps[i].channels * down[i].computed * across[i].computed for i in moved
+            model.steps[i].channels * model.steps[i].length * down[i].computed * across[i].computed
+            for i in moved
         )
         count = ceil_div(height, rows) * ceil_div(width, columns)
         repeated = _repeated(model, rows, columns)
@@ -103,7 +104,7 @@ class Store(NamedTuple):
     """An array that decodes, or encodes, every chunk that a slice touches."""
 
     steps: Sequence[int]  # those of the stage that move it
-    pixel_bytes: int
+    pixel_bytes: int  # of a whole line
     chunk_images: int
     chunk: Pair
 
@@ -174,7 +175,8 @@ def choose_sweep(
     )
     passes, slowness = [], pace(model.prices.region)
     for store in stores:
-        pixels, chunk = math.prod(model.steps[store.steps[0]].shape.extents), math.prod(store.chunk)
+        step, chunk = model.steps[store.steps[0]], math.prod(store.chunk)
+        pixels = step.height * step.width
         each = _CHUNK_SECONDS / chunk if chunk > 1 else 0
         passes.append(slowness * pixels * (store.pixel_bytes * _CHUNK_BYTE_SECONDS + each))
     groups = sorted({1, *(min(store.chunk_images, images) for store in stores)})

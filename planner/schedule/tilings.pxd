@@ -16,7 +16,7 @@ cdef class Tiling:
 cdef class TilingSpace:
     cdef Axis rows, columns
     cdef public i64 images, height, width, fewest_down
-    cdef public bint single_team, even_strips
+    cdef public bint single_team, even_strips, is_volume
 
     cdef i64 _even_size(self, Axis axis, i64 extent, i64 count)
 

@@ -6,6 +6,7 @@ from rowband.planner.schedule.bands import Axis
 # Sizes in the image of the stage's finest step.
 _BAND_ROWS = (1, 4, 8, 16, 32, 64, 128)
 _STRIP_COLUMNS = (32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+_VOLUME_STRIP_COLUMNS = (8, 16, *_STRIP_COLUMNS)
 _USUAL_BAND_ROWS = 16
 
 # A piece is done as one band only up to this height.
@@ -45,7 +46,7 @@ class TilingSpace:
     def __init__(self, rows: Axis, columns: Axis, images: int, array_bytes: float) -> None:
         self.rows, self.columns, self.images = rows, columns, images
         self.height, self.width = rows.extent, columns.extent
-        self.single_team, self.even_strips = False, True
+        self.single_team, self.even_strips, self.is_volume = False, True, False
         self.fewest_down = (
             1 if array_bytes <= _STRIP_ARRAY_BYTES else self._pieces_down(array_bytes)
         )
@@ -123,7 +124,7 @@ class TilingSpace:
         tilings: list[Tiling] = []
         for split in self._splits(threads):
             widths: dict[int, Tiling] = {}
-            for columns in _STRIP_COLUMNS:
+            for columns in _VOLUME_STRIP_COLUMNS if self.is_volume else _STRIP_COLUMNS:
                 tiling = self.tiling(split, threads, columns, 0)
                 if tiling is not None:
                     widths[tiling.strip_columns] = tiling

@@ -76,7 +76,7 @@ class Tuner:
         self.model, self.threads, self.piece = model, threads, request.piece
         self.space = TilingSpace(model.rows, model.columns, model.setting.images, model.array_bytes)
         self.regions = regions_for(model, request, input_count) if request.streamed else [None]
-        self.space.even_strips = self.regions[0] is None
+        self.space.even_strips, self.space.is_volume = self.regions[0] is None, request.is_volume
         self.space.single_team = model.calls_python or not self.space.even_strips
         self._tilings: list[tuple[float, int, Tiling]] = []
         self._sizes: dict[Tiling, int] = {}

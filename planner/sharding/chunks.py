@@ -70,7 +70,9 @@ class Chunking:
             columns.inputs + columns.outputs,
             strict=True,
         )
-        elements = (shape.channels * (b - a) * (d - c) for shape, (a, b), (c, d) in arrays)
+        elements = (
+            shape.channels * shape.length * (b - a) * (d - c) for shape, (a, b), (c, d) in arrays
+        )
         return 4 * sizes.images * sum(elements)
 
     def _is_thin(self, sizes: Sizes, axis: int) -> bool:

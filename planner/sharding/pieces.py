@@ -7,7 +7,7 @@ coordinates of the largest stage, which are those of the largest output.
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from rowband.machine.caching import CachedProperty
 from rowband.machine.isa import every_isa
@@ -25,8 +25,6 @@ from rowband.planner.sharding.propagation import Propagation
 from rowband.planner.sharding.segments import Segment
 from rowband.planner.sizes import Slots
 
-_T = TypeVar("_T")
-
 SPATIAL_AXES = IMAGE_AXES[2:]
 
 
@@ -37,11 +35,6 @@ class Spans(NamedTuple):
     inputs: list[Pair]
     outputs: list[Pair]
     computed: list[int]  # positions, for every step of every stage
-
-
-def in_array_order(request: Request, batch: _T, channels: _T, rows: _T, columns: _T) -> list[_T]:
-    image = [rows, columns, channels] if request.channels_last else [channels, rows, columns]
-    return [batch, *image] if request.batched else image
 
 
 def _along(model: StageModel, axis: int) -> Axis:
@@ -116,9 +109,7 @@ class Splitting:
         self.inputs = [step.shape for step in network.steps[: network.spec.input_count]]
         self.outputs = [network.steps[index].shape for index in network.spec.outputs]
         self.cutter = self._cutter(network, request.under.machine)
-        self.propagation = Propagation(
-            self.network, request.images, request.batched, request.channels_last
-        )
+        self.propagation = Propagation(self.network, request)
         # For each axis that cannot be split, the reason.
         self.obstacles = {
             axis: reason for axis in ("batch", *SPATIAL_AXES) if (reason := self._obstacle(axis))
@@ -150,7 +141,7 @@ class Splitting:
             return None
         for model in filter(_stores, self.cutter.models):
             # Every piece would repeat this stage, so it may only turn vectors into a vector.
-            if any(s.shape.extents != (1, 1) or s.image < 0 for s in model.steps):
+            if any(not s.is_vector() or s.image < 0 for s in model.steps):
                 return f"{model.steps[-1].name} is needed whole"
         if self.cutter.extents[SPATIAL_AXES.index(axis)] == 1:
             return f"the output's {axis} can only be computed together"

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rowband.machine.sizes import format_bytes
-from rowband.planner.geometry import AXES, Pair, Shape, ceil_div
+from rowband.planner.geometry import AXES, Pair, ceil_div
 from rowband.planner.requests import Request
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sharding.mesh import (
@@ -21,7 +21,7 @@ from rowband.planner.sharding.mesh import (
     even_split,
     overlap,
 )
-from rowband.planner.sharding.pieces import Splitting, in_array_order
+from rowband.planner.sharding.pieces import Splitting
 from rowband.planner.sharding.propagation import Flow
 from rowband.planner.sharding.record import Option, Sharding, Worker, idle_worker
 from rowband.planner.sharding.repartition import Repartition, repartitions
@@ -70,7 +70,7 @@ def _assigned(mesh: tuple[int, ...]) -> Iterator[_Candidate]:
 
 def _given_mapping(mapping: Any, request: Request, mesh: Sequence[int], name: str) -> Any:
     if mapping is not None:
-        mapping = checked_mapping(mapping, 3 + request.batched, mesh, name)
+        mapping = checked_mapping(mapping, 3 + request.batched + request.is_volume, mesh, name)
         check_distinct(mapping, name)
     return mapping
 
@@ -136,16 +136,13 @@ class Placement:
         halo = 0.0
         for shape, down, across in zip(self.found.inputs, rows.inputs, columns.inputs, strict=True):
             own = shape.elements / (counts[2] * counts[3])
-            halo += max(box_elements(((0, shape.channels), down, across)) - own, 0)
+            halo += max(box_elements(((0, shape.channels * shape.length), down, across)) - own, 0)
         moved = sum(move.moved_bytes for _, move in moves) / math.prod(candidate.mesh)
         threads = min(self.whole.under.threads, self.whole.under.machine.cores)
         seconds = images * self.cutter.seconds(rows, columns) / threads
         seconds += (4 * images * halo + moved) * self.whole.under.costs.network_byte
         splits = {axis: n for axis, n in zip(IMAGE_AXES, counts, strict=True) if axis != "channels"}
         return _Priced(candidate, flow, moves, splits, seconds)
-
-    def _box(self, shape: Shape, batch: Pair, rows: Pair, columns: Pair) -> Box:
-        return tuple(in_array_order(self.whole, batch, (0, shape.channels), rows, columns))
 
     def _inputs(
         self, chosen: _Priced, coordinates: Sequence[int], spans: Sequence[Pair]
@@ -161,7 +158,10 @@ class Placement:
                     self.whole.array_shape(shape), chosen.flow.inputs[index], strict=True
                 )
             )
-            yield self._box(shape, spans[0], rows.inputs[index], columns.inputs[index]), tuple(own)
+            yield (
+                self.whole.array_box(shape, spans[0], rows.inputs[index], columns.inputs[index]),
+                tuple(own),
+            )
 
     def _spans(self, candidate: _Candidate, coordinates: Sequence[int]) -> list[Pair] | None:
         """A worker's part of the work along NCHW, or None if it has none."""
@@ -190,7 +190,7 @@ class Placement:
                 continue
             rows, columns = map(self.cutter.spans, AXES, spans[2:])
             boxes = [
-                self._box(shape, spans[0], *each)
+                self.whole.array_box(shape, spans[0], *each)
                 for shape, *each in zip(
                     self.found.outputs, rows.outputs, columns.outputs, strict=True
                 )

@@ -1,7 +1,7 @@
 """Carrying a mapping through a whole network, from its inputs or from its outputs.
 
-Steps are NCHW. The user's arrays may be channels-last or have no batch axis, so a mapping passes
-through the transpose rule at each end.
+Steps are NCHW, since a volume's lines stay whole. The user's arrays may be channels-last or have no
+batch axis, so a mapping is reordered at each end.
 """
 
 from collections.abc import Sequence
@@ -10,14 +10,12 @@ from typing import NamedTuple
 from rowband.planner.geometry import Shape
 from rowband.planner.kernels.algorithms import Network
 from rowband.planner.kernels.steps import Step
+from rowband.planner.requests import Request
 from rowband.planner.sharding import einsum
 from rowband.planner.sharding.einsum import UNSPLIT, Notation
 from rowband.planner.sharding.mesh import WHOLE
 from rowband.planner.sharding.repartition import Repartition, repartitions
 from rowband.planner.sharding.rules import CONVOLUTION
-
-_TO_CHANNELS_LAST = Notation(("nchw",), "nhwc")
-_FROM_CHANNELS_LAST = Notation(("nhwc",), "nchw")
 
 
 class Flow(NamedTuple):
@@ -33,7 +31,7 @@ def _notation(step: Step) -> Notation:
     """Of the images that a step needs. Rows and columns keep their letters through any window,
     whose reach gives the halo, unless the step makes a single pixel."""
     first, made = CONVOLUTION.inputs[0], CONVOLUTION.output
-    whole = "hw" if step.shape.extents == (1, 1) else ""
+    whole = "hw" if step.shape.extents[:2] == (1, 1) else ""
     spec = step.spec
     if not step.method.is_convolution or spec.groups > 1:
         made = first
@@ -45,19 +43,16 @@ def _notation(step: Step) -> Notation:
 
 
 class Propagation:
-    def __init__(self, network: Network, images: int, batched: bool, channels_last: bool) -> None:
-        self.network, self.images = network, images
-        self.batched, self.channels_last = batched, channels_last
+    def __init__(self, network: Network, request: Request) -> None:
+        self.network, self.request = network, request
         self._notations = [_notation(step) for step in network.steps]
 
     def from_array(self, mapping: Sequence[int]) -> list[int]:
-        full = list(mapping) if self.batched else [WHOLE, *mapping]
-        return einsum.forward(_FROM_CHANNELS_LAST, [full]).output if self.channels_last else full
+        by_axis = dict(zip(self.request.in_array_order(*range(5)), mapping, strict=True))
+        return [by_axis.get(axis, WHOLE) for axis in range(4)]
 
     def to_array(self, mapping: Sequence[int]) -> list[int]:
-        if self.channels_last:
-            mapping = einsum.forward(_TO_CHANNELS_LAST, [mapping]).output
-        return list(mapping if self.batched else mapping[1:])
+        return self.request.in_array_order(*mapping, WHOLE)
 
     def _flow(self, steps: list[list[int]], changes: list[tuple[Step, Repartition]]) -> Flow:
         inputs = [self.to_array(mapping) for mapping in steps[: self.network.spec.input_count]]
@@ -67,7 +62,7 @@ class Propagation:
     @staticmethod
     def _fitted(mapping: Sequence[int], shape: Shape) -> list[int]:
         """A single pixel has no rows or columns to split."""
-        return [*mapping[:2], WHOLE, WHOLE] if shape.extents == (1, 1) else list(mapping)
+        return [*mapping[:2], WHOLE, WHOLE] if shape.extents[:2] == (1, 1) else list(mapping)
 
     def forward(self, mesh: Sequence[int], inputs: Sequence[Sequence[int]]) -> Flow:
         """Where the inputs' splits lead, and the repartitions that they need on the way."""
@@ -91,7 +86,13 @@ class Propagation:
                 # The bias and the activation need whole sums.
                 moves.append((step.shape, rule.output, rule.output, rule.partial))
             for shape, source, target, partial in moves:
-                needed = repartitions(mesh, (self.images, *shape), source, target, partial)
+                sizes = (
+                    self.request.images,
+                    shape.channels,
+                    shape.height,
+                    shape.width * shape.length,
+                )
+                needed = repartitions(mesh, sizes, source, target, partial)
                 changes += [(step, change) for change in needed]
             found.append(rule.output)
         return self._flow(found, changes)

@@ -152,7 +152,7 @@ def _conv2d(
         )
         if windows[axis].outputs(x[2 + axis]) < 1:
             raise GeometryError(
-                f"the kernel spans {window.span}, more than the padded {AXIS_NAMES[axis]} of "
+                f"the kernel spans {window.span}, more than the padded {AXIS_NAMES[axis - 2]} of "
                 f"{list(x)}; use more padding"
             )
     notation = CONVOLUTION

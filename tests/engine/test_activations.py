@@ -68,7 +68,7 @@ def test_every_kernel_fuses_every_kind(kernel, tile, groups, activation, functio
     x = noise(2, 19, 23, 37)
     with only_kernel(kernel, tile):
         layer = conv(19, 19, groups=groups, activation=activation)
-        sums = reference.conv2d(x, layer.weight, layer.bias, padding=1, groups=groups)
+        sums = reference.conv(x, layer.weight, layer.bias, padding=1, groups=groups)
         assert_close(layer(x), function(sums), scale=np.abs(sums).max())
 
 

@@ -32,7 +32,7 @@ def select(x):
 
 def resample(x):
     """From 35x40 to 14x80: two rows in five, and each column twice."""
-    places = np.int32([*np.arange(14) * 5 // 2, *np.arange(80) // 2])
+    places = np.int32([*np.arange(14) * 5 // 2, *np.arange(80) // 2, 0])
     op = Resample((14, 80), (1, 1), (Reach(5, 2), Reach(1, 2)), copies=True)
     return applied(op, Parameters(places=places))(x)
 

@@ -57,7 +57,7 @@ def test_matches_float64_with_the_same_bits_in_any_schedule(kernel, tile, size, 
     shape, filters, options = data.draw(problems(kernel, size))
     activation = data.draw(st.sampled_from([None, "relu", "leaky_relu", "tanh"]))
     x, weight, bias = noise(*shape), noise(*filters, seed=1), noise(filters[0])
-    sums = reference.conv2d(x, weight, bias, **options)
+    sums = reference.conv(x, weight, bias, **options)
     scale = max(np.abs(sums).max(), 3 * np.sqrt(weight[0].size))
     with only_kernel(kernel, tile):
         layer = rb.Conv2d(weight, bias, activation=activation, **options)
@@ -76,7 +76,7 @@ def test_direct_kernels_are_exact_on_small_integers(kernel, tile, size, data):
     x, weight, bias = (np.rint(3 * noise(*each)) for each in (shape, filters, filters[:1]))
     with only_kernel(kernel, tile):
         y = rb.conv2d(x, weight, bias, **options)
-    np.testing.assert_array_equal(y, np.rint(reference.conv2d(x, weight, bias, **options)))
+    np.testing.assert_array_equal(y, np.rint(reference.conv(x, weight, bias, **options)))
 
 
 @pytest.mark.parametrize(("kernel", "tile", "size"), DIRECT[:3] + WINOGRAD)
@@ -119,7 +119,7 @@ def test_long_sums_of_equal_terms_stay_within_the_direct_bound(channels, size):
 @pytest.mark.parametrize("offset", [0, 1])
 def test_deep_layers_stay_within_the_auto_bound(channels, size, offset):
     x, weight = noise(1, channels, 24, 24) + offset, noise(16, channels, size, size) + offset
-    assert_close(rb.conv2d(x, weight), reference.conv2d(x, weight))
+    assert_close(rb.conv2d(x, weight), reference.conv(x, weight))
 
 
 @pytest.mark.parametrize(("kernel", "tile", "size"), DIRECT[:2] + WINOGRAD)
@@ -131,7 +131,7 @@ def test_a_non_finite_pixel_reaches_only_the_outputs_that_see_it(
 ):
     size = size or 3
     x, weight = np.ones((1, 16, 14, 19), np.float32), np.ones((17, 16, size, size), np.float32)
-    expected = reference.conv2d(x, weight, padding="same", dilation=dilation)
+    expected = reference.conv(x, weight, padding="same", dilation=dilation)
     half = size // 2 * dilation
     for row, column in ((5, 5), (9, 14)):
         x[0, 3, row, column] = value
@@ -203,7 +203,7 @@ def test_data_that_is_huge_throughout_holds_no_marker(kernel, tile, size):
 
 def test_weights_that_are_not_finite_spoil_their_own_channels_only():
     x, weight = np.abs(noise(1, 16, 12, 12)), noise(20, 16, 3, 3)
-    expected = reference.conv2d(x, weight)
+    expected = reference.conv(x, weight)
     weight[3, 0, 1, 1], weight[17, 5, 0, 2] = np.inf, np.nan
     expected[0, 3], expected[0, 17] = np.inf, np.nan
     with only_kernel("winograd", 4):
@@ -231,13 +231,13 @@ def test_a_nan_stays_in_its_group():
 def test_overflow_inside_a_transform_does_not_reach_the_result():
     x, weight = np.clip(noise(1, 16, 12, 12), -1, 1) * 3e38, noise(16, 16, 3, 3) * 1e-3
     with only_kernel("winograd", 4):
-        assert_close(rb.conv2d(x, weight), reference.conv2d(x, weight))
+        assert_close(rb.conv2d(x, weight), reference.conv(x, weight))
 
 
 @pytest.mark.parametrize("marker", [-9999, 1e8])
 def test_direct_keeps_a_huge_pixel_from_its_neighbours(marker):
     rng = np.random.default_rng(0)
     x, weight = rng.random((1, 32, 24, 24), np.float32), rng.random((32, 32, 3, 3), np.float32)
-    expected = reference.conv2d(x, weight)
+    expected = reference.conv(x, weight)
     x[..., 1, 1] = marker
     assert_close(rb.conv2d(x, weight, algorithm="direct")[..., 2:, :], expected[..., 2:, :], 1e-5)

@@ -97,7 +97,7 @@ CASES = {
         lambda x: applied(GridSample(2, "replicate", True), x, rb.SelectChannels([0, 1])(x)),
         sampled,
     ),
-    "moments": (lambda x: applied(Moments(), x), moments),
+    "moments": (lambda x: applied(Moments((8, 32)), x), moments),
     "softmax": (
         lambda x: applied(Across("softmax", groups=2), x),
         in_halves(lambda x: special.softmax(x, 1)),

@@ -22,7 +22,7 @@ def test_matches_float64_with_the_same_bits_in_any_schedule(kind, data):
     shape, filters, options = data.draw(problems(3 if kind == "winograd" else 8))
     activation = data.draw(st.sampled_from([None, "relu", "leaky_relu", "silu"]))
     x, weight, bias = noise(*shape), noise(*filters, seed=1), noise(filters[0])
-    sums = reference.conv2d(x, weight, bias, **options)
+    sums = reference.conv(x, weight, bias, **options)
     scale = max(np.abs(sums).max(), 4 * np.sqrt(weight[0].size))
     with one_of(kind, data.draw(st.integers(0, 5)), True):
         layer = rb.Conv2d(weight, bias, activation=activation, **options)
@@ -59,7 +59,7 @@ def test_any_scale_keeps_its_accuracy(kind, of_weights, factor):
     x, weight = noise(1, 24, 13, 15), noise(20, 24, 3, 3)
     (weight if of_weights else x)[...] *= np.float32(factor)
     assert_close(
-        rounded(kind, x, weight) / np.float32(factor), reference.conv2d(x, weight) / factor, 2e-3
+        rounded(kind, x, weight) / np.float32(factor), reference.conv(x, weight) / factor, 2e-3
     )
 
 
@@ -78,7 +78,7 @@ def test_one_channel_far_larger_than_the_rest(kind, weights_follow):
     x, weight = noise(1, 64, 20, 20), noise(32, 64, 3, 3)
     x[:, 5] *= 1e5
     weight[:, 5] *= 1e-5 if weights_follow else 1
-    assert_close(rounded(kind, x, weight), reference.conv2d(x, weight), 2e-3)
+    assert_close(rounded(kind, x, weight), reference.conv(x, weight), 2e-3)
 
 
 @pytest.mark.parametrize("kind", ROUNDING)
@@ -86,7 +86,7 @@ def test_sums_that_reach_the_bound_of_their_norms_do_not_overflow(kind):
     channels = 700 if kind == "rounded gemm" else 256
     x, weight = np.ones((1, channels, 8, 8), np.float32), np.ones((16, channels, 3, 3), np.float32)
     weight[8:] = -1
-    assert_close(rounded(kind, x, weight), reference.conv2d(x, weight), 2e-3)
+    assert_close(rounded(kind, x, weight), reference.conv(x, weight), 2e-3)
 
 
 @pytest.mark.parametrize("kind", ROUNDING)
@@ -114,7 +114,7 @@ def test_sums_of_bytes_are_exact(data):
     bias = rng.integers(-(2**28), 2**28, filters[0], np.int32) >> rng.integers(
         0, 28, filters[0], np.int32
     )
-    sums = reference.conv2d(x - float(zero), weight - float(weight_zero), bias, **options)
+    sums = reference.conv(x - float(zero), weight - float(weight_zero), bias, **options)
     scale = np.float32(0.3)
     inputs = [draft.known("DequantizeLinear", [q, s, z], [None])[0] for q, s, z in (
         (draft.input(x), scale, np.uint8(zero)), (weight, 1.0, np.int8(weight_zero)),

@@ -29,7 +29,7 @@ def test_a_convolution(channels, side):
     y = rb.conv2d(x, weight, bias, padding=1)
 
     for window in windows:
-        assert_close(y[window], reference.conv2d(x[window], weight, bias, padding=1))
+        assert_close(y[window], reference.conv(x[window], weight, bias, padding=1))
         y[window] = bias[:, None, None]
     assert np.array_equal(y.min(axis=(0, 2, 3)), bias)
     assert np.array_equal(y.max(axis=(0, 2, 3)), bias)

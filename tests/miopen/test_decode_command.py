@@ -68,10 +68,12 @@ def test_wrong_usage(run, tmp_path, capsys):
 
 
 def test_a_refusal_leaves_the_other_problems_running(run):
-    log = f"MIOpenDriver conv -_ 3\nMIOpenDriver conv -n 2000000000\nMIOpenDriver conv {CONV}"
+    log = "\n".join(
+        f"MIOpenDriver conv {each}" for each in ("-m trans -Y 1", "-n 2000000000", CONV)
+    )
     status, out, err = run(log, "--run", "--json")
-    volume, huge, small = json.loads(out)["problems"]
-    assert "3-D convolution" in volume["refused"] and "is available" in huge["refused"]
+    odd, huge, small = json.loads(out)["problems"]
+    assert "output padding" in odd["refused"] and "is available" in huge["refused"]
     assert small["run"]["seconds"]["fwd"] > 0 and "run" not in huge
     assert status == 1 and "2 of 3 problems refused" in err
 

@@ -65,7 +65,6 @@ def test_a_block_that_hides_its_batches_is_replayed():
 @pytest.mark.parametrize(
     ("command", "error", "message"),
     [
-        ("conv -_ 3", rb.UnsupportedError, "3-D convolution"),
         ("conv -n 2000000000", rb.CapacityError, "available"),
         ("conv -c 1000000 -k 1000000", rb.CapacityError, "available"),
         ("conv -m trans -Y 1", rb.GeometryError, "output padding"),

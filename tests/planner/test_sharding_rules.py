@@ -119,7 +119,7 @@ def test_a_split_of_rows_carries_just_the_halo_that_it_reads(
     shapes = [[1, 1, 31, 12], [1, 1, size, 1]]
     found = infer_forward("conv2d", [count], shapes, [[-1, -1, 0, -1], WHOLE], **options)
     # Image i is one at row i alone, so it shows which outputs read that row.
-    made = reference.conv2d(np.eye(31)[:, None, :, None], np.ones(shapes[1]), **options)
+    made = reference.conv(np.eye(31)[:, None, :, None], np.ones(shapes[1]), **options)
     reads = (made > 0.5).any((1, 3))
     before = after = 0
     for span, own in zip(even_split(reads.shape[1], count), even_split(31, count), strict=True):

@@ -28,12 +28,12 @@ def test_same_padding_is_never_negative():
 def test_same_padding_puts_the_odd_row_last():
     x, weight = noise(1, 2, 9, 11), noise(3, 2, 2, 4)
     y = rb.conv2d(x, weight, padding="same", dilation=(1, 3))
-    assert_close(y, reference.conv2d(x, weight, padding=((0, 1), (4, 5)), dilation=(1, 3)))
+    assert_close(y, reference.conv(x, weight, padding=((0, 1), (4, 5)), dilation=(1, 3)))
 
 
 def test_dilation_with_groups():
     arguments = noise(1, 4, 5, 5), noise(4, 1, 3, 3), BIAS, 1, 2, 2, 4
-    assert_close(rb.conv2d(*arguments), reference.conv2d(*arguments))
+    assert_close(rb.conv2d(*arguments), reference.conv(*arguments))
 
 
 def test_strided_and_swapped_weights():

@@ -85,7 +85,7 @@ def test_batch_norm_folds_into_a_grouped_transposed_convolution():
     x, weight, (mean, gain, shift) = noise(1, 4, 9, 9), noise(4, 3, 3, 3), noise(3, 6, 1, 1)
     layer = rb.ConvTranspose2d(weight, stride=2, groups=2)
     net = rb.Pipeline([layer, rb.BatchNorm2d(mean, [4] * 6, gain, shift, eps=0)])
-    sums = reference.conv_transpose2d(x, weight, stride=2, groups=2)
+    sums = reference.conv_transpose(x, weight, stride=2, groups=2)
     assert_close(net(x), (sums - mean) / 2 * gain + shift)
     assert_close(layer(x), sums)
     assert "scale" not in str(net.plan(x.shape))

@@ -96,14 +96,14 @@ def test_one_error_lists_all_that_is_unsupported(draft):
         helper.make_node("Warp", [draft.y], ["b"], "custom", domain="example"),
         helper.make_node("Relu", [draft.y], ["c"], "odd relu", strength=2),
         helper.make_node("Pad", [draft.y, draft.y], ["d"], "odd pad", mode="mirror"),
-        helper.make_node("Conv", [draft.y] * 2, ["v"], "volume", kernel_shape=[2, 2, 2]),
+        helper.make_node("Conv", [draft.y] * 2, ["v"], "film", kernel_shape=[2] * 4),
         helper.make_node("LSTM", [draft.y] * 3, ["g"], "cell", activations=["Mish"] * 3),
         helper.make_node("If", [draft.y], ["h"], then_branch=branch, else_branch=branch),
     ]
     with pytest.raises(rb.UnsupportedError) as refusal:
         draft.load("h")
     assert str(refusal.value).split("\n  ")[1:] == [
-        "Conv in 3-D: volume",
+        "Conv in 4-D: film",
         "LSTM with activations=('Mish', 'Mish', 'Mish'): cell",
         "Pad with mode=mirror: odd pad",
         "Relu with the attribute strength: odd relu",

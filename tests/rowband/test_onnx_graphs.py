@@ -67,7 +67,7 @@ class Grower(Draft):
         if min(shape[2:]) < 5:
             return None
         function, bias = (
-            (reference.conv2d, reference.conv_transpose2d)[transposed],
+            (reference.conv, reference.conv_transpose)[transposed],
             self.normal(outputs),
         )
         planes = weight.reshape(*channels, *flat, *size)

@@ -20,7 +20,6 @@ from rowband.ort import backend
 REFUSED = {
     "text and classical learning": "tfidfvectorizer|ai_onnx_ml_",
     "training": "adagrad|adam|(nesterov_)?momentum|training_dropout(?!_zero)",
-    "convolution in 3-D": "convtranspose_3d",
     "Scan of opset 8": "scan_sum$",
     "packed weights": "dequantizepacked|(un)?pack_(?!.*expanded)",
     "pictures' files, optionals and previews": "image_decoder|optional_|flexattention(?!.*expand)",

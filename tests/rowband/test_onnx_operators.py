@@ -92,7 +92,7 @@ def test_same_padding_is_never_negative(auto_pad):
 )
 def test_same_padding_with_dilation(auto_pad, sides):
     draft, x, weight = Draft(), noise(1, 2, 9, 11), noise(3, 2, 2, 4)
-    y = reference.conv2d(x, weight, padding=sides, dilation=(1, 3))
+    y = reference.conv(x, weight, padding=sides, dilation=(1, 3))
     inputs = draft.input(x), weight
     draft.check(*draft.known("Conv", inputs, [y], dilations=[1, 3], auto_pad=auto_pad))
 

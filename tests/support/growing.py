@@ -59,7 +59,7 @@ class Grower:
         given, function = self.pick((None, lambda v: v), self.activation(outputs))
         layer = rb.Conv2d(weight, bias, activation=given, **options)
         layer.plan(value.shape, threads=1)
-        return layer(tensor), function(reference.conv2d(value, weight, bias, **options))
+        return layer(tensor), function(reference.conv(value, weight, bias, **options))
 
     def conv_transpose(self, tensor, value):
         inputs, stride = value.shape[1], self.pair(1, 3)
@@ -70,7 +70,7 @@ class Grower:
         options = {"groups": groups, "dilation": self.pick(1, 1, 2)}
         layer = rb.ConvTranspose2d(*arguments, **options)
         layer.plan(value.shape, threads=1)
-        return layer(tensor), reference.conv_transpose2d(value, *arguments, **options)
+        return layer(tensor), reference.conv_transpose(value, *arguments, **options)
 
     def single(self, tensor, value):
         window = (

@@ -25,17 +25,17 @@ def assert_accurate_in_each_window(y, x, weight, bias=None, tolerance=5e-5, **op
 
     def seeing(inputs):
         inputs = inputs.reshape(len(x), groups, -1, *x.shape[2:]).any(2)
-        counts = reference.conv2d(inputs, np.ones((groups, 1, *weight.shape[2:])), **options)
+        counts = reference.conv(inputs, np.ones((groups, 1, *weight.shape[2:])), **options)
         return np.repeat(counts > 0.5, len(weight) // groups, 1)
 
     marked = ~(np.abs(x) < 9000)
     seen, lost, infinite = seeing(marked), seeing(np.isnan(x)), seeing(np.isinf(x))
-    clean = reference.conv2d(np.where(marked, 0, x), weight, bias, **options)
+    clean = reference.conv(np.where(marked, 0, x), weight, bias, **options)
     assert_close(y[~seen], clean[~seen], tolerance, np.abs(clean).max())
     assert np.isnan(y[lost]).all()
     assert not np.isfinite(y[infinite]).any()
     finite, x = seen & ~lost & ~infinite, np.where(np.isfinite(x), x, 0)
-    expected = reference.conv2d(x, weight, bias, **options)
+    expected = reference.conv(x, weight, bias, **options)
     assert_close(y[finite], expected[finite], tolerance, max(np.abs(expected).max(), 1))
 
 

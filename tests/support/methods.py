@@ -34,6 +34,33 @@ def problems(draw, fewest_inputs=8):
     return (1, groups * inputs, height, width), (groups * outputs, inputs, rows, size), options
 
 
+@st.composite
+def volume_problems(draw, fewest_inputs=8):
+    sizes = [(3, 3, 3)] * 4 + [
+        (1, 3, 3),
+        (3, 3, 1),
+        (3, 1, 1),
+        (1, 1, 1),
+        (2, 2, 2),
+        (3, 5, 4),
+        (5, 5, 5),
+    ]
+    size = draw(st.sampled_from(sizes))
+    stride = draw(st.sampled_from([(1, 1, 1)] * 3 + [(2, 2, 2), (1, 2, 2), (2, 2, 1), (1, 1, 3)]))
+    dilation = draw(st.sampled_from([(1, 1, 1), (2, 1, 3)])) if max(stride) == 1 else (1, 1, 1)
+    groups, inputs = draw(st.sampled_from([1, 1, 1, 2])), draw(CHANNELS | st.just(fewest_inputs))
+    outputs = draw(CHANNELS) if groups == 1 else 16
+    inputs = min(inputs, 17) if max(size) > 3 else inputs
+    extents = [
+        (taps - 1) * spacing + draw(st.integers(1, most))
+        for taps, spacing, most in zip(size, dilation, (10, 18, 14), strict=True)
+    ]
+    halves = tuple((taps // 2,) * 2 for taps in size)
+    padding = draw(st.sampled_from([((0, 0),) * 3, halves, ((0, 3), (2, 0), (1, 2))]))
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return (1, groups * inputs, *extents), (groups * outputs, inputs, *size), options
+
+
 def one_of(kind, number=0, assuming=False):
     def choose(offered):
         own = [each for each in offered if (each.arithmetic, each.name) == KINDS[kind][:2]]

@@ -1,4 +1,6 @@
-"""Every operator in float64 on whole NCHW images, written from its definition."""
+"""Every operator in float64 on whole NCHW or NCDHW images, written from its definition."""
+
+import math
 
 import numpy as np
 from scipy import special
@@ -20,8 +22,16 @@ ACTIVATIONS = {
 }
 
 
-def two(value):
-    return tuple(value) if isinstance(value, tuple | list) else (value, value)
+def each(value, axes=2):
+    return tuple(value) if isinstance(value, tuple | list) else (value,) * axes
+
+
+def sides(value, axes):
+    return tuple(map(each, each(value, axes)))
+
+
+def _per_channel(bias, y):
+    return np.asarray(bias, float).reshape(-1, *(1,) * (y.ndim - 2))
 
 
 def amounts(padding, extents, spans, strides):
@@ -31,12 +41,12 @@ def amounts(padding, extents, spans, strides):
             for extent, span, stride in zip(extents, spans, strides, strict=True)
         ]
         return tuple((total // 2, total - total // 2) for total in totals)
-    return tuple(map(two, two(0 if padding == "valid" else padding)))
+    return sides(0 if padding == "valid" else padding, len(extents))
 
 
 def pad(x, padding, mode="constant", value=0.0):
     extra = {"constant_values": value} if PAD_MODES[mode] == "constant" else {}
-    return np.pad(x, ((0, 0), (0, 0), *map(two, two(padding))), PAD_MODES[mode], **extra)
+    return np.pad(x, ((0, 0), (0, 0), *sides(padding, x.ndim - 2)), PAD_MODES[mode], **extra)
 
 
 def reached(first, count, stride):
@@ -45,16 +55,18 @@ def reached(first, count, stride):
 
 def mixed(matrices, x):
     """Each pixel's channels times (groups, outputs, inputs) matrices, one for each group."""
-    images, _, height, width = x.shape
     groups, outputs, inputs = matrices.shape
-    products = np.ascontiguousarray(matrices) @ x.reshape(images, groups, inputs, height * width)
-    return products.reshape(images, groups * outputs, height, width)
+    products = np.ascontiguousarray(matrices) @ x.reshape(
+        len(x), groups, inputs, math.prod(x.shape[2:])
+    )
+    return products.reshape(len(x), groups * outputs, *x.shape[2:])
 
 
-def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
+def conv(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="zeros"):
     """A sum over the taps."""
     x, weight = np.asarray(x, float), np.asarray(weight, float)
-    stride, dilation, size = two(stride), np.array(two(dilation)), weight.shape[2:]
+    size = weight.shape[2:]
+    stride, dilation = each(stride, len(size)), np.array(each(dilation, len(size)))
     spans = ((np.array(size) - 1) * dilation + 1).tolist()
     x = pad(x, amounts(padding, x.shape[2:], spans, stride), padding_mode)
     extents = (np.array(x.shape[2:]) - spans) // stride + 1
@@ -63,37 +75,38 @@ def conv2d(x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padd
         mixed(weight[..., *tap], x[..., *map(reached, tap * dilation, extents, stride)])
         for tap in np.ndindex(size)
     )
-    return y if bias is None else y + np.asarray(bias, float)[:, None, None]
+    return y if bias is None else y + _per_channel(bias, y)
 
 
-def conv_transpose2d(
+def conv_transpose(
     x, weight, bias=None, stride=1, padding=0, output_padding=0, groups=1, dilation=1
 ):
     """Each tap adds its products to the pixels that it reaches."""
     x, weight = np.asarray(x, float), np.asarray(weight, float)
-    stride, dilation, size = two(stride), np.array(two(dilation)), weight.shape[2:]
+    size = weight.shape[2:]
+    stride, dilation = each(stride, len(size)), np.array(each(dilation, len(size)))
     extents = (np.array(x.shape[2:]) - 1) * stride + (np.array(size) - 1) * dilation + 1
-    y = np.zeros((len(x), groups * weight.shape[1], *(extents + two(output_padding))))
+    y = np.zeros((len(x), groups * weight.shape[1], *(extents + each(output_padding, len(size)))))
     weight = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
     for tap in np.ndindex(size):
         y[..., *map(reached, tap * dilation, x.shape[2:], stride)] += mixed(weight[..., *tap], x)
     y = crop(y, padding)
-    return y if bias is None else y + np.asarray(bias, float)[:, None, None]
+    return y if bias is None else y + _per_channel(bias, y)
 
 
 def crop(x, cropping):
-    (top, bottom), (left, right) = map(two, two(cropping))
-    return x[:, :, top : x.shape[2] - bottom, left : x.shape[3] - right]
+    pairs = zip(sides(cropping, x.ndim - 2), x.shape[2:], strict=True)
+    return x[..., *(slice(before, n - after) for (before, after), n in pairs)]
 
 
 def _pool(x, reduce, size, stride, padding, dilation, ceil_mode):
     """`reduce` gets the window's pixels, and the window's area within the padded image."""
-    size, stride, dilation = two(size), two(size if stride is None else stride), two(dilation)
+    size, stride, dilation = (each(n, x.ndim - 2) for n in (size, stride or size, dilation))
     spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
-    sides = amounts(padding, x.shape[2:], spans, stride)
+    pairs = amounts(padding, x.shape[2:], spans, stride)
     axes = []
     for extent, span, step, gap, (before, after) in zip(
-        x.shape[2:], spans, stride, dilation, sides, strict=True
+        x.shape[2:], spans, stride, dilation, pairs, strict=True
     ):
         last = extent + after - span + (step - 1) * ceil_mode
         taps = [
@@ -102,29 +115,32 @@ def _pool(x, reduce, size, stride, padding, dilation, ceil_mode):
             if s < extent or not ceil_mode
         ]
         axes.append([(t[(t >= 0) & (t < extent)], np.sum(t < extent + after)) for t in taps])
-    y = np.empty((*x.shape[:2], len(axes[0]), len(axes[1])))
-    for i, (rows, height) in enumerate(axes[0]):
-        for j, (columns, width) in enumerate(axes[1]):
-            y[:, :, i, j] = reduce(x[:, :, rows[:, None], columns], height * width)
+    y = np.empty((*x.shape[:2], *map(len, axes)))
+    for place in np.ndindex(y.shape[2:]):
+        taps, areas = zip(*map(list.__getitem__, axes, place), strict=True)
+        window = x[:, :, *np.ix_(*taps)]
+        y[:, :, *place] = reduce(
+            window.reshape(*x.shape[:2], math.prod(map(len, taps))), math.prod(areas)
+        )
     return y
 
 
 def max_pool(x, size, stride=None, padding=0, dilation=1, ceil_mode=False):
     def largest(window, _):
-        return window.max(axis=(2, 3), initial=-np.inf)
+        return window.max(axis=2, initial=-np.inf)
 
     return _pool(x, largest, size, stride, padding, dilation, ceil_mode)
 
 
 def avg_pool(x, size, stride=None, padding=0, ceil_mode=False, count_include_pad=True):
     def mean(window, area):
-        return window.sum(axis=(2, 3)) / area if count_include_pad else window.mean(axis=(2, 3))
+        return window.sum(axis=2) / area if count_include_pad else window.mean(axis=2)
 
     return _pool(x, mean, size, stride, padding, 1, ceil_mode)
 
 
 def upsample(x, scale, mode="nearest", align_corners=False):
-    for axis, factor in enumerate(two(scale), 2):
+    for axis, factor in enumerate(each(scale, x.ndim - 2), 2):
         size = x.shape[axis]
         if mode == "nearest":
             x = np.repeat(x, factor, axis)

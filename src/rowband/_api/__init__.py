@@ -4,22 +4,33 @@ from rowband._api.calibration import calibrate
 from rowband._calls.allocation import release_memory
 from rowband._layers.activations import Activation, Clip, LeakyReLU, PReLU
 from rowband._layers.channels import ArgMax, ChannelShuffle, ReduceChannels, SelectChannels
-from rowband._layers.convolution import Conv2d, ConvTranspose2d, conv2d
+from rowband._layers.convolution import (
+    Conv2d,
+    Conv3d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+    conv2d,
+    conv3d,
+)
 from rowband._layers.model import Model, Pipeline, from_torch, load
 from rowband._layers.normalisation import (
     BatchNorm2d,
+    BatchNorm3d,
     GroupNorm,
     InstanceNorm2d,
+    InstanceNorm3d,
     LayerNorm,
     LogSoftmax,
     Softmax,
 )
 from rowband._layers.sampling import (
     AvgPool2d,
+    AvgPool3d,
     Crop,
     GlobalAvgPool2d,
     GlobalMaxPool2d,
     MaxPool2d,
+    MaxPool3d,
     Pad,
     PixelShuffle,
     PixelUnshuffle,
@@ -47,12 +58,16 @@ __all__ = [
     "Activation",
     "ArgMax",
     "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "CapacityError",
     "ChannelShuffle",
     "Clip",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "Costs",
     "Crop",
     "FormatError",
@@ -63,11 +78,13 @@ __all__ = [
     "GroupNorm",
     "Input",
     "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "LeakyReLU",
     "LogSoftmax",
     "Machine",
     "MaxPool2d",
+    "MaxPool3d",
     "Model",
     "Normalize",
     "PReLU",
@@ -89,6 +106,7 @@ __all__ = [
     "calibrate",
     "concat",
     "conv2d",
+    "conv3d",
     "crop_like",
     "from_torch",
     "load",

@@ -45,43 +45,52 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
     return value
 
 
-def two(value: Any, name: str, forms: str) -> Sequence[Any]:
-    if not isinstance(value, tuple | list) and not (isinstance(value, np.ndarray) and value.ndim):
-        return value, value
-    if len(value) not in (1, 2):
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def axes_given(value: Any) -> int:
+    """Of an argument for pictures or volumes. 1 stands for either."""
+    return min(len(value), 3) or 1 if _is_sequence(value) else 1
+
+
+def for_each_axis(value: Any, name: str, axes: int, forms: str = "") -> Sequence[Any]:
+    if not _is_sequence(value):
+        return (value,) * axes
+    if len(value) not in (1, axes):
+        forms = forms or "a number or (rows, columns)"
+        forms = "a number, or an entry for each of depth, height and width" if axes == 3 else forms
         raise GeometryError(f"{name}={value!r} has {len(value)} entries; give {forms}")
-    return value[0], value[-1]
+    return tuple(value) * (axes // len(value))
 
 
-def pair(value: Any, name: str, least: int = 1) -> Pair:
-    rows, columns = two(value, name, "a number or (rows, columns)")
-    return whole(rows, name, least), whole(columns, name, least)
+def wholes(value: Any, name: str, axes: int, least: int = 1) -> tuple[int, ...]:
+    return tuple([whole(each, name, least) for each in for_each_axis(value, name, axes)])
 
 
-def sides(value: Any, name: str) -> tuple[Pair, Pair]:
-    """((top, bottom), (left, right))."""
+def sides(value: Any, name: str, axes: int) -> tuple[Pair, ...]:
+    """The amounts before and after, along each axis."""
     forms = "a number, (rows, columns) or ((top, bottom), (left, right))"
-    rows, columns = two(value, name, forms)
-    return pair(rows, name, 0), pair(columns, name, 0)
+    pairs = (wholes(each, name, 2, 0) for each in for_each_axis(value, name, axes, forms))
+    return tuple([(before, after) for before, after in pairs])
 
 
 def windows(
     layer: str, size: Sequence[int], stride: Any, padding: Any, dilation: Any
-) -> tuple[tuple[Window, Window], bool]:
+) -> tuple[tuple[Window, ...], bool]:
     """A layer's windows, and whether its padding is "same", which depends on the input."""
     named = isinstance(padding, str) and one_of(padding, f"{layer}: padding", ("valid", "same"))
-    amounts = sides(0 if named else padding, f"{layer}: padding")
-    strides, dilations = pair(stride, f"{layer}: stride"), pair(dilation, f"{layer}: dilation")
-    rows, columns = (Window(size[i], strides[i], dilations[i], *amounts[i]) for i in range(2))
-    return (rows, columns), named == "same"
+    amounts = sides(0 if named else padding, f"{layer}: padding", len(size))
+    strides = wholes(stride, f"{layer}: stride", len(size))
+    dilations = wholes(dilation, f"{layer}: dilation", len(size))
+    fields = zip(size, strides, dilations, amounts, strict=True)
+    return tuple(
+        [Window(taps, step, gap, *pair) for taps, step, gap, pair in fields]
+    ), named == "same"
 
 
-def window_arguments(pair: tuple[Window, Window], same: bool) -> dict[str, Any]:
+def window_arguments(windows: Sequence[Window], same: bool) -> dict[str, Any]:
     """The arguments that give these windows again."""
-    rows, columns = pair
-    amounts = (rows.before, rows.after), (columns.before, columns.after)
-    return {
-        "stride": (rows.stride, columns.stride),
-        "padding": "same" if same else amounts,
-        "dilation": (rows.dilation, columns.dilation),
-    }
+    _, strides, dilations, *amounts = zip(*windows, strict=True)
+    padding = "same" if same else tuple(zip(*amounts, strict=True))
+    return {"stride": strides, "padding": padding, "dilation": dilations}

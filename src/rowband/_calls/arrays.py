@@ -81,10 +81,12 @@ def own_floats(value: Any, name: str) -> Floats:
 
 
 def per_channel(value: Any, name: str) -> Floats:
-    """One value, or one for each channel: (C,), (C, 1, 1) or (1, C, 1, 1)."""
+    """One value, or one for each channel: (C,), or as for an image, such as (C, 1, 1)."""
     values = own_floats(value, name)
     shape = values.shape
-    fits = len(shape) < 2 or (shape[-2:] == (1, 1) and shape[:-3] in ((), (1,)))
+    fits = len(shape) < 2 or (
+        3 <= len(shape) <= 5 and values.size in shape[: min(len(shape) - 2, 2)]
+    )
     if not fits or not values.size:
         raise GeometryError(
             f"{name} has shape {shape}; give a number, or a value per channel as (C,) or (C, 1, 1)"

@@ -26,7 +26,7 @@ from rowband.planner.schedule.schedules import best_schedule
 from rowband.planner.schedule.search import Search
 from rowband.planner.sharding.chunks import Chunking, Sizes
 from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
-from rowband.planner.sharding.pieces import Splitting, in_array_order
+from rowband.planner.sharding.pieces import Splitting
 from rowband.planner.sharding.segments import Segment, segments_of
 
 # Of a task's input and output together: twice the chunk size that Dask aims for.
@@ -115,7 +115,7 @@ def _divisions(
         return [[(0, extent)] for extent in extents]
     if options.plan is not None and options.plan.sharding:
         return list(map(even_split, extents, options.plan.sharding.splits.values()))
-    chunks = (chunk_shape(array, found.request.channels_last) for array in inputs)
+    chunks = (chunk_shape(array, found.request) for array in inputs)
     arriving = [chunking.arriving(index, chunk) for index, chunk in enumerate(chunks) if chunk]
     wanted = min(arriving, key=math.prod, default=chunking.grain)
     return [list(cells(0, *each)) for each in zip(extents, chunking.choose(wanted), strict=True)]
@@ -154,7 +154,7 @@ class _Job:
         images, rows, columns = (spans[0][1] for spans in self.divisions)
         largest = found.piece_request(images, (rows, columns))
         _schedule(graph, sized, largest)  # so that too low a limit is refused here and now
-        self.size, channels_last = largest.piece, self.request.channels_last
+        self.size = largest.piece
         tasks = math.prod(map(len, self.divisions))
         under = self.request.under
         self.limits = Limits(
@@ -163,14 +163,11 @@ class _Job:
         self.graph = TaskGraph("piece", list(filter(is_dask, inputs)))
         self.model = self.graph.hold(model_key(operator._session), operator)
         cut = self.size is not None
-        self.sources = [source_of(x, channels_last, cut, self.graph) for x in inputs]
+        self.sources = [source_of(x, self.request, cut, self.graph) for x in inputs]
         self.regions = [
             {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
             for axis in AXES
         ]
-
-    def _box(self, images: Pair, channels: int, rows: Pair, columns: Pair) -> Box:
-        return tuple(in_array_order(self.request, images, (0, channels), rows, columns))
 
     def task(self, images: Pair, rows: Pair, columns: Pair) -> tuple[Any, ...]:
         count, first = images[1] - images[0], images[0] if self.request.batched else None
@@ -180,7 +177,7 @@ class _Job:
             # The worker's plan is then free to cut the network anywhere.
             regions = [[(0, shape.extents[axis]) for shape in self.found.inputs] for axis in AXES]
         parts = [
-            source.parts(self._box(images, shape.channels, *region))
+            source.parts(self.request.array_box(shape, images, *region))
             for source, shape, *region in zip(
                 self.sources, self.found.inputs, *regions, strict=True
             )
@@ -193,7 +190,7 @@ class _Job:
             list(zip(down.stages, across.stages, strict=True)),
             [[_rebased(box, first) for box in boxes] for boxes in parts],
             [
-                self._box((0, count), shape.channels, *spans)
+                self.request.array_box(shape, (0, count), *spans)
                 for shape, *spans in zip(
                     self.found.outputs, down.outputs, across.outputs, strict=True
                 )
@@ -209,8 +206,9 @@ class _Job:
             [self.found.cutter.spans(axis, span).outputs[index] for span in spans]
             for axis, spans in enumerate(spatial)
         )
-        channels = [(0, self.found.outputs[index].channels)]
-        axes = in_array_order(self.request, batch, channels, rows, columns)
+        shape = self.found.outputs[index]
+        channels, lines = [(0, shape.channels)], [(0, shape.length)]
+        axes = self.request.in_array_order(batch, channels, rows, columns, lines)
         chunks = tuple(map(box_shape, axes))
         entry = index if len(self.found.outputs) > 1 else None
         return self.graph.array(chunks, self.dtypes[index], entry)
@@ -218,15 +216,15 @@ class _Job:
     def outputs(self) -> list[Any]:
         for numbered in itertools.product(*map(enumerate, self.divisions)):
             (image, row, column), spans = zip(*numbered, strict=True)
-            place = in_array_order(self.request, image, 0, row, column)
+            place = self.request.in_array_order(image, 0, row, column, 0)
             self.graph.tasks[self.graph.name, *place] = self.task(*spans)
         return list(map(self.output, range(len(self.found.outputs))))
 
 
-def _is_spread(array: Any, channels_last: bool) -> bool:
-    sides = slice(-3, -1) if channels_last else slice(-2, None)
-    chunk = chunk_shape(array, channels_last) or array.shape
-    return chunk[sides] != array.shape[sides] or math.prod(chunk[sides]) >= _SEGMENTED_PIXELS
+def _is_spread(array: Any, request: Request) -> bool:
+    chunk = chunk_shape(array, request) or array.shape
+    own, whole = request.spatial(chunk), request.spatial(array.shape)
+    return own[:2] != whole[:2] or math.prod(own) >= _SEGMENTED_PIXELS
 
 
 def lazy_pieces(
@@ -246,7 +244,7 @@ def lazy_pieces(
         _Call(operator, sized, signature, options, request),
         [y.dtype for y in pipeline.writes],
     )
-    spread = any(_is_spread(x, request.channels_last) for x in inputs) and request.images
+    spread = any(_is_spread(x, request) for x in inputs) and request.images
     follows_plan = options.plan is not None and options.plan.sharding
     if not spread or follows_plan or not (segments := _segments(sized, request)):
         return _Job(call, pipeline.graph, None, inputs, dtypes, grain).outputs()

@@ -10,6 +10,7 @@ from typing import Any
 from rowband._calls.arrays import is_dask
 from rowband._dask.graphs import TaskGraph, chunk_name, dask_module, unique_name
 from rowband._dask.mosaic import slices_within
+from rowband.planner.requests import Request
 from rowband.planner.sharding.mesh import Box, box_elements, box_shape, overlap
 
 # Stored chunks with shorter sides are cheaper to decode again than to share between tasks.
@@ -96,21 +97,20 @@ class _Stored:
         return {region: part} if box_elements(region) else {}
 
 
-def chunk_shape(array: Any, channels_last: bool) -> tuple[int, ...] | None:
+def chunk_shape(array: Any, request: Request) -> tuple[int, ...] | None:
     """Of an input whose chunks the pieces had better follow."""
     if is_dask(array):
         return tuple(map(max, array.chunks))
     chunk = getattr(array, "chunks", None)
     if not isinstance(chunk, tuple) or not all(isinstance(size, int) for size in chunk):
         return None
-    sides = chunk[-3:-1] if channels_last else chunk[-2:]
-    return chunk if min(sides) >= _SHARED_SIDE else None
+    return chunk if min(request.spatial(chunk)) >= _SHARED_SIDE else None
 
 
-def source_of(array: Any, channels_last: bool, cut: bool, graph: TaskGraph) -> _Chunked | _Stored:
+def source_of(array: Any, request: Request, cut: bool, graph: TaskGraph) -> _Chunked | _Stored:
     """An image that is not `cut` into pieces has no halos, and may be too large to read at once."""
     if is_dask(array):
         edges = [[0, *itertools.accumulate(sizes)] for sizes in array.chunks]
         return _Chunked(chunk_name(array), edges, graph)
-    chunk = chunk_shape(array, channels_last)
+    chunk = chunk_shape(array, request)
     return _StoredChunks(array, chunk, graph) if chunk and cut else _Stored(array, graph)

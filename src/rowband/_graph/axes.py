@@ -1,17 +1,27 @@
 """How a whole array of any rank is seen as a batch of images.
 
-Each of its axes is one of the images' four, or None if its size is 1. The images' other axes have
-size 1. Transposing a tensor, or adding and removing axes of size 1, then moves no data.
+Each of its axes is one of the images' four, or of a volume's five, or None if its size is 1. The
+images' other axes have size 1. Transposing a tensor, or adding and removing axes of size 1, then
+moves no data.
 """
 
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from rowband.planner.sizes import active_trace
+
 Sizes: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int | None, ...]
 
-NCHW = N, C, H, W = 0, 1, 2, 3
+# A volume's depth, height and width are H, W and Z: see planner/geometry.py.
+NCHWZ = N, C, H, W, Z = 0, 1, 2, 3, 4
+NCHW, SPATIAL = NCHWZ[:Z], NCHWZ[H:]
 FLAT = W, H, N  # where a batch may lie whose images are to share one pass
+
+
+def is_image_rank(rank: int) -> bool:
+    """Tensors of five axes are volumes only in a graph that has operators for those."""
+    return rank == 4 or (rank == 5 and active_trace().has_volumes)
 
 
 def padded(shape: Sizes, rank: int) -> Sizes:
@@ -36,7 +46,7 @@ def completed(
         choices = trimmed(axes, shape)[0], *batch
         return next(axis for axis in choices if axis is not None and axis not in rest), *rest[1:]
     found = list(trimmed(axes, shape))
-    upright = len(shape) == 4 and all(axis in (None, i) for i, axis in enumerate(found))
+    upright = is_image_rank(len(shape)) and all(axis in (None, i) for i, axis in enumerate(found))
     for place in reversed(range(len(shape))):
         if found[place] is None and shape[place] != 1:
             free = [axis for axis in ([place] if upright else order) if axis not in found]
@@ -48,7 +58,7 @@ def completed(
 
 def with_channels(shape: Sizes, place: int, batch: Sequence[int]) -> Axes | None:
     """The other axes become columns and rows first, since those share a pass over the weights."""
-    if shape[place] == 1 and len(shape) == 4 and place != C:
+    if shape[place] == 1 and is_image_rank(len(shape)) and place != C:
         return None
     axes = tuple(C if i == place else None for i in range(len(shape)))
     return completed(axes, shape, (W, H, N), batch if place else ())
@@ -65,8 +75,8 @@ def reshaped(axes: Axes, shape: Sizes, to: Sizes) -> Axes | None:
     return tuple(None if size == 1 else next(kept) for size in to)
 
 
-def image_shape(axes: Axes, shape: Sizes) -> Sizes:
-    sizes = [1, 1, 1, 1]
+def image_shape(axes: Axes, shape: Sizes, is_volume: bool = False) -> Sizes:
+    sizes = [1] * (4 + (is_volume or Z in axes))
     for axis, size in zip(reversed(axes), reversed(shape), strict=False):
         if axis is not None:
             sizes[axis] = size

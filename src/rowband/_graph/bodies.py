@@ -62,8 +62,16 @@ class Body:
     def check(self, shapes: Sequence[Sizes], channels_last: bool) -> None:
         """What can be said against a caller's shapes without a graph."""
 
+    def image_rank(self, shapes: Sequence[Sizes]) -> int:
+        """Of its images with their batch: 5 if it is given volumes and no picture."""
+        ranks = {
+            max(len(port.shape), len(shape))
+            for port, shape in zip(self.inputs, shapes, strict=False)
+        }
+        return 5 if 5 in ranks and 4 not in ranks else 4
+
     def nearest_sizes(self, images: Sequence[Sizes]) -> str | None:
-        """Advice for images (their heights and widths) that do not fit, if it can work that out."""
+        """Advice for images (their spatial sizes) that do not fit, if it can work that out."""
         return None
 
     def feeding(self, names: Collection[str]) -> "Body":

@@ -54,17 +54,18 @@ def scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
     bias = (_bias(conv) * scale.astype(np.float64) + affine.bias).astype(FLOAT32)
     if (scale == 1).all() and type(conv) is Parameters:
         return Parameters(conv.weight, bias)
+    ones = (1,) * op.spatial_axes
     if isinstance(op, ConvTranspose):
         factors = scale.reshape(op.groups, -1).repeat(op.in_channels // op.groups, 0)
-        both = _Scaled(conv, bias, factors[:, :, None, None])
+        both = _Scaled(conv, bias, factors.reshape(*factors.shape, *ones))
     else:
-        both = _Scaled(conv, bias, scale.reshape(-1, 1, 1, 1))
+        both = _Scaled(conv, bias, scale.reshape(-1, 1, *ones))
     return both if scale.all() and np.isfinite(both.weight).all() else None
 
 
 def composed(first: Any, second: Any) -> Parameters | None:
     """A convolution followed by a 1x1 one. It avoids BLAS, whose bits vary with the CPU."""
-    mixing = second.weight[:, :, 0, 0].astype(np.float64)
+    mixing = second.weight.reshape(second.weight.shape[:2]).astype(np.float64)
     weight = np.einsum("om,mk->ok", mixing, first.weight.reshape(len(first.weight), -1))
     largest = abs(weight).max(1)
     if ((largest > 0) & (largest < _LEAST_FILTER)).any():
@@ -73,15 +74,15 @@ def composed(first: Any, second: Any) -> Parameters | None:
     return _if_finite(weight.reshape(-1, *first.weight.shape[1:]), bias, second)
 
 
-def diagonal(affine: Any, channels: int, group_channels: int) -> Parameters:
+def diagonal(affine: Any, channels: int, group_channels: int, axes: int) -> Parameters:
     """A scale and shift as a 1x1 convolution."""
-    weight, places = np.zeros((channels, group_channels, 1, 1), FLOAT32), np.arange(channels)
-    weight[places, places % group_channels, 0, 0] = affine.weight
-    return Parameters(weight, affine.bias)
+    weight, places = np.zeros((channels, group_channels), FLOAT32), np.arange(channels)
+    weight[places, places % group_channels] = affine.weight
+    return Parameters(weight.reshape(*weight.shape, *(1,) * axes), affine.bias)
 
 
-def summed(outer: Any, inner: Any, row: int, column: int) -> Parameters | None:
+def summed(outer: Any, inner: Any, corner: tuple[int, ...]) -> Parameters | None:
     """Two convolutions of one image, of which the inner begins at this tap of the outer."""
-    weight, (height, width) = np.array(outer.weight, FLOAT32, order="C"), inner.weight.shape[2:]
-    weight[:, :, row : row + height, column : column + width] += inner.weight
+    weight, sizes = np.array(outer.weight, FLOAT32, order="C"), inner.weight.shape[2:]
+    weight[:, :, *(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))] += inner.weight
     return _if_finite(weight, _bias(outer) + _bias(inner), outer)

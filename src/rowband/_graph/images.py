@@ -1,13 +1,13 @@
-"""Images: float32 NCHW values that band operators make, and the arithmetic of such images."""
+"""Images: float32 NCHW or NCDHW values that band operators make, and their arithmetic."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from rowband._graph.axes import NCHW, Axes, C, N
-from rowband._graph.layouts import layout_of
-from rowband._graph.values import FLOAT32, Array, Bands, Op, Placed, Value
+from rowband._graph.axes import NCHWZ, Axes, C, H, N, Sizes
+from rowband._graph.layouts import upright
+from rowband._graph.values import FLOAT32, Array, Bands, OffBandsError, Op, Placed, Value
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
@@ -29,7 +29,7 @@ class Band(Op):
     in_numpy = False
 
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
-        return [(each, NCHW) for each in value.inputs]
+        return [(each, NCHWZ[: each.rank]) for each in value.inputs]
 
     def on_bands(self, value: Value, bands: Bands) -> Placed:
         inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
@@ -37,19 +37,28 @@ class Band(Op):
         if isinstance(self.op, Filter) and value in bands.strict:
             op = Band(self.op.as_written(), self.parameters)
         image = Value(op, tuple(inputs), value.shape, FLOAT32, name=value.name)
-        return Placed(image, layout_of(NCHW, value.shape))
+        return Placed(image, upright(value.shape))
 
 
 def band_op(value: Value) -> Any:
     return value.op.op if isinstance(value.op, Band) else None
 
 
+def extents(image: Value, axes: int = 3) -> Sizes:
+    """A picture is also a volume whose lines are one pixel long."""
+    return (*image.shape[H:], 1)[:axes]
+
+
 def applied(op: BandOp, *inputs: Value, parameters: Any = NO_PARAMETERS, name: str = "") -> Value:
     for each in inputs:
-        if each.rank != 4 or each.shape[N] != inputs[0].shape[N]:
+        if each.rank not in (4, 5) or each.shape[N] != inputs[0].shape[N]:
             raise GeometryError(f"its input has shape {each.shape}; it must be NCHW, of one batch")
-    shape = inputs[0].shape[N], *op.shape([Shape(*each.shape[C:]) for each in inputs])
-    return Value(Band(op, parameters), inputs, shape, FLOAT32, name=name)
+        if op.spatial_axes == 2 and extents(each)[2] != 1:
+            raise OffBandsError(f"its input has shape {each.shape}; it takes pictures, not volumes")
+    axes = op.spatial_axes or max([each.rank for each in inputs]) - H
+    op = op.over(axes)
+    shape = op.shape([Shape(*each.shape[C:]) for each in inputs], axes)[: 1 + axes]
+    return Value(Band(op, parameters), inputs, (inputs[0].shape[N], *shape), FLOAT32, name=name)
 
 
 def activated(name: str, x: Value, kind: str, **scalars: Any) -> Value:

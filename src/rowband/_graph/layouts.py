@@ -1,16 +1,16 @@
 """How a tensor lies in a batch of images, once its axes have been split and merged.
 
 Each axis of the tensor is a list of factors, the outermost first, and each factor belongs to one of
-the images' four axes. So the tokens of a window are the inner factors of the rows and the columns,
+the images' axes. So the tokens of a window are the inner factors of the rows and the columns,
 and a head is an outer factor of the channels. Reshapes and transposes then move no data.
 """
 
 import math
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from rowband._graph.axes import NCHW, Axes, C, H, Sizes, W
+from rowband._graph.axes import NCHW, NCHWZ, SPATIAL, Axes, C, Sizes, Z
 
 
 class Factor(NamedTuple):
@@ -30,6 +30,11 @@ def layout_of(axes: Axes, shape: Sizes) -> Layout:
     return tuple([() if axis is None else (Factor(axis, _FIRST, size),) for axis, size in pairs])
 
 
+def upright(shape: Sizes) -> Layout:
+    """Of an image, as itself."""
+    return layout_of(NCHWZ[: len(shape)], shape)
+
+
 def axes_of(layout: Layout) -> Axes | None:
     """If no axis of the tensor or of the images is split."""
     used = [factor.axis for own in layout for factor in own]
@@ -46,8 +51,12 @@ def size_of(factors: Iterable[Factor]) -> int:
     return math.prod([factor.size for factor in factors])
 
 
+def image_axes(*layouts: Layout) -> Sizes:
+    return NCHWZ if any([along(layout, Z) for layout in layouts]) else NCHW
+
+
 def image_shape(layout: Layout) -> Sizes:
-    return tuple([size_of(along(layout, axis)) for axis in NCHW])
+    return tuple([size_of(along(layout, axis)) for axis in image_axes(layout)])
 
 
 def lies_in(factors: Iterable[Factor], *axes: int) -> bool:
@@ -74,7 +83,7 @@ def fitted(layout: Layout, shape: Sizes) -> Layout:
 def _renumbered(layout: Iterable[Sequence[Factor]]) -> Layout:
     layout = list(layout)
     ranks: dict[tuple[int, tuple[float, ...]], tuple[float]] = {}
-    counts = [0.0] * 4
+    counts = [0.0] * len(NCHWZ)
     for key in sorted([factor[:2] for own in layout for factor in own]):
         ranks[key] = (counts[key[0]],)
         counts[key[0]] += 1
@@ -134,7 +143,7 @@ def windowed(layout: Layout, places: Collection[int]) -> Layout:
     the smaller.
     """
     changes: dict[tuple[int, tuple[float, ...]], tuple[int, tuple[float, ...]]] = {}
-    for axis in (H, W):
+    for axis in SPATIAL:
         own = along(tuple([layout[place] for place in places]), axis)
         others = along(tuple([each for i, each in enumerate(layout) if i not in places]), axis)
         within = [factor for factor in others if own and factor.rank > own[0].rank]
@@ -147,6 +156,7 @@ def windowed(layout: Layout, places: Collection[int]) -> Layout:
     )
 
 
-def window_of(layout: Layout, places: Iterable[int]) -> tuple[int, int]:
+def window_of(layout: Layout, places: Iterable[int], axes: Sizes = SPATIAL[:2]) -> Any:
+    """Its size along each of those."""
     own = tuple([layout[place] for place in places])
-    return size_of(along(own, H)), size_of(along(own, W))
+    return tuple([size_of(along(own, axis)) for axis in axes])

@@ -3,20 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._graph.axes import C, H, N, Sizes, W
-from rowband._graph.images import Band, applied, band_op
-from rowband._graph.layouts import Factor, Layout, along, image_shape, paired, size_of
+from rowband._graph.axes import SPATIAL, C, H, N, Sizes, W, Z
+from rowband._graph.images import Band, applied, band_op, extents
+from rowband._graph.layouts import Factor, Layout, along, image_axes, image_shape, paired, size_of
 from rowband._graph.patchworks import Patchwork, runs
 from rowband._graph.tables import check_tables, narrowest_reach, table_offsets
 from rowband._graph.values import FLOAT32, Array, Value
 from rowband.engine.weights import Parameters
 from rowband.machine.records import record
-from rowband.planner.geometry import Reach, Shape
+from rowband.planner.geometry import Reach, Shape, three
 from rowband.planner.ops import lookup, resizing
 from rowband.planner.ops.channels import MOST_SELECTED_INPUTS, Concat, Select
 from rowband.planner.sizes import Symbol, derived, items, pinned
@@ -28,7 +28,7 @@ _MOST_CHANNELS = 1 << 22
 
 
 class Places(NamedTuple):
-    """For each of `made` rows or columns, the one that it copies. The table repeats."""
+    """For each of `made` places along an axis, the one that it copies. The table repeats."""
 
     table: Any
     length: int
@@ -37,7 +37,7 @@ class Places(NamedTuple):
 
 @record
 class _Remapped(Band):
-    places: tuple[Places | None, Places | None] = None, None
+    places: tuple[Places | None, ...] = ()
     stored: bool = False
 
 
@@ -51,45 +51,42 @@ def _local_reach(table: Array, given: int) -> tuple[int, ...]:
     return int(max(high - low, num) <= _MOST_LOCAL_ROWS * den and den <= _MOST_REPEATS), *reach
 
 
-def _lookup_parameters(rows: Array, columns: Array, weight: Array | None = None) -> Parameters:
-    return Parameters(weight, places=np.concatenate([rows, columns]).astype(np.int32))
+def _lookup_parameters(weight: Array | None, *tables: Array) -> Parameters:
+    return Parameters(weight, places=np.concatenate(three(tables, np.zeros(1))).astype(np.int32))
 
 
 def _composed(first: Array, second: Array) -> Any:
     return first[second % len(first)]
 
 
-def remapped(
-    name: str, x: Value, rows: Places | None, columns: Places | None, stored: bool = False
-) -> Value:
-    """Rows and columns by tables. It reads the `stored` image if asked to, or if they reach far."""
-    if rows is columns is None:
+def remapped(name: str, x: Value, places: Iterable[Places | None], stored: bool = False) -> Value:
+    """Each axis by a table. It reads the `stored` image if asked to, or if they reach far."""
+    tabled = three(tuple(places), None)
+    if not any(tabled):
         return x
     if isinstance(x.op, _Remapped):
-        rows, columns = (
+        tabled = tuple(
             new._replace(table=derived(_composed, old.table, new.table))
             if old and new
             else new or old
-            for old, new in zip(x.op.places, (rows, columns), strict=True)
+            for old, new in zip(x.op.places, tabled, strict=True)
         )
         stored, x = stored or x.op.stored, x.inputs[0]
-    sides = list(zip((rows, columns), x.shape[H:], strict=True))
-    made: Any = tuple(own.made if own else given for own, given in sides)
+    sides = list(zip(tabled, extents(x, 3 if tabled[2] else x.rank - H), strict=False))
+    made = tuple(own.made if own else given for own, given in sides)
     check_tables(*(given for own, given in sides if not own), *(() if stored else made))
     tables = [] if stored else [derived(_table, *side) for side in sides]
     facts = [
-        items(derived(_local_reach, t, n), 5) for t, n in zip(tables, x.shape[H:], strict=False)
+        items(derived(_local_reach, t, n), 5) for t, n in zip(tables, x.shape[H:Z], strict=False)
     ]
     op: Any
     if facts and all(is_local for is_local, *_ in facts):
-        reaches = Reach(*facts[0][1:]), Reach(*facts[1][1:])
-        op = resizing.Resample(made, (1, 1), reaches, copies=True)
-        parameters = derived(_lookup_parameters, *tables)
+        reaches = tuple(Reach(*reach) for _, *reach in facts)
+        op = resizing.Resample(made, (1,) * len(made), reaches, copies=True)
     else:
-        down, across = (own or Places(derived(np.arange, n), n, n) for own, n in sides)
-        op = lookup.Remap(made, (down.length, across.length))
-        parameters = derived(_lookup_parameters, down.table, across.table)
-    band = _Remapped(op, parameters, (rows, columns), stored)
+        full = [own or Places(derived(np.arange, n), n, n) for own, n in sides]
+        op, tables = lookup.Remap(made, tuple(p.length for p in full)), [p.table for p in full]
+    band = _Remapped(op, derived(_lookup_parameters, None, *tables), tabled, stored)
     return Value(band, (x,), (*x.shape[:H], *made), FLOAT32, name=name)
 
 
@@ -137,7 +134,7 @@ def selected(name: str, x: Value, places: Array | Sequence[int]) -> Value:
     if len(table) == channels and np.array_equal(table, np.arange(channels)):
         return x
     if isinstance(x.op, _Remapped) and len(table) < channels:
-        return remapped(name, selected(name, x.inputs[0], table), *x.op.places, x.op.stored)
+        return remapped(name, selected(name, x.inputs[0], table), x.op.places, x.op.stored)
     earlier: Any = x.op
     if _is_selection(x) and not x.inputs[1:]:
         return selected(name, x.inputs[0], earlier.parameters.places[table])
@@ -159,7 +156,7 @@ def _taken(sizes: Sizes, place: int, places: Array) -> Array:
 
 
 def taken(name: str, x: Value, layout: Layout, factor: Factor, places: Any, count: int) -> Value:
-    """`count` places along one factor of the channels, the rows or the columns."""
+    """`count` places along one factor of any axis but the batch."""
     factors = along(layout, factor.axis)
     place = [each.rank for each in factors].index(factor.rank)
     sizes = tuple(each.size for each in factors)
@@ -169,7 +166,7 @@ def taken(name: str, x: Value, layout: Layout, factor: Factor, places: Any, coun
         chosen = pinned(places, np.array_equal)
         return selected(name, x, _taken(tuple(map(int, sizes)), place, chosen))
     own = Places(derived(_taken, sizes, place, places), made, made)
-    return remapped(name, x, *((own, None) if factor.axis == H else (None, own)))
+    return remapped(name, x, (own if axis == factor.axis else None for axis in SPATIAL))
 
 
 def _permutation(sizes: Sizes, order: Sizes) -> Array:
@@ -184,9 +181,7 @@ def rearranged(name: str, x: Value, source: Layout, target: Layout, anywhere: bo
         if both is None:
             return None
         pairs += both
-    if any(
-        a.axis != b.axis and (C not in (a.axis, b.axis) or N in (a.axis, b.axis)) for a, b in pairs
-    ):
+    if any(a.axis != b.axis and {a.axis, b.axis} not in ({C, H}, {C, W}) for a, b in pairs):
         return None
 
     def order(side: int, axis: int, other: int | None = None) -> list[int]:
@@ -212,7 +207,8 @@ def rearranged(name: str, x: Value, source: Layout, target: Layout, anywhere: bo
     old, new = leaving[H] + leaving[W] + order(0, C), arriving[H] + arriving[W] + order(1, C)
     if size(old) > _MOST_CHANNELS:
         return None
-    x = remapped(name, x, *(reordering(order(0, i), kept[i] + leaving[i]) for i in (H, W)))  # type: ignore[arg-type]
+    lines = reordering(order(0, Z), order(1, Z))
+    x = remapped(name, x, [*(reordering(order(0, i), kept[i] + leaving[i]) for i in (H, W)), lines])
     if leaving[H] or leaving[W]:
         window = int(size(leaving[H])), int(size(leaving[W]))
         x = applied(resizing.SpaceToDepth(window), x, name=name)
@@ -221,7 +217,7 @@ def rearranged(name: str, x: Value, source: Layout, target: Layout, anywhere: bo
     if arriving[H] or arriving[W]:
         window = int(size(arriving[H])), int(size(arriving[W]))
         x = applied(resizing.DepthToSpace(window), x, name=name)
-    return remapped(name, x, *(reordering(kept[i] + arriving[i], order(1, i)) for i in (H, W)))  # type: ignore[arg-type]
+    return remapped(name, x, (reordering(kept[i] + arriving[i], order(1, i)) for i in (H, W)))
 
 
 def _positions(sizes: Sizes, own: Sequence[Any]) -> Array:
@@ -269,15 +265,13 @@ def spread(name: str, x: Value, own: Layout, layout: Layout, keep_pixel: bool = 
     if channels := _broadcasting(along(layout, C), own, False):
         parameters = derived(_select_parameters, channels.table)
         x = applied(Select(x.shape[C], channels.made), x, parameters=parameters, name=name)
-    if keep_pixel and not along(own, H) and not along(own, W):
+    if keep_pixel and not any(along(own, axis) for axis in SPATIAL):
         return x
-    down, across = (_repeats(along(layout, axis), along(own, axis)) for axis in (H, W))
-    if down and across:
-        return (
-            x if down == across == 1 else applied(resizing.Upsample((down, across)), x, name=name)
-        )
-    rows, columns = (_broadcasting(along(layout, axis), own, True) for axis in (H, W))
-    return remapped(name, x, rows, columns, stored=True)
+    axes = SPATIAL if x.rank == 5 else image_axes(layout)[H:]
+    times = tuple(_repeats(along(layout, axis), along(own, axis)) for axis in axes)
+    if all(times):
+        return x if max(times) == 1 else applied(resizing.Upsample(times), x, name=name)
+    return remapped(name, x, (_broadcasting(along(layout, i), own, True) for i in axes), True)
 
 
 def _constant_parameters(contents: Array | Patchwork, own: Layout, layout: Layout) -> Parameters:
@@ -297,28 +291,30 @@ def _constant_parameters(contents: Array | Patchwork, own: Layout, layout: Layou
     else:
         sizes = [factor.size for factor in factors]
     held = {factor[:2]: each for factor, *each in zip(factors, sizes, places, strict=True)}
-    rows, columns, channels = (along(layout, axis) for axis in (H, W, C))
-    order = [list(held).index(f[:2]) for f in (*rows, *columns, *channels) if f[:2] in held]
-    shape = [held.get(factor[:2], [1])[0] for factor in (*rows, *columns, *channels)]
-    weight = np.empty([*shape[: len(rows + columns)], *(f.size for f in channels)], FLOAT32)
+    *sides, channels = (along(layout, axis) for axis in (*SPATIAL, C))
+    pixels = [factor for side in sides for factor in side]
+    order = [list(held).index(f[:2]) for f in (*pixels, *channels) if f[:2] in held]
+    shape = [held.get(factor[:2], [1])[0] for factor in (*pixels, *channels)]
+    weight = np.empty([*shape[: len(pixels)], *(f.size for f in channels)], FLOAT32)
     weight[...] = contents.reshape(sizes).transpose(order).reshape(shape)
-    height = math.prod(shape[: len(rows)])
-    down, across = (
+    written = [math.prod(held.get(f[:2], [1])[0] for f in side) for side in sides]
+    tables = (
         _positions(tuple(f.size for f in side), [held.get(f[:2]) for f in side])
-        for side in (_from_first_own(each, own) for each in (rows, columns))
+        for side in (_from_first_own(each, own) for each in sides)
     )
-    return _lookup_parameters(down, across, weight.reshape(height, -1, size_of(channels)))
+    return _lookup_parameters(weight.reshape(*written, size_of(channels)), *tables)
 
 
-def _width(parameters: Any) -> int:
-    return int(parameters.weight.shape[1])
+def _written(parameters: Any, axis: int) -> int:
+    return int(parameters.weight.shape[axis - H])
 
 
 def constant_image(name: str, contents: Any, own: Layout, layout: Layout, batch: int) -> Value:
     """An array, a patchwork or a symbol of one, broadcast to a layout. `own` has no batch."""
-    down, across = (size_of(_from_first_own(along(layout, axis), own)) for axis in (H, W))
-    shape = Shape(*image_shape(layout)[C:])
-    check_tables(down, across, shape.channels)
+    lengths = tuple(size_of(_from_first_own(along(layout, axis), own)) for axis in SPATIAL)
+    shape = image_shape(layout)[C:]
+    check_tables(*lengths, shape[0])
     parameters = derived(_constant_parameters, contents, own, layout)
-    op = lookup.Constant(shape, (down, across), derived(_width, parameters))
+    length = derived(_written, parameters, Z) if along(layout, Z) else 1
+    op = lookup.Constant(Shape(*shape), lengths, derived(_written, parameters, W), length)
     return Value(Band(op, parameters), (), (batch, *shape), FLOAT32, name=name)

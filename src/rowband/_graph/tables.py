@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rowband._graph.values import Array
+from rowband._graph.values import Array, OffBandsError
 
 _MOST_DRIFT = 8
 _SHORT_PERIOD = 4
@@ -16,15 +16,10 @@ MOST_PHASES = 64
 LONGEST_TABLE = 1 << 23
 
 
-class LongTableError(Exception):
-    """A form on bands would need too long a table. The operator is then computed on whole arrays,
-    which the plan counts, and refuses if they do not fit."""
-
-
 def check_tables(*lengths: int) -> None:
     """It comes before they are made, so that its guards come before their formulas."""
     if any(length > LONGEST_TABLE for length in lengths):
-        raise LongTableError
+        raise OffBandsError("an axis is too long for its table")
 
 
 def _nearest_ratio(num: int, den: int, most: int) -> tuple[int, int]:

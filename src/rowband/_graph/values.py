@@ -218,6 +218,11 @@ class UnknownValueError(Exception):
         self.value, self.is_condition = value, is_condition
 
 
+class OffBandsError(GeometryError):
+    """A form on bands would need too long a table, or takes no volume. The operator is then
+    computed on whole arrays, which the plan counts, and refuses if they do not fit."""
+
+
 def constant(data: Any, dtype: Any = None) -> Value:
     array = np.asarray(data, dtype)
     return Value(CONSTANT, (), array.shape, array.dtype, array)

@@ -1,5 +1,7 @@
 """Convolution and transposed convolution."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from rowband.machine.caching import LRU
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
+from rowband.planner.geometry import AXIS_NAMES
 from rowband.planner.ops import convolution as ops
 from rowband.planner.ops.elementwise import Activate
 
@@ -27,12 +30,14 @@ _recent_layers = LRU[Any, "Conv2d"](16)
 _MOST_KEPT_WEIGHTS = 1 << 16
 
 
-def _checked_weight(label: str, weight: ArrayLike, groups: Any, axes: str) -> tuple[Any, int]:
+def _checked_weight(
+    label: str, weight: ArrayLike, groups: Any, axes: Sequence[str]
+) -> tuple[Any, int]:
     array = as_array(weight, f"{label}: weight")
     groups = whole(groups, f"{label}: groups")
-    if array.ndim != 4 or not array.size:
+    if array.ndim != len(axes) or not array.size:
         raise GeometryError(
-            f"{label}: weight has shape {array.shape}; it must be ({axes}, height, width), "
+            f"{label}: weight has shape {array.shape}; it must be ({', '.join(axes)}), "
             "with no empty axis"
         )
     if array.shape[0] % groups:
@@ -48,6 +53,8 @@ def _checked_weight(label: str, weight: ArrayLike, groups: Any, axes: str) -> tu
 
 
 class _Filter(Layer):
+    _spatial_axes: int
+
     def _own(
         self,
         label: str,
@@ -81,14 +88,7 @@ class _Filter(Layer):
         return None if self._parameters.bias is None else self._parameters.bias.view()
 
 
-class Conv2d(_Filter):
-    """Cross-correlation with an OIHW weight, as torch's conv2d, and a fused activation.
-
-    `padding` is a number, (rows, columns), ((top, bottom), (left, right)), "valid" or "same".
-    `algorithm="direct"` rules out Winograd's transforms. The weight is copied, and reordered for
-    the kernels on first use.
-    """
-
+class _Conv(_Filter):
     _kind = "conv"
 
     def __init__(
@@ -106,7 +106,8 @@ class Conv2d(_Filter):
         name: str | None = None,
     ) -> None:
         label = self._label(name)
-        array, groups = _checked_weight(label, weight, groups, "outputs, inputs / groups")
+        axes = "outputs", "inputs / groups", *AXIS_NAMES[-self._spatial_axes :]
+        array, groups = _checked_weight(label, weight, groups, axes)
         windows, same = _arguments.windows(label, array.shape[2:], stride, padding, dilation)
         resolved = resolve(activation, label)
         op = ops.Conv(
@@ -134,9 +135,24 @@ class Conv2d(_Filter):
         )
 
 
-class ConvTranspose2d(_Filter):
-    """Transposed convolution with an IOHW weight, as torch's, and a fused activation."""
+class Conv2d(_Conv):
+    """Cross-correlation with an OIHW weight, as torch's conv2d, and a fused activation.
 
+    `padding` is a number, (rows, columns), ((top, bottom), (left, right)), "valid" or "same".
+    `algorithm="direct"` rules out Winograd's transforms. The weight is copied, and reordered for
+    the kernels on first use.
+    """
+
+    _spatial_axes = 2
+
+
+class Conv3d(_Conv):
+    """As `Conv2d`, on volumes, with an OIDHW weight and an entry for each of three axes."""
+
+    _spatial_axes = 3
+
+
+class _ConvTranspose(_Filter):
     _kind = "conv_transpose"
 
     def __init__(
@@ -154,26 +170,26 @@ class ConvTranspose2d(_Filter):
         name: str | None = None,
     ) -> None:
         label = self._label(name)
-        array, groups = _checked_weight(label, weight, groups, "inputs, outputs / groups")
+        axes = "inputs", "outputs / groups", *AXIS_NAMES[-self._spatial_axes :]
+        array, groups = _checked_weight(label, weight, groups, axes)
         windows, same = _arguments.windows(label, array.shape[2:], stride, padding, dilation)
-        extra = _arguments.pair(output_padding, f"{label}: output_padding", 0)
+        extra = _arguments.wholes(output_padding, f"{label}: output_padding", len(windows), 0)
         if same:
             raise GeometryError(f"{label}: padding='same' is not defined here; give numbers")
         if any(more >= max(w.stride, w.dilation) for more, w in zip(extra, windows, strict=True)):
             raise GeometryError(
                 f"{label}: output_padding={extra} must be less than the stride or the dilation"
             )
-        if windows[0].stride * windows[1].stride > ops.MOST_PHASES:
+        if math.prod(window.stride for window in windows) > ops.MOST_PHASES:
             raise GeometryError(
                 f"{label}: stride={stride} must multiply to at most {ops.MOST_PHASES}"
             )
         resolved = resolve(activation, label)
-        rows, columns = (w._replace(after=w.after - n) for w, n in zip(windows, extra, strict=True))
         op = ops.ConvTranspose(
             array.shape[0],
             array.shape[1] * groups,
             groups,
-            (rows, columns),
+            tuple(w._replace(after=w.after - n) for w, n in zip(windows, extra, strict=True)),
             resolved.planned,
             one_of(algorithm, f"{label}: algorithm", _ALGORITHMS),
         )
@@ -190,6 +206,18 @@ class ConvTranspose2d(_Filter):
             activation=activation,
             algorithm=algorithm,
         )
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """Transposed convolution with an IOHW weight, as torch's, and a fused activation."""
+
+    _spatial_axes = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """As `ConvTranspose2d`, on volumes, with an IODHW weight."""
+
+    _spatial_axes = 3
 
 
 def conv2d(
@@ -226,3 +254,26 @@ def conv2d(
     if key:
         _recent_layers.keep(key, layer)
     return result
+
+
+def conv3d(
+    x: Any,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Ints = 1,
+    padding: Padding = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+    *,
+    padding_mode: str = "zeros",
+    activation: ActivationLike = None,
+    algorithm: str = "auto",
+    channels_last: bool = False,
+    threads: int | None = None,
+    out: Any = None,
+    precision: str | None = None,
+) -> Any:
+    """One convolution of a CDHW or NCDHW volume, with the same result as a `Conv3d`."""
+    named: Any = {"padding_mode": padding_mode, "activation": activation, "algorithm": algorithm}
+    layer = Conv3d(weight, bias, stride, padding, dilation, groups, **named)
+    return layer(x, threads, None, out, channels_last, precision=precision)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rowband._graph.axes import Sizes
 from rowband._graph.bodies import Body
-from rowband._graph.image_ports import axes_of
+from rowband._graph.image_ports import axes_of, sides_of
 from rowband._graph.ops.movement import Span, pad, sliced
 from rowband._graph.passes.folding import Builder
 from rowband._graph.values import INPUT, UnknownValueError, Value
@@ -30,28 +30,28 @@ _GROWTH = 256 * 3 * 7
 
 
 class _Output(NamedTuple):
-    axes: Pair  # of its rows and its columns
-    extents: Pair
+    axes: Sizes  # its spatial ones
+    extents: Sizes
 
 
 class Fit(NamedTuple):
-    """Along the rows and along the columns."""
+    """Along each spatial axis."""
 
-    padding: tuple[Pair, Pair] = (0, 0), (0, 0)
-    border: Pair = (0, 0)  # what the model loses on both sides together, in pixels of its input
+    padding: tuple[Pair, ...]
+    border: Sizes  # what the model loses on both sides together, in pixels of its input
 
 
 class _Survey:
     """What a model makes of pictures of any size. Other inputs and axes keep their sizes."""
 
     def __init__(self, body: Body, forms: Sequence[tuple[tuple[int | str, ...], Any]]) -> None:
-        """`forms` has each input's shape, with "H" and "W" for the picture's sides, and dtype."""
+        """`forms` has each input's shape, with letters for the image's sides, and its dtype."""
         self._body, self._forms = body, forms
         self._traces = Traces[list[Sizes] | None](_MOST_TRACES)
 
-    def _trace(self, size: Pair) -> tuple[list[Sizes] | None, Trace]:
+    def _trace(self, size: Sizes) -> tuple[list[Sizes] | None, Trace]:
         with Trace(size) as trace:
-            sides = {"H": size_in(0), "W": size_in(1)}
+            sides = {side: size_in(i) for i, side in enumerate("DHW"[-len(size) :])}
             inputs = [
                 Value(INPUT, (), tuple(sides.get(n, n) for n in shape), dtype, name=port.name)  # type: ignore[arg-type]
                 for port, (shape, dtype) in zip(self._body.inputs, self._forms, strict=True)
@@ -60,19 +60,19 @@ class _Survey:
                 return [y.shape for y in self._body.build(inputs, Builder())], trace
         return None, trace
 
-    def outputs(self, size: Pair) -> list[_Output | None] | None:
+    def outputs(self, size: Sizes) -> list[_Output | None] | None:
         """None if the model does not take the size, or for an output that is no image."""
         shapes, slots = self._traces.find(None, size, lambda: self._trace(size))
         if shapes is None:
             return None
         return [_as_image(shape, resolved(shape, slots), size) for shape in shapes]
 
-    def _first_image(self, size: Pair) -> _Output | None:
+    def _first_image(self, size: Sizes) -> _Output | None:
         return next(filter(None, self.outputs(size) or ()), None)
 
-    def scales(self, size: Pair) -> list[tuple[Fraction, ...] | None]:
+    def scales(self, size: Sizes) -> list[tuple[Fraction, ...] | None]:
         """Of each output, from a size that the model takes."""
-        small, large = (self.outputs((size[0] + n, size[1] + n)) for n in (0, _GROWTH))
+        small, large = (self.outputs(tuple(side + n for side in size)) for n in (0, _GROWTH))
         assert small is not None
         if large is None:
             return [own and tuple(map(Fraction, own.extents, size)) for own in small]
@@ -83,28 +83,32 @@ class _Survey:
             for own, other in zip(small, large, strict=True)
         ]
 
-    def _candidates(self, size: Pair) -> list[Pair]:
+    def _candidates(self, size: Sizes) -> list[Sizes]:
         declared = zip(self._body.inputs[0].shape, self._forms[0][0], strict=False)
-        fixed = [n for n, side in declared if side in ("H", "W")]
-        sizes: list[Any] = [(n, n) for n in range(max(size), max(size) + _MOST_PADDING + 1)]
+        fixed = [n for n, side in declared if isinstance(side, str)]
+        sizes: list[Any] = [
+            (n,) * len(size) for n in range(max(size), max(size) + _MOST_PADDING + 1)
+        ]
         holds = all(isinstance(n, int) and n >= own for n, own in zip(fixed, size, strict=False))
-        return sizes + [tuple(fixed)] * (len(fixed) == 2 and holds)
+        return sizes + [tuple(fixed)] * (len(fixed) == len(size) and holds)
 
-    def fit(self, size: Pair, full_size: bool) -> Fit:
+    def fit(self, size: Sizes, full_size: bool) -> Fit:
         """The least padding after which the model loses no more than it must."""
-        own = self._first_image(size)
+        own, unpadded = self._first_image(size), Fit(((0, 0),) * len(size), (0,) * len(size))
         if is_scaled(size, own.extents) if own else self.outputs(size) is not None:
-            return Fit()
+            return unpadded
         taken = (each for each in self._candidates(size) if self._first_image(each))
         if (anchor := next(taken, None)) is None:
-            return Fit()
+            return unpadded
         scales = next(filter(None, self.scales(anchor)), None)
         if scales is None or not all(scales):
-            return Fit()
+            return unpadded
 
-        def lost(size: Pair) -> list[Any]:
+        def lost(size: Sizes) -> list[Any]:
             image = self._first_image(size)
-            pairs = zip(scales, size, image.extents if image else (-math.inf,) * 2, strict=True)
+            pairs = zip(
+                scales, size, image.extents if image else (-math.inf,) * len(size), strict=True
+            )
             return [
                 max(math.floor(scale * n) - made, 0) if image else math.inf
                 for scale, n, made in pairs
@@ -115,37 +119,33 @@ class _Survey:
             if not any(lost(anchor)):
                 break
         least = lost(anchor)
-        border: Any = tuple(math.ceil(n / scale) for n, scale in zip(least, scales, strict=True))
+        border = tuple(math.ceil(n / scale) for n, scale in zip(least, scales, strict=True))
         before = [math.ceil(n / 2) * full_size for n in border]
         wanted = [n + 2 * side for n, side in zip(size, before, strict=True)]
-        rows, columns = (
-            next(
-                (n for n in sides if lost((n, anchor[1]) if first else (anchor[0], n)) == least), 0
+
+        def shortest(axis: int) -> int:
+            sides = range(wanted[axis], max(wanted[axis] + _MOST_PADDING, *anchor) + 1)
+            return next(
+                (n for n in sides if lost((*anchor[:axis], n, *anchor[axis + 1 :])) == least), 0
             )
-            for first, sides in zip(
-                (True, False),
-                (range(n, max(n + _MOST_PADDING, *anchor) + 1) for n in wanted),
-                strict=True,
-            )
-        )
-        if not rows or not columns or lost((rows, columns)) != least:
-            return Fit(border=border)
-        padding: Any = tuple(
-            (a, n - own - a) for a, n, own in zip(before, (rows, columns), size, strict=True)
-        )
-        return Fit(padding, border)
+
+        padded = tuple(map(shortest, range(len(size))))
+        if not all(padded) or lost(padded) != least:
+            return unpadded._replace(border=border)
+        sides = zip(before, padded, size, strict=True)
+        return Fit(tuple((first, n - own - first) for first, n, own in sides), border)
 
 
-def _as_image(formula: Sizes, shape: Sizes, size: Pair) -> _Output | None:
-    """Its rows and columns are the axes that follow from the input's, or else are in proportion."""
-    varying = [axis for axis, n in enumerate(formula) if slots_in(n)]
+def _as_image(formula: Sizes, shape: Sizes, size: Sizes) -> _Output | None:
+    """Its sides are the axes that follow from the input's, or else are in proportion to those."""
+    varying, count = tuple(axis for axis, n in enumerate(formula) if slots_in(n)), len(size)
     similar = (
-        (axis, axis + 1)
-        for axis in reversed(range(len(shape) - 1))
-        if shape[axis] * size[1] == shape[axis + 1] * size[0] and shape[axis] > 1
+        tuple(range(axis, axis + count))
+        for axis in reversed(range(len(shape) + 1 - count))
+        if len(set(map(Fraction, shape[axis:], size))) == 1 and shape[axis] > 1
     )
-    axes: Any = tuple(varying) if varying else next(similar, ())
-    return _Output(axes, (shape[axes[0]], shape[axes[1]])) if len(axes) == 2 else None
+    axes = varying or next(similar, ())
+    return _Output(axes, tuple(shape[axis] for axis in axes)) if len(axes) == count else None
 
 
 def is_scaled(before: Sizes, after: Sizes) -> bool:
@@ -168,38 +168,42 @@ class FittedBody(Body):
     def feeding(self, names: Collection[str]) -> Body:
         return FittedBody(self._body.feeding(names), self._mode, self._full_size)
 
-    def _forms(self, shapes: Sequence[Sizes], dtypes: Sequence[Any]) -> tuple[Any, Pair]:
+    def _forms(self, shapes: Sequence[Sizes], dtypes: Sequence[Any]) -> tuple[Any, Sizes]:
         """The picture is the first image, with any others of its size."""
-        forms, size = [], None
+        forms, size, rank = [], None, self._body.image_rank(shapes)
         for port, shape, dtype in zip(self._body.inputs, shapes, dtypes, strict=True):
-            axes = axes_of(port) if len(shape) == 4 else ""
-            sides = tuple(n for n, axis in zip(shape, axes, strict=False) if axis in "HW")
+            axes = axes_of(port) if len(port.shape) == 5 or rank == 4 else "NCDHW"
+            axes = axes if len(shape) == len(axes) == rank else ""
+            sides = tuple(n for n, axis in zip(shape, axes, strict=False) if axis in sides_of(axes))
             size = size or sides
             if sides and port.shape[:1] == [1]:
                 shape = 1, *shape[1:]  # the batch does not matter, and may be run one by one
             axes = axes if sides and sides == size else " " * len(shape)
             forms.append(
-                (tuple(a if a in "HW" else int(n) for n, a in zip(shape, axes, strict=True)), dtype)
+                (
+                    tuple(a if a in "DHW" else int(n) for n, a in zip(shape, axes, strict=True)),
+                    dtype,
+                )
             )
         if not size:
             raise GeometryError("pad_to_fit is for a model that takes an image")
-        return tuple(forms), size  # type: ignore[return-value]
+        return tuple(forms), size
 
     def fit(self, shapes: Sequence[Sizes]) -> Fit:
         forms, size = self._forms(shapes, [port.dtype for port in self.inputs])
         return self._survey(forms).fit(size, self._full_size)
 
     def _numbers(self, forms: Any, *size: int) -> tuple[int, ...]:
-        """The padding; then for each output the axis, start and length of its rows and columns."""
+        """The padding; then for each output the axis, start and length of each of its sides."""
         survey = self._survey(forms)
-        padding, _ = survey.fit(size, self._full_size)  # type: ignore[arg-type]
-        numbers = [*padding[0], *padding[1]]
+        padding, _ = survey.fit(size, self._full_size)
+        numbers = [side for pair in padding for side in pair]
         if not any(numbers):
-            return (0,) * (4 + 6 * len(self.outputs))
-        padded: Any = tuple(n + sum(pair) for n, pair in zip(size, padding, strict=True))
+            return (0,) * len(size) * (2 + 3 * len(self.outputs))
+        padded = tuple(n + sum(pair) for n, pair in zip(size, padding, strict=True))
         for own, scales in zip(survey.outputs(padded) or (), survey.scales(padded), strict=True):
             if own is None or scales is None:
-                numbers += [0] * 6
+                numbers += [0] * 3 * len(size)
                 continue
             for axis, made, scale, n, (before, after) in zip(
                 *own, scales, size, padding, strict=True
@@ -212,20 +216,22 @@ class FittedBody(Body):
 
     def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
         forms, size = self._forms([x.shape for x in inputs], [x.dtype for x in inputs])
-        numbers = items(derived(self._numbers, forms, *size), 4 + 6 * len(self.outputs))
-        if not sum(numbers[:4]):
+        count = len(size)
+        numbers = iter(
+            items(derived(self._numbers, forms, *size), count * (2 + 3 * len(self.outputs)))
+        )
+        sides: Any = {side: (next(numbers), next(numbers)) for side in "DHW"[-count:]}
+        if not sum(map(sum, sides.values())):
             return self._body.build(inputs, builder, path)
-        sides = {"H": tuple(numbers[:2]), "W": tuple(numbers[2:4])}
         padded = [
             pad(x, [sides.get(side, (0, 0)) for side in shape], PAD_MODES[self._mode])
             for x, (shape, _) in zip(inputs, forms, strict=True)
         ]
         builder.settle(padded, "pad_to_fit")
         outputs = []
-        for place, y in enumerate(self._body.build(padded, builder, path)):
-            rows, top, height, columns, left, width = numbers[4 + 6 * place :][:6]
-            kept = {int(rows): Span(top, height), int(columns): Span(left, width)}
-            outputs.append(sliced(y, kept) if height else y)
+        for y in self._body.build(padded, builder, path):
+            kept = {int(next(numbers)): Span(next(numbers), next(numbers)) for _ in size}
+            outputs.append(sliced(y, kept) if len(kept) == count else y)
         builder.settle(outputs, "crop_to_fit")
         return outputs
 

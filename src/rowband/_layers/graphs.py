@@ -10,7 +10,7 @@ from rowband._graph.passes.folding import Builder
 from rowband._graph.values import Value, in_order
 from rowband._layers.tensors import Composite, Input, Tensor, affine, concat, crop_like
 from rowband.machine.errors import GeometryError, RowbandError
-from rowband.planner.geometry import AXES, AXIS_NAMES
+from rowband.planner.geometry import AXIS_NAMES
 from rowband.planner.ops import channels, convolution, elementwise
 from rowband.planner.ops.base import Same
 
@@ -33,6 +33,11 @@ def _record(tensor: Tensor) -> tuple[Any, ...]:
     return ("concat",) if isinstance(tensor._op, channels.Concat) else ("crop_like",)
 
 
+def _spatial_axes(tensor: Tensor) -> int | None:
+    ranks = {len(port.shape) for port in getattr(tensor._op, "ports", ())}
+    return 2 if 4 in ranks else 3 if 5 in ranks else tensor._spatial_axes
+
+
 _REBUILDERS: dict[str, Callable[..., Tensor]] = {
     "model": lambda inputs, model, place: model._outputs_for(inputs)[place],
     "layer": lambda inputs, layer: layer(inputs[0]),
@@ -52,9 +57,13 @@ class TensorGraph(Body):
             if isinstance(tensor, Input):
                 raise GeometryError(f"the outputs need {tensor!r}, which is not among the inputs")
         self.output_names, self._images = list(outputs), list[int]()
+        # Its first layer that takes only pictures or only volumes decides, if it has one.
+        self._axes = next(filter(None, map(_spatial_axes, self.tensors)), None)
+        self._sides = AXIS_NAMES[-(self._axes or 2) :]
         self.inputs = [self._port(name, tensor) for name, tensor in inputs.items()]
         self.outputs = [
-            Port(name, ["batch", y.channels, None, None]) for name, y in outputs.items()
+            Port(name, ["batch", y.channels, *[None] * len(self._sides)])
+            for name, y in outputs.items()
         ]
 
     def _port(self, name: str, source: Tensor) -> Port:
@@ -66,18 +75,19 @@ class TensorGraph(Body):
         self._images.append(self.sources.index(source))
         filters = (each._op for each in readers if isinstance(each._op, convolution.Filter))
         taken = source.channels or next((op.in_channels for op in filters), None)
-        return Port(name, ["batch", taken, "height", "width"])
+        return Port(name, ["batch", taken, *self._sides])
 
     def check(self, shapes: Sequence[Sizes], channels_last: bool) -> None:
         for place in self._images:
             name, shape = self.inputs[place].name, shapes[place]
-            if len(shape) not in (3, 4):
-                axes = "HWC or NHWC" if channels_last else "CHW or NCHW"
-                hint = "; a gray image needs a channel axis of 1" * (len(shape) == 2)
-                raise GeometryError(f"{name}: shape {shape} must be {axes}{hint}")
-            if 0 in shape[-3:]:
+            axes = self._axes or (3 if len(shape) == 5 else 2)
+            if len(shape) - axes not in (1, 2):
+                image = "DHW"[-axes:] + "C" if channels_last else "C" + "DHW"[-axes:]
+                hint = "; a gray image needs a channel axis of 1" * (len(shape) == axes)
+                raise GeometryError(f"{name}: shape {shape} must be {image} or N{image}{hint}")
+            if 0 in shape[-1 - axes :]:
                 raise GeometryError(f"{name}: shape {shape} is empty; only the batch axis may be 0")
-            if shape[:-3] != shapes[self._images[0]][:-3]:
+            if shape[: -1 - axes] != shapes[self._images[0]][: -1 - axes]:
                 given = {port.name: each for port, each in zip(self.inputs, shapes, strict=True)}
                 raise GeometryError(f"the inputs {given} must have the same rank and batch size")
 
@@ -86,6 +96,11 @@ class TensorGraph(Body):
         for number, tensor in enumerate(self.tensors[len(inputs) :]):
             op, sources = tensor._op, tuple(map(values.__getitem__, tensor._inputs))
             try:
+                if tensor._spatial_axes not in (None, sources[0].rank - 2):
+                    axes = "DHW"[-(tensor._spatial_axes or 2) :]
+                    raise GeometryError(
+                        f"its input has shape {sources[0].shape}; it must be NC{axes}"
+                    )
                 if not isinstance(op, Composite):
                     value = images.applied(op, *sources, parameters=tensor._parameters)
                 else:
@@ -101,7 +116,7 @@ class TensorGraph(Body):
     def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
         for place in self._images:
             source, x = self.sources[place], inputs[place]
-            if x.rank != 4:
+            if x.rank not in (4, 5):
                 raise GeometryError(f"{source.name}: shape {x.shape} must be NCHW")
             x.shape = x.resized({C: int(x.shape[C])})
             if source.channels not in (None, x.shape[C]):
@@ -115,7 +130,7 @@ class TensorGraph(Body):
         unread = [inputs[place] for place in self._images if self.sources[place] not in read]
         outputs: list[Value] = []
         for y in map(values.__getitem__, self.results):
-            if y.rank == 4 and (unread or y in inputs or y in outputs):
+            if y.rank in (4, 5) and (unread or y in inputs or y in outputs):
                 y, unread = images.applied(Same(), y, *unread, name=y.name), []
             outputs.append(y)
         return outputs
@@ -124,7 +139,7 @@ class TensorGraph(Body):
         extents = dict(zip(self.sources, given, strict=True))
         try:
             for tensor in self.tensors[len(given) :]:
-                op: Any = tensor._op
+                op = tensor._op.over(len(AXIS_NAMES))  # type: ignore[union-attr]
                 extents[tensor] = op.extent(axis, [extents[source] for source in tensor._inputs])
         except GeometryError:
             return False
@@ -142,10 +157,11 @@ class TensorGraph(Body):
                     break
 
     def nearest_sizes(self, images: Sequence[Sizes]) -> str | None:
-        if any(isinstance(tensor._op, Composite) for tensor in self.tensors):
+        takes = {None, len(images[0])}
+        if any(isinstance(x._op, Composite) or x._spatial_axes not in takes for x in self.tensors):
             return None
         suggestions = []
-        for axis, given in zip(AXES, zip(*images, strict=True), strict=True):
+        for axis, given in enumerate(zip(*images, strict=True), -len(images[0])):
             if not self._fits(axis, given) and (nearest := list(self._nearest(axis, given))):
                 sizes = " or ".join(map(str, nearest))
                 suggestions.append(f"{AXIS_NAMES[axis]} {sizes} (not {given[0]})")

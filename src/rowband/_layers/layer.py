@@ -20,9 +20,10 @@ _SHARED_COMPILERS = 64
 _ANY_PARAMETERS = Parameters()
 
 
-def _compiler(name: str, op: BandOp | Composite) -> Compiler:
+def _compiler(name: str, op: BandOp | Composite, spatial_axes: int | None) -> Compiler:
     source = Input()
     result = Tensor(name, op, [source], _ANY_PARAMETERS)
+    result._spatial_axes = spatial_axes
     return Compiler(TensorGraph({"input": source}, {"output": result}))
 
 
@@ -34,6 +35,7 @@ class Layer(Operator):
     """Called on an array it computes; called on a graph's tensor it extends the graph."""
 
     _kind = "layer"
+    _spatial_axes: int | None = None  # 2 if it takes only pictures, and 3 if only volumes
 
     def _label(self, name: str | None) -> str:
         """What errors call the layer."""
@@ -47,6 +49,8 @@ class Layer(Operator):
         """`arguments` and `name` must build the same layer again: they are what is pickled."""
         self.name = self._label(name)
         self._op, self._parameters = op, parameters
+        if isinstance(op, BandOp) and op.spatial_axes:
+            self._spatial_axes = op.spatial_axes
         self._arguments = {**arguments, "name": name}
 
     def _compose(
@@ -60,16 +64,17 @@ class Layer(Operator):
         """Define it by what it makes of a value of the graph."""
 
         def results(inputs: Sequence[Value], *_: Any) -> list[Value]:
-            if inputs[0].rank != 4:
+            if inputs[0].rank not in (4, 5):
                 raise GeometryError(f"its input has shape {inputs[0].shape}; it must be NCHW")
             return [build(inputs[0])]
 
         self._define(Composite(results, channels), Parameters(), name, **arguments)
 
     def _new_session(self) -> Session:
+        key = self.name, self._op, self._spatial_axes
         if isinstance(self._op, Composite):
-            return Session(_compiler(self.name, self._op))
-        return Session(shared_compiler(self.name, self._op), {_ANY_PARAMETERS: self._parameters})
+            return Session(_compiler(*key))
+        return Session(shared_compiler(*key), {_ANY_PARAMETERS: self._parameters})
 
     def _new_fitted(self, mode: str) -> Operator:
         return Fitted(self, mode)

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from rowband._calls.arguments import real, whole
 from rowband._calls.arrays import per_channel
 from rowband._graph import images
-from rowband._graph.axes import C, H, W
+from rowband._graph.axes import C, H
 from rowband._graph.ops.normalisation import is_far, standardise_groups
 from rowband._graph.ops.reductions import standardise
 from rowband._graph.values import Value
@@ -78,9 +78,7 @@ class LayerNorm(_Standardising):
         )
 
 
-class InstanceNorm2d(_Standardising):
-    """Over the pixels of each channel."""
-
+class _InstanceNorm(_Standardising):
     _kind = "instance_norm"
 
     def __init__(
@@ -91,7 +89,21 @@ class InstanceNorm2d(_Standardising):
         *,
         name: str | None = None,
     ) -> None:
-        self._scaled(lambda x, eps: standardise(x, (H, W), eps)[0], weight, bias, eps, name)
+        self._scaled(
+            lambda x, eps: standardise(x, range(H, x.rank), eps)[0], weight, bias, eps, name
+        )
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Over the pixels of each channel."""
+
+    _spatial_axes = 2
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Over the voxels of each channel."""
+
+    _spatial_axes = 3
 
 
 def _in_groups(groups: int, x: Value, eps: float) -> Value:
@@ -120,9 +132,7 @@ class GroupNorm(_Standardising):
         )
 
 
-class BatchNorm2d(Layer):
-    """Batch norm for inference. After a convolution with no activation, it folds into that."""
-
+class _BatchNorm(Layer):
     _kind = "batch_norm"
 
     def __init__(
@@ -170,3 +180,15 @@ class BatchNorm2d(Layer):
         else:
             both = Parameters(scale, (shift - mean * exact_scale).astype(np.float32))
             self._define(op, both, name, **vectors, eps=eps)
+
+
+class BatchNorm2d(_BatchNorm):
+    """Batch norm for inference. After a convolution with no activation, it folds into that."""
+
+    _spatial_axes = 2
+
+
+class BatchNorm3d(_BatchNorm):
+    """As `BatchNorm2d`, on volumes."""
+
+    _spatial_axes = 3

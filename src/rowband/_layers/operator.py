@@ -79,6 +79,7 @@ class Operator(ABC):
         """Run on an array, or extend the graph if `x` is one of its tensors.
 
         `x` is CHW or NCHW (HWC or NHWC with `channels_last`), or a dict or list of several inputs.
+        A volume has D before H.
         The result is float32 in the same axis order, or `out`; several outputs come as a tuple.
         `threads` and `memory_limit` are ceilings that never change the result. `progress` is
         called with (done, total). `plan` runs a plan made earlier, once it is checked.

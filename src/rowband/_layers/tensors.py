@@ -48,6 +48,7 @@ class Tensor:
         self.name = name
         self._op, self._inputs, self._layer = op, tuple(inputs), layer
         self._parameters = parameters or NO_PARAMETERS
+        self._spatial_axes: int | None = getattr(layer, "_spatial_axes", None)
         known = [tensor.channels for tensor in inputs if tensor.channels is not None]
         self.channels: int | None = op.out_channels if isinstance(op, Filter) else None
         if inputs and len(known) == len(inputs):

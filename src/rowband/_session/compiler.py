@@ -20,6 +20,7 @@ from rowband._graph.weights import Store
 from rowband._session.forks import MOST_TRACES, Fork, Turn, leg
 from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
+from rowband.planner.geometry import AXIS_NAMES
 from rowband.planner.plan import Plan
 from rowband.planner.sizes import Slots, Trace, Traces, size_in
 
@@ -53,21 +54,24 @@ class _Tracing(NamedTuple):
     builder: Builder
     last: bool
     unbatched: bool
+    image_rank: int
 
     def _entering(self, x: Value, port: Port) -> Value:
-        bare = self.unbatched and x.rank == 3 and len(port.shape) == 4
-        if self.last and x.rank + bare == 4:
-            x = reorder_channels(x, (2, 0, 1) if bare else (0, 3, 1, 2))
+        rank = self.image_rank
+        bare = self.unbatched and x.rank + 1 == rank == len(port.shape)
+        if self.last and x.rank + bare == rank:
+            x = reorder_channels(x, (*range(not bare), x.rank - 1, *range(not bare, x.rank - 1)))
         x = as_declared(x, port)
         x = unsqueeze(x, [0]) if bare else x
         self.builder.settle([x], port.name)
         return x
 
     def _leaving(self, y: Value, name: str) -> Value:
-        is_image = y.rank == 4
+        is_image = y.rank == self.image_rank
         y = squeeze(y, [0]) if self.unbatched and y.shape[:1] == (1,) else y
         if self.last and is_image:
-            y = reorder_channels(y, (1, 2, 0) if y.rank == 3 else (0, 2, 3, 1))
+            first = int(y.rank == self.image_rank)
+            y = reorder_channels(y, (*range(first), *range(first + 1, y.rank), first))
         self.builder.settle([y], name)
         return y
 
@@ -103,13 +107,15 @@ class Compiler:
 
     def _attempt(self, signature: Signature, unbatched: bool, parted: bool) -> Any:
         inputs = _inputs(self.body, signature)
-        tracing = _Tracing(self.body, inputs, Builder(), signature.channels_last, unbatched)
+        layout = signature.channels_last, unbatched, self.body.image_rank(signature.shapes)
+        tracing = _Tracing(self.body, inputs, Builder(), *layout)
         return tracing.result(Store(self._weights)) if parted else tracing.is_complete()
 
     def _trace(self, signature: Signature, parted: bool = True) -> tuple[Any, Trace]:
         """An image may come without its batch axis, unless the declared rank is what is wrong."""
         pairs = zip(self.body.inputs, signature.shapes, strict=True)
-        unbatched = {len(shape) for port, shape in pairs if len(port.shape) == 4} == {3}
+        rank = self.body.image_rank(signature.shapes)
+        unbatched = {len(shape) for port, shape in pairs if len(port.shape) == rank} == {rank - 1}
         with Trace([size for shape in signature.shapes for size in shape]) as trace:
             try:
                 return self._attempt(signature, unbatched, parted), trace
@@ -124,20 +130,22 @@ class Compiler:
     def _advice(self, signature: Signature) -> str:
         """A size near the first input's that the model takes."""
         first, *others = signature.shapes or [()]
-        start = len(first) - 2 - signature.channels_last
-        if len(first) not in (3, 4) or len(declared := self.body.inputs[0].shape) != 4:
+        axes = self.body.image_rank(signature.shapes) - 2
+        start, declared = len(first) - axes - signature.channels_last, self.body.inputs[:1]
+        if len(first) - axes not in (1, 2) or len(declared[0].shape) not in (4, axes + 2):
             return ""
-        images = [shape[start : start + 2] for shape in signature.shapes]
+        images = [shape[start : start + axes] for shape in signature.shapes]
         if (advice := self.body.nearest_sizes(images)) is not None:
             return advice
         rounded = (tuple(-(-size // n) * n for size in images[0]) for n in _SUGGESTED_MULTIPLES)
-        for sizes in dict.fromkeys([*rounded, tuple(declared[2:])]):
+        for sizes in dict.fromkeys([*rounded, tuple(declared[0].shape[2:])]):
             if sizes == images[0] or not all(isinstance(size, int) for size in sizes):
                 continue
-            shape: Any = *first[:start], *sizes, *first[start + 2 :]
+            shape: Any = *first[:start], *sizes, *first[start + axes :]
             try:
                 if self._trace(signature._replace(shapes=(shape, *others)), False)[0]:
-                    return f". An input of height {sizes[0]} and width {sizes[1]} works"
+                    *named, last = map("{} {}".format, AXIS_NAMES[-axes:], sizes)
+                    return f". An input of {', '.join(named)} and {last} works"
             except GeometryError:
                 continue
         return ""
@@ -164,8 +172,10 @@ class Compiler:
 
         def trace_on() -> tuple[Any, Trace]:
             with fork.new_trace(slots, data) as trace:
-                layout = signature.channels_last, fork.unbatched
-                tracing = _Tracing(self.body, *fork.resumed(data), *layout)
+                rank = self.body.image_rank(signature.shapes)
+                layout = signature.channels_last, fork.unbatched, rank
+                inputs, builder = fork.resumed(data)
+                tracing = _Tracing(self.body, inputs, builder, *layout)
                 return tracing.result(Store(self._weights)), trace
 
         return fork.traces.find(fork.key(data), [*slots, *fork.numbers(data)], trace_on)

@@ -55,7 +55,7 @@ def _is_for(plan: Plan, sized: Sized) -> bool:
             continue
         request = sized.request(part, plan._under, False)
         network = part.graph.network(sized.slots, request.images, plan._under)
-        if not isinstance(own, Schedule) or own.request[:3] != request[:3]:
+        if not isinstance(own, Schedule) or own.request[:4] != request[:4]:
             return False
         if own.network.outline() != network.outline():
             return False

@@ -78,7 +78,7 @@ class _Bands:
         partition, slots, ends = sized.partition, sized.slots, []
         for value, axes in (*part.entries, *part.exits):
             shape = partition.shape(value, slots)
-            view = _as_it_is if part.is_plain else viewer(axes, shape)
+            view = _as_it_is if part.is_plain else viewer(axes, shape, part.is_volume)
             ends.append((partition.place[value], view, shape, partition.size_bytes(value, slots)))
         self.dtypes = [value.dtype for value in part.writes]
         self.entries, self.exits = ends[: len(part.entries)], ends[len(part.entries) :]
@@ -103,7 +103,11 @@ class _Bands:
         seen, views = list[Any](), (*self.part.entries, *self.part.exits)
         for (place, view, _, _), (_, axes) in zip(self.entries + self.exits, views, strict=True):
             in_memory = self.part.is_plain or isinstance(arrays[place], np.ndarray | np.generic)
-            seen.append(view(arrays[place]) if in_memory else SlicedView(arrays[place], axes))
+            seen.append(
+                view(arrays[place])
+                if in_memory
+                else SlicedView(arrays[place], axes, self.part.is_volume)
+            )
         schedule, count = self.schedule, len(self.entries)
         on_pause = (watcher := Watcher(self.program.pixels, seen, progress)).on_pause
         disk = (schedule.request.under.scratch, schedule.scratch_bytes) if schedule else (None, 0)

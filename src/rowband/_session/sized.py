@@ -31,7 +31,9 @@ class Sized(NamedTuple):
 
     def request(self, pipeline: Pipeline, under: Conditions, streamed: bool) -> Request:
         images = resolved(pipeline.batch, self.slots)
-        return Request(images, pipeline.batched, pipeline.channels_last, under, streamed)
+        return Request(
+            images, pipeline.batched, pipeline.channels_last, pipeline.is_volume, under, streamed
+        )
 
     def whole_plan(self, part: Whole, under: Conditions, limit: int) -> WholePlan:
         partition, slots, costs = self.partition, self.slots, under.costs

@@ -1,4 +1,4 @@
-"""The views by which whole arrays of any rank meet a pipeline, as NCHW."""
+"""The views by which whole arrays of any rank meet a pipeline, as NCHW or NCDHW."""
 
 import operator
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from rowband._graph.axes import NCHW, Axes, Sizes, image_shape
+from rowband._graph.axes import Axes, Sizes, image_shape
 from rowband._graph.values import Array
 from rowband.engine.slicing import chunks_of, computed
 
 
-def viewer(axes: Axes, shape: Sizes) -> Callable[[Array], Array]:
+def viewer(axes: Axes, shape: Sizes, is_volume: bool) -> Callable[[Array], Array]:
     """Only axes of size 1 are reshaped, so nothing is copied."""
-    images, used = image_shape(axes, shape), [axis for axis in axes if axis is not None]
+    images, used = image_shape(axes, shape, is_volume), [axis for axis in axes if axis is not None]
     if used == sorted(used):
         return operator.methodcaller("reshape", images)
     order = sorted(range(len(shape)), key=lambda place: axes[place] or 0)
@@ -21,15 +21,16 @@ def viewer(axes: Axes, shape: Sizes) -> Callable[[Array], Array]:
 
 
 class SlicedView:
-    """An array-like as NCHW, for reading and writing by slices."""
+    """An array-like as images, for reading and writing by slices."""
 
-    def __init__(self, array: Any, axes: Axes) -> None:
+    def __init__(self, array: Any, axes: Axes, is_volume: bool) -> None:
         self._array, self._axes = array, axes
-        self.shape, self.dtype = image_shape(axes, tuple(array.shape)), array.dtype
-        missing = (axis for axis in NCHW if axis not in axes)
+        self.shape, self.dtype = image_shape(axes, tuple(array.shape), is_volume), array.dtype
+        missing = (axis for axis in range(len(self.shape)) if axis not in axes)
         self._order = [*(axis for axis in axes if axis is not None), *missing]
         self.chunks, self.shards = (
-            (own := chunks_of(array, writes)) and image_shape(axes, own) for writes in (False, True)
+            (own := chunks_of(array, writes)) and image_shape(axes, own, is_volume)
+            for writes in (False, True)
         )
 
     def _own(self, key: tuple[slice, ...]) -> tuple[tuple[slice, ...], list[int]]:

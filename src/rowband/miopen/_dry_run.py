@@ -39,15 +39,15 @@ class DryRun(NamedTuple):
 
 def input_shape(problem: ConvProblem) -> tuple[int, ...]:
     images, channels, *extents = problem.x
-    return (images, *extents, channels) if problem.layout == "NHWC" else problem.x
+    return (images, *extents, channels) if problem.layout.endswith("C") else problem.x
 
 
 def _operator(problem: ConvProblem) -> ops.Filter:
-    rows, columns = problem._windows
-    shared = problem.x[1], problem.out_channels, problem.groups, (rows, columns), None, "auto"
+    windows = tuple(problem._windows)
+    shared = problem.x[1], problem.out_channels, problem.groups, windows, None, "auto"
     if not problem.transposed:
         return ops.Conv(*shared)
-    if any(w.before - w.after >= max(w.stride, w.dilation) for w in (rows, columns)):
+    if any(w.before - w.after >= max(w.stride, w.dilation) for w in windows):
         raise GeometryError(
             f"output padding {problem.output_pad} must be less than the stride or the dilation"
         )
@@ -61,12 +61,8 @@ def _operator(problem: ConvProblem) -> ops.Filter:
 
 
 def _plan_convolution(problem: ConvProblem, threads: Any, memory_limit: Any) -> DryRun:
-    if problem.kind == "conv3d":
-        raise UnsupportedError(
-            "conv3d: a 3-D convolution cannot be planned or replayed; rowband's are 2-D"
-        )
-    session = Session(shared_compiler("conv", _operator(problem)))
-    sized = session.sized(input_shape(problem), problem.layout == "NHWC")
+    session = Session(shared_compiler("conv", _operator(problem), len(problem.kernel)))
+    sized = session.sized(input_shape(problem), problem.layout.endswith("C"))
     made = session.plan(*sized, conditions(threads, memory_limit), False)
     # The layer copies the weights that it is given.
     elements = math.prod(problem.x) + math.prod(problem.y) + 2 * math.prod(problem.w)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rowband._calls.arguments import whole
-from rowband._layers.convolution import Conv2d, ConvTranspose2d
+from rowband._layers.convolution import Conv2d, Conv3d, ConvTranspose2d, ConvTranspose3d
 from rowband._recurrent.cells import GRU, LSTM, RNN
 from rowband._recurrent.layer import Recurrent
 from rowband._recurrent.state_dicts import places_of
@@ -49,6 +49,9 @@ def _uniform(random: np.random.Generator, shape: tuple[int, ...], bound: float =
     return values
 
 
+_CONVOLUTIONS = {"conv": (Conv2d, ConvTranspose2d), "conv3d": (Conv3d, ConvTranspose3d)}
+
+
 def _convolution(problem: ConvProblem, random: np.random.Generator, settings: Any) -> _Round:
     weight = _uniform(random, problem.w, math.prod(problem.w[1:]) ** -0.5)
     bias = _uniform(random, (problem.out_channels,)) if problem.bias else None
@@ -58,15 +61,16 @@ def _convolution(problem: ConvProblem, random: np.random.Generator, settings: An
         "dilation": problem.dilation,
         "groups": problem.groups,
     }
+    plain, transposed = _CONVOLUTIONS[problem.kind]
     layer = (
-        ConvTranspose2d(weight, bias, output_padding=problem.output_pad, **window)
+        transposed(weight, bias, output_padding=problem.output_pad, **window)
         if problem.transposed
-        else Conv2d(weight, bias, **window)
+        else plain(weight, bias, **window)
     )
     x = _uniform(random, input_shape(problem))
 
     def run() -> Iterator[tuple[str, Floats]]:
-        yield "fwd", layer(x, channels_last=problem.layout == "NHWC", **settings)
+        yield "fwd", layer(x, channels_last=problem.layout.endswith("C"), **settings)
 
     return run
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import Axes, C, H, Sizes, completed, padded
+from rowband._graph.axes import Axes, C, Sizes, completed, padded
 from rowband._graph.layouts import Layout, along, fitted, lies_in
 from rowband._graph.ops.same_rank import SameRank
 from rowband._graph.values import (
@@ -165,7 +165,7 @@ def operands(
         while x.op.label == "expand" and x.inputs:
             x = x.inputs[0]
         found.append(bands.operand(x, value.name, layout, place >= len(inputs) - pixels))
-    if pixels == len(inputs) and all(x.shape[H:] == (1, 1) for x in found):
+    if pixels == len(inputs) and all(images.extents(x) == (1, 1, 1) for x in found):
         found[0] = bands.operand(inputs[0], value.name, layout)
     return bands.on_one_level(found)
 

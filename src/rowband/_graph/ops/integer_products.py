@@ -87,7 +87,7 @@ class IntegerConv(NamedTuple):
     steps: Value
     weight: Array
     bias: Array | None  # of integers
-    windows: tuple[Window, Window]
+    windows: tuple[Window, ...]
     groups: int
 
     def _conv(self, depth: int) -> Conv:
@@ -135,7 +135,7 @@ def integer_convolution(
     weight: Value,
     zero: Value,
     bias: Value | None,
-    windows: tuple[Window, Window],
+    windows: tuple[Window, ...],
     groups: int,
 ) -> IntegerConv:
     _check_bytes(x, weight)
@@ -188,7 +188,7 @@ def _factors(x: Value, weight: Value, axis: int) -> Array | None:
 
 
 def dequantised_convolution(
-    x: Value, weight: Value, bias: Value | None, windows: tuple[Window, Window], groups: int
+    x: Value, weight: Value, bias: Value | None, windows: tuple[Window, ...], groups: int
 ) -> Value | None:
     """With exact sums, if both were dequantised from bytes. Their shapes have been checked."""
     factors = _factors(x, weight, 0)

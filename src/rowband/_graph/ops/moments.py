@@ -11,27 +11,28 @@ from collections.abc import Callable
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import C, H, W
+from rowband._graph.axes import C, H
 from rowband._graph.ops.elementwise import activate, add, multiply, subtract
 from rowband._graph.ops.movement import Span, sliced
 from rowband._graph.values import CONSTANT, FLOAT32, Array, Value, constant
-from rowband.planner.ops.pooling import MEAN_CELL, Moments, Total
+from rowband.planner.ops.pooling import MEAN_CELLS, Moments, Total
 from rowband.planner.sizes import Symbol, derived
 
 
-def _fullness(extent: int, cell: int, axis: int) -> Array:
+def _fullness(extent: int, cell: int, axis: int, rank: int) -> Array:
     shares = np.minimum(extent - np.arange(0, extent, cell), cell) / cell
-    return shares.astype(FLOAT32).reshape([-1 if i == axis else 1 for i in range(4)])
+    return shares.astype(FLOAT32).reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
 def moments(x: Value, pooled: Callable[[Value], Value]) -> tuple[Value, Value]:
-    """Of each channel of an NCHW image. `pooled` may average a statistic over some channels."""
-    cells, channels = images.applied(Moments(), x), x.shape[C]
-    factor = derived(operator.truediv, math.prod(MEAN_CELL), x.shape[H] * x.shape[W])
+    """Of each channel of an image. `pooled` may average a statistic over some channels."""
+    cell = MEAN_CELLS[x.rank - H]
+    cells, channels = images.applied(Moments(cell), x), x.shape[C]
+    factor = derived(operator.truediv, math.prod(cell), math.prod(x.shape[H:]))
 
     def mean_of(values: Value) -> Value:
-        for axis, cell in zip((H, W), MEAN_CELL, strict=True):
-            shares = derived(_fullness, x.shape[axis], cell, axis)
+        for axis, side in enumerate(cell, H):
+            shares = derived(_fullness, x.shape[axis], side, axis, x.rank)
             shape = tuple(size if i == axis else 1 for i, size in enumerate(cells.shape))
             varying = Value(CONSTANT, (), shape, FLOAT32, formula=shares)
             values = multiply(values, varying if isinstance(shares, Symbol) else constant(shares))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from rowband._graph import images, layouts
-from rowband._graph.axes import Axes, C, H, N, Sizes, W, reshaped
+from rowband._graph.axes import SPATIAL, Axes, C, H, N, Sizes, W, Z, reshaped
 from rowband._graph.layouts import Factor, Layout, fitted, layout_of, lies_in, size_of, whole_axis
 from rowband._graph.ops.elementwise import broadcast, cast
 from rowband._graph.ops.same_rank import SameRank
@@ -220,17 +220,17 @@ class Slice(Move, SameRank):
         for place in [place for place in cut if layout[place][1:] or layout[place][0].axis == N]:
             if cut.pop(place) != Span(0, source.shape[place]):
                 return None
-        x, crops = bands.image(source, layout), {axis: ((0, 0), 1) for axis in (H, W)}
+        x = bands.image(source, layout)
+        crops = {axis: ((0, 0), 1) for axis in range(H, x.rank)}
         for place, (start, length, step) in list(cut.items()):
-            if (axis := whole_axis(layout, place)) in (H, W) and step > 0:
+            if (axis := whole_axis(layout, place)) in crops and step > 0:
                 crops[axis] = (-start, start + (length - 1) * step + 1 - source.shape[place]), step
                 del cut[place]
-        (rows, down), (columns, across) = crops.values()
-        if not all(always_equal(amount, 0) for amount in rows + columns):
-            x = images.applied(padding.Pad((rows, columns)), x, name=name)
-        if down > 1 or across > 1:
-            windows = Window(stride=down), Window(stride=across)
-            x = images.applied(Pool("max", windows), x, name=name)
+        amounts, steps = zip(*crops.values(), strict=True)
+        if not all(always_equal(amount, 0) for pair in amounts for amount in pair):
+            x = images.applied(padding.Pad(amounts), x, name=name)
+        if max(steps) > 1:
+            x = images.applied(Pool("max", tuple(Window(stride=n) for n in steps)), x, name=name)
         for place, span in cut.items():
             check_tables(span.length)
             x = taken(name, x, layout, layout[place][0], derived(_places, span), span.length)
@@ -375,23 +375,25 @@ class Pad(SameRank):
         return np.pad(arrays[0], self.amounts, self.mode, **options)  # type: ignore[call-overload]
 
     def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
-        sides: dict[int | None, Pair] = {H: (0, 0), W: (0, 0)}
+        sides: dict[int | None, Pair] = dict.fromkeys(SPATIAL, (0, 0))
         for place, pair in enumerate(self.amounts):
             if (axis := whole_axis(layout, place)) in sides:
                 sides[axis] = pair
             elif any(pair):
                 return None
         x = bands.image(value.inputs[0], layout)
-        reaching = (side >= x.shape[axis] for axis in (H, W) for side in sides[axis])
+        given = images.extents(x, 3 if layouts.along(layout, Z) else x.rank - H)
+        pairs = list(zip(given, sides.values(), strict=False))
+        reaching = (side >= n for n, pair in pairs for side in pair)
         if self.mode == "wrap" or (self.mode == "reflect" and any(reaching)):
-            check_tables(*(x.shape[axis] + sum(sides[axis]) for axis in (H, W)))
-            rows, columns = (
+            check_tables(*(n + sum(pair) for n, pair in pairs))
+            places = (
                 Places(derived(_padded_places, n, pair, self.mode), n + sum(pair), n + sum(pair))
-                for n, pair in zip(x.shape[H:], sides.values(), strict=True)
+                for n, pair in pairs
             )
-            return remapped(value.name, x, rows, columns)
+            return remapped(value.name, x, places)
         mode = "replicate" if self.mode == "edge" else self.mode
-        op = padding.Pad((sides[H], sides[W]), mode, float(self.fill))
+        op = padding.Pad(tuple(pair for _, pair in pairs), mode, float(self.fill))
         return images.applied(op, x, name=value.name)
 
 

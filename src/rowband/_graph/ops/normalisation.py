@@ -18,9 +18,10 @@ def standardise_groups(x: Value, groups: int, epsilon: float) -> Value:
     """A group's mean is that of its channels' means."""
     channels = int(x.shape[1])
     size = channels // groups
-    averaging = np.full((channels, size, 1, 1), 1 / size, FLOAT32)
+    axes = max(x.rank - 2, 2)
+    averaging = np.full((channels, size, *(1,) * axes), 1 / size, FLOAT32)
 
     def pooled(statistic: Value) -> Value:
-        return convolved(statistic, averaging, (Window(), Window()))
+        return convolved(statistic, averaging, (Window(),) * axes)
 
     return standardise(x, range(2, x.rank), epsilon, pooled)[0]

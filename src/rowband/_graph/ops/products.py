@@ -63,10 +63,13 @@ class Product(OnChannels):
         depth, columns = matrix.shape
         if groups > 1 and groups * matrix.size > _MOST_REPEATED_WEIGHTS:
             return None
-        weight = matrix.T[:, :, None, None]
+        axes = x.rank - H
+        weight = matrix.T[:, :, *[None] * axes]
         if groups > 1:
-            weight = bands.store.made_from([matrix], groups, lambda: np.vstack([weight] * groups))
-        op = Conv(groups * depth, groups * columns, groups, (Window(), Window()), is_product=True)
+            weight = bands.store.made_from(
+                [matrix], (groups, axes), lambda: np.vstack([weight] * groups)
+            )
+        op = Conv(groups * depth, groups * columns, groups, (Window(),) * axes, is_product=True)
         op = on_integers(op, self.integers) if self.integers else op
         op = op.as_written() if value in bands.strict else op
         return images.applied(op, x, parameters=Parameters(weight), name=value.name)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rowband._graph import images, values
-from rowband._graph.axes import Axes, C, H, N, Sizes, W, holds_channels, with_channels
+from rowband._graph.axes import SPATIAL, Axes, C, H, N, Sizes, holds_channels, with_channels
 from rowband._graph.layouts import (
     Layout,
     along,
@@ -92,7 +92,7 @@ class Reduce(SameRank):
 
     def adjusted(self, value: Value, layout: Layout) -> Layout:
         """A flat batch goes back to being images, if it is their pixels that are reduced."""
-        pixels = [f for axis in self.axes for f in layout[axis] if f.axis in (H, W)]
+        pixels = [f for axis in self.axes for f in layout[axis] if f.axis in SPATIAL]
         if pixels and value.batch_axes and len(layout[0]) == 1 and not along(layout, N):
             layout = (layout[0][0]._replace(axis=N),), *layout[1:]
         found = list(windowed(layout, self.axes))
@@ -108,17 +108,19 @@ class Reduce(SameRank):
         if along(reduced, N) or self.mode == "prod":
             return None
         is_strict = self.mode == "mean" and value in bands.strict
-        if is_strict and (along(reduced, H) or along(reduced, W)) and not value.inputs[0].is_large:
+        has_pixels = any(along(reduced, axis) for axis in SPATIAL)
+        if is_strict and has_pixels and not value.inputs[0].is_large:
             return None  # on bands the mean of many pixels is a product with a reciprocal
         x, largest = bands.image(value.inputs[0], layout), self.mode in ("max", "min")
         factor = -1.0 if self.mode == "min" else 1.0
         x = images.scaled(name, x, factor, -0.0, False)
-        rows, columns = window_of(layout, self.axes)
-        if along(reduced, H) or along(reduced, W):
-            windows = Window(rows, rows), Window(columns, columns)
+        if has_pixels:
+            windows = tuple(
+                Window(n, n) for n in window_of(layout, self.axes, SPATIAL[: x.rank - H])
+            )
             mode = "max" if largest else self.mode
             op: BandOp = Pool("mean_of_pixels" if mode == "mean" else mode, windows)
-            if all(len(along(reduced, axis)) == len(along(layout, axis)) for axis in (H, W)):
+            if all(len(along(reduced, axis)) == len(along(layout, axis)) for axis in SPATIAL):
                 op = GlobalPool(mode)
             x = images.applied(op, x, name=name)
         if own := along(reduced, C):
@@ -258,8 +260,8 @@ def standardise(
     # Well before it is large, a second pass over an image costs more than the steps that save it.
     # The batch has no say, since the two ways round differently.
     if (
-        x.rank == 4
-        and tuple(axes) == (H, W)
+        x.rank in (4, 5)
+        and tuple(axes) == SPATIAL[: x.rank - H]
         and x.dtype == FLOAT32
         and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS
         and MASKING.get() is None

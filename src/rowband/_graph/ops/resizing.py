@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import H, W
+from rowband._graph.axes import SPATIAL, H, Z
 from rowband._graph.layouts import Layout, whole_axis
 from rowband._graph.ops.elementwise import cast, rounded
 from rowband._graph.ops.same_rank import SameRank
@@ -18,7 +18,7 @@ from rowband.engine._taps import ResizedAxis
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.machine.records import record
-from rowband.planner.geometry import Reach
+from rowband.planner.geometry import Reach, three
 from rowband.planner.ops import resizing
 from rowband.planner.sizes import derived, exact_quotient, items
 
@@ -41,6 +41,8 @@ class Sampling(NamedTuple):
 
 
 _UNCHANGED = Sampling("nearest", "align_corners", "round_prefer_floor")
+
+_ONE_PIXEL = ResizedAxis(_UNCHANGED, 1, 1, None, (0, 1))
 
 
 class Target(NamedTuple):
@@ -68,7 +70,7 @@ def _every_tap(axis: ResizedAxis, made: int) -> Array:
 
 
 def _samplers(side_by_side: bool, *axes: ResizedAxis) -> Parameters:
-    data = b"".join([axis.for_kernel(side_by_side) for axis in axes])
+    data = b"".join([axis.for_kernel(side_by_side) for axis in three(axes, _ONE_PIXEL)])
     return Parameters(places=np.frombuffer(data, np.int32))
 
 
@@ -118,15 +120,17 @@ class Resample(SameRank):
 
     def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         targets = {whole_axis(layout, axis): target for axis, target in self.targets}
-        if not targets.keys() <= {H, W}:
+        if not targets.keys() <= {*SPATIAL}:
             return None
         x, name = bands.image(value.inputs[0], layout), value.name
-        down, across = (self._always_repeats(x.shape[i], targets.get(i)) for i in (H, W))
-        if 0 < min(down, across) <= max(down, across) <= MOST_PHASES:
-            return images.applied(resizing.Upsample((down, across)), x, name=name)
+        sides = dict(
+            zip(SPATIAL, images.extents(x, 3 if Z in targets else x.rank - H), strict=False)
+        )
+        scale = tuple(self._always_repeats(given, targets.get(i)) for i, given in sides.items())
+        if 0 < min(scale) <= max(scale) <= MOST_PHASES:
+            return images.applied(resizing.Upsample(scale), x, name=name)
         axes, facts = [], []
-        for axis in (H, W):
-            given = x.shape[axis]
+        for axis, given in sides.items():
             sampling = self.sampling if axis in targets else _UNCHANGED
             target = targets.get(axis, Target(given))
             axes.append(derived(ResizedAxis, sampling, given, *target))
@@ -135,11 +139,11 @@ class Resample(SameRank):
         # Bands would be as tall as the factor. The small image is stored instead.
         if gathers := value.is_large and any(reach.den > MOST_PHASES for _, _, reach, _ in facts):
             check_tables(*(made * taps for made, taps, _, _ in facts))
-            rows, columns = (
+            places = (
                 Places(derived(_every_tap, resized, made), made * taps, made * taps)
                 for resized, (made, taps, _, _) in zip(axes, facts, strict=True)
             )
-            x = remapped(name, x, rows, columns, stored=True)
+            x = remapped(name, x, places, stored=True)
             facts = [(made, taps, Reach(taps, 1, 0, taps - 1), 0) for made, taps, _, _ in facts]
         op = resizing.Resample(*zip(*facts, strict=True))
         return images.applied(op, x, parameters=derived(_samplers, gathers, *axes), name=name)

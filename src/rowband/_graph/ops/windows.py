@@ -1,6 +1,7 @@
-"""Convolutions and pools. They run only on bands, in 2-D: a 1-D signal is one row."""
+"""Convolutions and pools. They run only on bands: a 1-D signal is one row."""
 
 import dataclasses
+import math
 
 from rowband._graph import images
 from rowband._graph.ops.elementwise import cast
@@ -18,14 +19,14 @@ def planes(x: Value) -> Value:
 
 
 def windowed(op: BandOp, x: Value, parameters: Parameters = images.NO_PARAMETERS) -> Value:
-    """On a signal or an image of any type."""
+    """On a signal, a picture or a volume of any type."""
     y = images.applied(op, planes(cast(x, FLOAT32)), parameters=parameters)
     return cast(squeeze(y, [2]) if x.rank == 3 else y, x.dtype)
 
 
 def has_integer_kernel(op: Conv) -> bool:
-    inputs, (rows, columns) = op.in_channels // op.groups, op.windows
-    return inputs >= FEWEST_SHORT_INPUTS and inputs * rows.size * columns.size <= MOST_INTEGER_TERMS
+    inputs, taps = op.in_channels // op.groups, math.prod(window.size for window in op.windows)
+    return inputs >= FEWEST_SHORT_INPUTS and inputs * taps <= MOST_INTEGER_TERMS
 
 
 def on_integers(op: Conv, known: Integers) -> Conv:
@@ -35,7 +36,7 @@ def on_integers(op: Conv, known: Integers) -> Conv:
     return dataclasses.replace(op, algorithm="direct", may_round=False)
 
 
-def convolved(x: Value, weight: Array, windows: tuple[Window, Window]) -> Value:
+def convolved(x: Value, weight: Array, windows: tuple[Window, ...]) -> Value:
     """With an OIHW weight, and as many groups as it implies."""
     channels = int(x.shape[1])
     op = Conv(channels, len(weight), channels // weight.shape[1], windows, may_round=False)

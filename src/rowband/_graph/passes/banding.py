@@ -17,9 +17,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._graph import layouts, rearranging
-from rowband._graph.axes import NCHW, Axes, C, H, N, Sizes, W, completed, image_shape, trimmed
+from rowband._graph.axes import (
+    NCHWZ,
+    Axes,
+    C,
+    H,
+    N,
+    Sizes,
+    completed,
+    image_shape,
+    is_image_rank,
+    trimmed,
+)
 from rowband._graph.images import Band
-from rowband._graph.layouts import Layout, along, axes_of, fitted, layout_of, merged, size_of
+from rowband._graph.layouts import (
+    Layout,
+    along,
+    axes_of,
+    fitted,
+    layout_of,
+    merged,
+    size_of,
+    upright,
+)
 from rowband._graph.ops.indexing import Patches
 from rowband._graph.ops.movement import (
     ChannelOrder,
@@ -32,8 +52,8 @@ from rowband._graph.ops.movement import (
 )
 from rowband._graph.ops.products import Product
 from rowband._graph.passes.strictness import strict_values
-from rowband._graph.tables import LongTableError, check_tables
-from rowband._graph.values import FLOAT32, INPUT, Op, Placed, Value, in_order
+from rowband._graph.tables import check_tables
+from rowband._graph.values import FLOAT32, INPUT, OffBandsError, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 from rowband.machine.records import record
 from rowband.planner.sizes import active_trace
@@ -106,7 +126,7 @@ def _flattened(layout: Layout) -> Layout:
     return tuple((factor,) for own in layout for factor in own)
 
 
-def _image_order(layout: Layout, axes: Sequence[int] = NCHW) -> list[int]:
+def _image_order(layout: Layout, axes: Sequence[int] = NCHWZ) -> list[int]:
     factors = [(axes.index(factor.axis), factor.rank) for own in layout for factor in own]
     return sorted(range(len(factors)), key=factors.__getitem__)
 
@@ -123,11 +143,12 @@ class Banding:
         order = in_order(outputs, lambda value: value.inputs)
         self.store, kinds = store, {type(value.op) for value in order}
         active_trace().is_flat = Product in kinds and Band not in kinds
+        active_trace().has_volumes = any(isinstance(x.op, Band) and x.rank == 5 for x in order)
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
         self.strict = strict_values(order)
         self.placed: dict[Value, Placed] = {}
         ends = (y.inputs[0] if isinstance(y.op, ChannelOrder) else y for y in outputs)
-        self.wanted = {value: trimmed(NCHW, value.shape) for value in ends if value.rank == 4}
+        self.wanted = {y: trimmed(NCHWZ[: y.rank], y.shape) for y in ends if is_image_rank(y.rank)}
         self._levels: dict[Value, int] = {}
         self._entries: dict[ImageView, Value] = {}
         self._spills: dict[Value, Value] = {}
@@ -156,7 +177,7 @@ class Banding:
         if op is not INPUT and op.in_numpy and self._static.issuperset(inputs):
             self._static.add(value)
         elif inputs and self._may_compute(value):
-            with contextlib.suppress(LongTableError):
+            with contextlib.suppress(OffBandsError):
                 if (placed := self._on_bands(value)) is not None:
                     layout = merged(fitted(placed.layout, value.shape))
                     self.placed[value] = Placed(placed.image, layout)
@@ -174,7 +195,9 @@ class Banding:
     def _large_input_axes(self, value: Value) -> Axes | None:
         """An image that is or becomes large enters the bands, though no reader has asked."""
         x = value.inputs[0]
-        if x in self.placed or x in self._static or x.rank != 4 or not self.is_exact(x):
+        if x in self.placed or x in self._static or not self.is_exact(x):
+            return None
+        if not is_image_rank(x.rank):
             return None
         return completed((), x.shape) if x in self._repeated or x.is_large else None
 
@@ -247,15 +270,16 @@ class Banding:
         if axes_of(flat := _flattened(layout)) is not None:
             whole = reshape(self._spill(image, flat, value), value.shape)
         else:
-            if value.rank == 4:
-                plain = fitted(layout_of(NCHW, value.shape), value.shape)
+            if is_image_rank(value.rank):
+                plain = fitted(upright(value.shape), value.shape)
                 if moved := self.moved(value, plain):
                     self.placed[value] = Placed(moved, plain)
                     return self.placed[value]
-            axes = NCHW
+            axes = NCHWZ[: image.rank]
             if flat[-1][0].axis == C:  # then NumPy copies runs of channels
-                axes, layout = (N, H, W, C), _channels_in_order(layout)
+                layout = _channels_in_order(layout)
                 image = self.moved(value, layout) or image
+                axes = N, *range(H, image.rank), C
             order = _image_order(layout, axes)
             factors = tuple(flat[place][0].size for place in order)
             op = _Reorder(factors, tuple(map(order.index, range(len(order)))), value.shape)
@@ -271,7 +295,7 @@ class Banding:
         elif axes is None:
             moved = transpose(reshape(value, map(size_of, flat)), _image_order(layout))
             value = reshape(moved, layouts.image_shape(layout))
-            axes = trimmed(NCHW, value.shape)
+            axes = trimmed(NCHWZ[: value.rank], value.shape)
         if N not in axes and batch != 1:
             value, axes = (
                 expand(reshape(value, (1, *value.shape)), (batch, *value.shape)),
@@ -305,7 +329,7 @@ class Banding:
             return None  # another view of the array costs nothing
         try:
             moved = rearranging.rearranged(value.name, *placed, layout, anywhere)
-        except LongTableError:
+        except OffBandsError:
             return None
         if moved is not None:
             self._images.setdefault(value, []).append((layout, moved))
@@ -334,7 +358,7 @@ class Banding:
         image, outer = None, (self._batch, self._depth)
         self._batch, self._depth = batch, self._depth + 1
         try:
-            with contextlib.suppress(LongTableError):
+            with contextlib.suppress(OffBandsError):
                 if (placed := value.op.on_demand(value, layout, self)) is not None:
                     own = merged(fitted(placed.layout, value.shape))
                     image = rearranging.rearranged(value.name, placed.image, own, layout, False)
@@ -355,7 +379,7 @@ class Banding:
                 # It would be written out again for each channel that it lacks.
                 check_tables(value.size // size_of(along(own, C)) * size_of(along(layout, C)))
             return rearranging.constant_image(value.name, contents, own, layout, batch)
-        except LongTableError:
+        except OffBandsError:
             return None
 
     def _batch_of(self, layout: Layout) -> int:
@@ -374,7 +398,7 @@ class Banding:
         return image or self._entry(value, own, batch)
 
     def upright(self, value: Value) -> Value:
-        return self.image(value, layout_of(NCHW, value.shape))
+        return self.image(value, upright(value.shape))
 
     def operand(self, x: Value, name: str, layout: Layout, keep_pixel: bool = False) -> Value:
         """The image of an input, broadcast to a result's layout: unless, with `keep_pixel`, it is a
@@ -395,7 +419,7 @@ class Banding:
 
     def _spilled(self, image: Value) -> Value:
         if image not in self._spills:
-            layout = layout_of(NCHW, image.shape)
+            layout = upright(image.shape)
             value = self._spill(image, layout, image)
             self._spills[image] = self._entry(value, fitted(layout, image.shape), image.shape[N])
         return self._spills[image]

@@ -163,7 +163,7 @@ def _group_norm(value: Value) -> Value | None:
         steps.append(rows)
         rows = rows.inputs[0]
     x = _input_of(_input_of(rows, Across, "standardise"), Reshape)
-    if x is None or x.rank not in (3, 4) or rows.rank != 3 or x.shape != value.shape:
+    if x is None or x.rank not in (3, 4, 5) or rows.rank != 3 or x.shape != value.shape:
         return None
     (batch, groups, _), channels, ones = rows.shape, x.shape[1], (1,) * (x.rank - 2)
     if rows.op.axis != 2 or batch != x.shape[0] or channels % groups:

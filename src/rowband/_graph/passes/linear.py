@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rowband._graph import filters
-from rowband._graph.axes import C, H, W
+from rowband._graph.axes import C, H
 from rowband._graph.images import NO_PARAMETERS, Band, applied, band_op, scaled
 from rowband._graph.values import FLOAT32, Value, in_order
 from rowband._graph.weights import Store
@@ -68,7 +68,7 @@ def _shrinks_by_means(op: BandOp) -> bool:
     """Whether it halves an image at least, and keeps a constant as it is."""
     if isinstance(op, GlobalPool):
         return op.mode == "mean"
-    if not isinstance(op, Pool) or op.windows[0].stride * op.windows[1].stride < 2:
+    if not isinstance(op, Pool) or all(window.stride < 2 for window in op.windows):
         return False
     if op.mode == "mean_of_pixels":  # then every window must hold a pixel
         return all(w.dilation == 1 and w.before < w.size and w.after < w.size for w in op.windows)
@@ -95,8 +95,7 @@ def _repays_enlarging_later(image: Value, outputs: int) -> bool:
     passes = 2 if _repeats_pixels(op) else 3
     if inputs * (outputs + 2 * _PASS) < 2 * passes * _PASS * outputs:
         return False
-    small = image.inputs[0]
-    return bool(image.shape[H] * image.shape[W] >= 2 * small.shape[H] * small.shape[W])
+    return bool(math.prod(image.shape[H:]) >= 2 * math.prod(image.inputs[0].shape[H:]))
 
 
 class _Rewriter:
@@ -151,6 +150,7 @@ class _Rewriter:
         follows = image.inputs == (x,) and self._uses[image] == 1
         if follows and (own := _free(image)):
             is_alike = own.groups == op.groups and own.padding_mode == op.padding_mode
+            is_alike = is_alike and own.spatial_axes == op.spatial_axes
             is_plain = not own.same and not own.activation
             return (own, _parameters(image)) if is_alike and is_plain else None
         if follows and isinstance(band_op(image), Affine):
@@ -160,11 +160,11 @@ class _Rewriter:
             affine = filters.IDENTITY
         else:
             return None
-        shape = op.out_channels, op.in_channels // op.groups
+        shape = op.out_channels, op.in_channels // op.groups, len(op.windows)
         diagonal = self._store.made_from(
             [affine.weight, affine.bias], shape, lambda: filters.diagonal(affine, *shape)
         )
-        return replace(op, windows=(Window(), Window())), diagonal
+        return replace(op, windows=(Window(),) * len(op.windows)), diagonal
 
     def _summed(self, conv: Value, other: Value) -> Value | None:
         """Parallel branches, as in RepVGG. The convolution's window must hold the other's."""
@@ -174,11 +174,11 @@ class _Rewriter:
         if conv.shape != other.shape or not (branch := self._branch(other, x, op)):
             return None
         (inner, added), own = branch, _parameters(conv)
-        row, column = map(_place_in, op.windows, inner.windows)
-        if row is None or column is None:
+        corner: Any = tuple(map(_place_in, op.windows, inner.windows))
+        if None in corner:
             return None
         both = self._store.made_from(
-            [], (own, added, row, column), lambda: filters.summed(own, added, row, column)
+            [], (own, added, corner), lambda: filters.summed(own, added, corner)
         )
         if both is None:
             return None
@@ -195,7 +195,7 @@ class _Rewriter:
         source = image.inputs[0]
         if not self._is_open(source) or not (first := _dense(source)):
             return None
-        terms = first.in_channels * first.windows[0].size * first.windows[1].size
+        terms = first.in_channels * math.prod(window.size for window in first.windows)
         middle, outputs = op.in_channels, op.out_channels
         # A larger window has cheaper terms, under Winograd's transforms.
         is_cheaper = outputs <= middle or (

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rowband._graph.axes import NCHW, C, H, N, W, trimmed
+from rowband._graph.axes import SPATIAL, C, H, N, Sizes, trimmed
 from rowband._graph.images import NO_PARAMETERS, band_op
 from rowband._graph.passes.banding import Entry, ImageView
 from rowband._graph.passes.linear import with_fewer_products
@@ -15,9 +15,6 @@ from rowband.planner.graph import BandGraph, Node
 from rowband.planner.ops.base import Source
 from rowband.planner.ops.resizing import Upsample
 from rowband.planner.sizes import active_trace, always_equal
-
-# The arrays that the engine takes as they are, by whether their channels are last.
-_FORMS = {False: (NCHW, (C, H, W)), True: ((N, H, W, C), (H, W, C))}
 
 
 def distinct(names: Iterable[str]) -> list[str]:
@@ -30,6 +27,13 @@ def distinct(names: Iterable[str]) -> list[str]:
             names[index] = f"{name}_{numbers[name]}"
         taken.add(names[index])
     return names
+
+
+def _forms(is_volume: bool, channels_last: bool) -> tuple[Sizes, Sizes]:
+    """The arrays that the engine takes as they are."""
+    spatial = SPATIAL[: 2 + is_volume]
+    image = (*spatial, C) if channels_last else (C, *spatial)
+    return (N, *image), image
 
 
 def _needs(image: Value) -> list[Value]:
@@ -67,7 +71,8 @@ class Pipeline:
         self.prototypes: dict[Any, Any] = {}  # its steps with their weights, kept by the engine
         inner = [image for image in order if not isinstance(image.op, Entry)]
         self.graph = self._graph([entries[view] for view in self.entries], inner, outputs)
-        forms = ((form, each) for each in (last, not last) for form in _FORMS[each])
+        self.is_volume = any(image.rank == 5 for image in order)
+        forms = ((form, each) for each in (last, not last) for form in _forms(self.is_volume, each))
         form, self.channels_last = next(filter(self._has_form, forms), (None, False))
         # Then its arrays need no views.
         self.is_plain, self.batched = form is not None, form is None or N in form

@@ -58,7 +58,7 @@ def _only_averages(op: Filter, band: Any) -> bool:
     weight = getattr(band.parameters, "weight", None)
     if weight is None or band.parameters.bias is not None or op.activation:
         return False
-    return weight.shape[2:] == (1, 1) and bool((weight >= 0).all())
+    return max(weight.shape[2:]) == 1 and bool((weight >= 0).all())
 
 
 def _is_never_negative(value: Value, found: set[Value]) -> bool:

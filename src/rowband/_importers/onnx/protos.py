@@ -138,7 +138,7 @@ class _Conversion:
             weight = constants.get(node.inputs[_CONVOLUTIONS[op]])
             axes = max(len(attributes.get("kernel_shape", ())), len(attributes.get("strides", ())))
             axes = max(axes, 0 if weight is None else weight.ndim - 2)
-            if axes > 2:
+            if axes > 3:
                 self._refuse(f"{flat.op} in {axes}-D", node.name)
         elif op == "BatchNormalization" and flat.opset < 14 and any(flat.outputs[1:]):
             attributes["training_mode"] = 1  # which these outputs stood for, before the attribute

@@ -18,7 +18,7 @@ from rowband._graph.ops.integers import (
 from rowband._graph.ops.movement import Span, concatenate, reshape, sliced, transpose
 from rowband._graph.values import Value, computed_by, constant, known
 from rowband._importers.onnx.nodes import ELEMENTS
-from rowband._importers.onnx.operators.windows import AUTO_PADS, planar, windows_over
+from rowband._importers.onnx.operators.windows import AUTO_PADS, on_image, windows_over
 from rowband._importers.onnx.registry import function_of, operator
 from rowband.machine.errors import GeometryError, UnsupportedError
 
@@ -95,7 +95,7 @@ def _convolved(
 ) -> IntegerConv:
     auto_pad = geometry["auto_pad"]
     fields = (geometry[key] for key in ("strides", "dilations", "pads"))
-    windows = planar(windows_over(x, weight.shape[2:], *fields, auto_pad), x, auto_pad)  # type: ignore[call-arg]
+    windows = on_image(windows_over(x, weight.shape[2:], *fields, auto_pad), x, auto_pad)  # type: ignore[call-arg]
     x_zero = constant(0, x.dtype) if zeros[0] is None else _reshaped(zeros[0])
     return integer_convolution(
         x, x_zero, weight, _zero(zeros[1], weight), bias, windows, geometry["group"]

@@ -27,7 +27,7 @@ def windows_over(
 ) -> list[Window]:
     count = len(kernel)
     if not count or x.rank != count + 2 or not all(x.shape[1:]):
-        axes = "NCHW" if count == 2 else f"batch, channels and {count} more axes"
+        axes = {2: "NCHW", 3: "NCDHW"}.get(count, f"batch, channels and {count} more axes")
         raise GeometryError(f"its input has shape {x.shape}; it must be {axes}, and not empty")
     ones, pads = (1,) * count, pads if pads and auto_pad in AUTO_PADS[:2] else (0,) * 2 * count
     columns = kernel, strides or ones, dilations or ones, pads[:count], pads[count:]
@@ -48,11 +48,11 @@ def _auto_padded(windows: Sequence[Window], x: Value, auto_pad: str) -> Sequence
     return windows
 
 
-def planar(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, Window]:
-    if len(windows) > 2:
-        raise UnsupportedError(f"it is in {len(windows)}-D; only 1-D and 2-D are supported")
-    windows = _auto_padded(windows, x, auto_pad)
-    return windows[0] if len(windows) == 2 else Window(), windows[-1]
+def on_image(windows: Sequence[Window], x: Value, auto_pad: str) -> tuple[Window, ...]:
+    """A signal is one row."""
+    if len(windows) > 3:
+        raise UnsupportedError(f"it is in {len(windows)}-D; at most 3-D is supported")
+    return (Window(),) * (len(windows) == 1) + tuple(_auto_padded(windows, x, auto_pad))
 
 
 def _parameters(weight: Value, bias: Value | None, channels: int, group: int) -> Parameters:
@@ -67,9 +67,7 @@ def _parameters(weight: Value, bias: Value | None, channels: int, group: int) ->
     )
 
 
-def _absorb_padding(
-    x: Value, windows: tuple[Window, Window]
-) -> tuple[Value, tuple[Window, Window]]:
+def _absorb_padding(x: Value, windows: tuple[Window, ...]) -> tuple[Value, tuple[Window, ...]]:
     op = x.op
     if (
         not isinstance(op, Pad)
@@ -77,12 +75,11 @@ def _absorb_padding(
         or any(map(any, op.amounts[:2]))
     ):
         return x, windows
-    amounts = (0, 0) if x.rank == 3 else op.amounts[2], op.amounts[-1]
-    rows, columns = (
+    amounts = op.amounts[-len(windows) :]
+    return x.inputs[0], tuple(
         window._replace(before=window.before + before, after=window.after + after)
         for window, (before, after) in zip(windows, amounts, strict=True)
     )
-    return x.inputs[0], (rows, columns)
 
 
 @operator("Conv", auto_pad=AUTO_PADS)
@@ -99,11 +96,11 @@ def _conv(
     strides: Sizes = (),
 ) -> Value:
     windows = windows_over(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    x, pair = _absorb_padding(x, planar(windows, x, auto_pad))
+    x, own = _absorb_padding(x, on_image(windows, x, auto_pad))
     outputs, inputs = map(int, weight.shape[:2])
-    op = Conv(inputs * group, outputs, group, pair)
+    op = Conv(inputs * group, outputs, group, own)
     y = windowed(op, x, _parameters(weight, bias, outputs, group))
-    return dequantised_convolution(x, weight, bias, pair, group) or y
+    return dequantised_convolution(x, weight, bias, own, group) or y
 
 
 @operator("ConvTranspose", auto_pad=AUTO_PADS)
@@ -133,7 +130,7 @@ def _conv_transpose(
             after = total - before
         windows[axis] = window._replace(before=before, after=after - extra)
     inputs, outputs = int(weight.shape[0]), int(weight.shape[1]) * group
-    op = ConvTranspose(inputs, outputs, group, planar(windows, x, ""))
+    op = ConvTranspose(inputs, outputs, group, on_image(windows, x, ""))
     return windowed(op, x, _parameters(weight, bias, outputs, group))
 
 
@@ -157,7 +154,7 @@ def _pool(
     ceil_mode: int,
     counts_overhang: bool = False,
 ) -> Value:
-    if len(windows) > 2:
+    if len(windows) > 3:
         # A maximum or mean over a box is one over its last two axes, and then over the others.
         images, *outer, height, width = x.shape
         flat = reshape(x, (images, math.prod(outer), height, width))
@@ -166,11 +163,11 @@ def _pool(
         x = _pool(mode, x, [*windows[:-2], Window()], auto_pad, ceil_mode, counts_overhang)
         return reshape(x, (*x.shape[:-1], *flat.shape[2:]))
     ceil = bool(ceil_mode) and auto_pad in AUTO_PADS[:2]
-    rows, columns = (
+    fitted = tuple(
         window if ceil else _fitted(window, size, counts_overhang)
-        for window, size in zip(planar(windows, x, auto_pad), planes(x).shape[2:], strict=True)
+        for window, size in zip(on_image(windows, x, auto_pad), planes(x).shape[2:], strict=True)
     )
-    return windowed(Pool(mode, (rows, columns), False, ceil), x)
+    return windowed(Pool(mode, fitted, False, ceil), x)
 
 
 @operator("MaxPool", auto_pad=AUTO_PADS)
