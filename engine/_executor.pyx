@@ -172,7 +172,8 @@ cdef void compute_piece(Team* team, const i64* start, const i64* end) noexcept n
     cdef const Stage* stage = work.stage
     cdef View* views = team.views
     cdef const Array* array
-    cdef i64 rows = stage.band_rows, index, reached = start[Y], band_end = end[Y]
+    cdef i64 rows = stage.band_rows, index, reached = start[Y], band_end = end[Y], started
+    cdef i64* spent
     for index in range(stage.step_count):
         array = backing_of(work, &stage.steps[index])
         views[index].in_place = (
@@ -198,7 +199,11 @@ cdef void compute_piece(Team* team, const i64* start, const i64* end) noexcept n
             if atomic_get(&work.stopped):
                 return
             if views[index].goal > views[index].done:
+                spent = stage.steps[index].nanoseconds
+                started = nanoseconds() if spent != NULL else 0
                 advance(team, index)
+                if spent != NULL:
+                    atomic_add(spent, nanoseconds() - started)
                 if team.on_caller:
                     pause(work)
         for index in range(stage.step_count):

@@ -9,7 +9,7 @@ from rowband.engine.kernels.across cimport across_channels
 from rowband.engine.kernels.attention cimport attend, attention_scratch_bytes
 from rowband.engine.kernels.depthwise cimport convolve_depthwise
 from rowband.engine.kernels.direct cimport convolve_direct, direct_scratch_bytes
-from rowband.engine.kernels.elementwise cimport choose, combine
+from rowband.engine.kernels.elementwise cimport choose, combine, normalise
 from rowband.engine.kernels.parts cimport Side, cut_window
 from rowband.engine.kernels.reorder cimport Filters, reorder_filters
 from rowband.engine.kernels.stencil cimport convolve_stencil
@@ -38,6 +38,7 @@ addresses = {
     "depthwise": <size_t>&convolve_depthwise,
     "stencil": <size_t>&convolve_stencil,
     "elementwise": <size_t>&combine,
+    "normalise": <size_t>&normalise,
     "max_pool": <size_t>&sampling.max_pool,
     "avg_pool": <size_t>&sampling.average_pool,
     "moments": <size_t>&sampling.moments,

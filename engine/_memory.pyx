@@ -18,6 +18,11 @@ cdef extern from *:
     #else
     #define ask_for_huge_pages(data, size)
     #endif
+    #ifdef MADV_FREE
+    #define offer_back(data, size) (madvise(data, size, MADV_FREE) == 0)
+    #else
+    #define offer_back(data, size) 0
+    #endif
     #ifdef __SANITIZE_ADDRESS__
     #define SANITIZED 1
     #else
@@ -25,6 +30,8 @@ cdef extern from *:
     #endif
     """
     void ask_for_huge_pages(void* data, size_t size)
+    # The system may take the pages whenever it is short of memory, until they are written again.
+    bint offer_back(void* data, size_t size)
     # Under AddressSanitizer a block is new, full of NaN, and ends where the size asked for does.
     const bint SANITIZED
 
@@ -80,7 +87,8 @@ cdef class BlockCache:
 
     A `snug` cache is for blocks that may live long, so it wastes little: it gives out no spare
     much larger than was asked for, and does not round up to a huge page. Any other cache empties
-    itself when no spare is large enough, so it holds about what its largest request needed.
+    itself when no spare is large enough, so it holds about what its largest request needed. It also
+    keeps a single block of over `most_bytes`, which the system may take back.
     """
 
     def __init__(self, Py_ssize_t most_bytes, bint snug):
@@ -99,7 +107,9 @@ cdef class BlockCache:
         for index in range(self.count - 1, -1, -1):
             if self.capacities[index] < capacity:
                 continue
-            if not self.snug or self.capacities[index] <= capacity + capacity // 8:
+            if self.snug and self.capacities[index] > capacity + capacity // 8:
+                continue
+            if self.capacities[index] <= max(self.most_bytes, 4 * capacity):
                 return index
         return -1
 
@@ -122,12 +132,13 @@ cdef class BlockCache:
 
     cdef void put(self, char* data, Py_ssize_t capacity) noexcept:
         cdef Py_ssize_t held = capacity, index, oldest
-        if SANITIZED or capacity > self.most_bytes:
+        cdef bint is_large = capacity > self.most_bytes
+        if SANITIZED or is_large and (self.snug or not offer_back(data, capacity)):
             release(data, capacity)
             return
         for index in range(self.count):
             held += self.capacities[index]
-        while self.count == MOST_SPARES or held > self.most_bytes:
+        while self.count == MOST_SPARES or self.count and held > self.most_bytes:
             oldest = self.capacities[0]
             held -= oldest
             release(self.remove(0), oldest)

@@ -1,5 +1,8 @@
 from collections.abc import Callable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rowband.engine.kernel_set import KernelSet
 from rowband.engine.weights import Attachment
 from rowband.planner.kernels.steps import Method, Step
@@ -20,3 +23,4 @@ class Program:
         prototype_of: Callable[[Step], Prototype],
         kernels: KernelSet,
     ) -> None: ...
+    def start_timing(self) -> list[NDArray[np.int64]]: ...

@@ -4,6 +4,7 @@ from libc.math cimport INFINITY
 from libc.stdlib cimport calloc, free
 
 from rowband.engine cimport structs as s
+from rowband.engine.arrays cimport address_of as data_of
 from rowband.engine.structs cimport Activation, Operand, Step, View, X, Y, Z
 from rowband.planner.kernels.steps cimport Footprint, Link
 from rowband.planner.kernels.steps cimport Step as PlannedStep
@@ -12,6 +13,8 @@ from rowband.planner.schedule.buffers cimport Buffer, StoredImage
 from rowband.planner.schedule.pricing cimport StepModel
 from rowband.planner.schedule.search cimport Outcome
 from rowband.planner.schedule.tuning cimport Stage as PlannedStage
+
+import numpy as np
 
 from rowband.planner.schedule.buffers import STEP_STATE_BYTES
 
@@ -218,6 +221,18 @@ cdef class Program:
             self.workspace_bytes = max(
                 self.workspace_bytes, stage.offset + stage.teams * stage.team_bytes
             )
+
+    def start_timing(self):
+        """Before its first run. For each stage, an array to which its steps' nanoseconds are added,
+        by every team."""
+        cdef i64 stage, i
+        cdef list arrays = []
+        for stage in range(self.stage_count):
+            arrays.append(np.zeros(self.stages[stage].step_count, np.int64))
+            for i in range(self.stages[stage].step_count):
+                self.stages[stage].steps[i].nanoseconds = <i64*>data_of(arrays[stage]) + i
+        self.prototypes.append(arrays)
+        return arrays
 
     def __dealloc__(self):
         cdef i64 stage

@@ -200,6 +200,7 @@ cdef struct Step:
     const float* raw_weights
     const float* bias
     Activation activation
+    i64* nanoseconds  # to which its time is added, or NULL
 
 
 cdef struct Job:

@@ -87,7 +87,7 @@ cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noex
     while True:
         b.kernel_rows = min(most_rows, rows - row)
         b.terms = min(step.block_terms, terms - term)
-        b.sources = s.sources + row * s.pitch
+        b.sources, b.first_row = s.sources + row * s.pitch, row
         b.offsets = <const i64*>s.rest + term
         term += b.terms
         if term == terms:

@@ -4,14 +4,28 @@
 from rowband.engine cimport structs as s
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
+from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, store_first, vec,
+    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, store, store_first, vec,
     where_equal, where_less,
 )
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
 )
+
+cdef enum:
+    CACHED_FLOATS = 4096  # of a long row, that are finished while they are in the first-level cache
+
+
+cdef inline bint next_stretch(const Job* job, const Box* box, Box* part) noexcept nogil:
+    """Of one row. To begin, `part` is the box with a bottom at its top."""
+    cdef i64 pixels = max(CACHED_FLOATS // max(box.last_channel - box.first_channel, 1), 1)
+    if part.bottom == part.top or part.right == box.right:
+        part.top, part.bottom, part.right = part.bottom, part.bottom + 1, box.left
+    part.left = part.right
+    part.right = box.right if job.step.planar else min(part.left + pixels, box.right)
+    return part.top < box.bottom
 
 
 cdef inline vec _operate(Mode mode, vec a, vec b) noexcept nogil:
@@ -111,9 +125,8 @@ cdef inline outlined scale_row(
 cdef inline outlined combine(const Job* job) noexcept nogil:
     cdef Box box = share_box(job), row = box
     cdef Mode mode = job.step.mode
-    cdef i64 y
-    for y in range(box.top, box.bottom):
-        row.top, row.bottom = y, y + 1
+    row.bottom = row.top
+    while next_stretch(job, &box, &row):
         if mode == s.PLAIN and job.step.weights != NULL:
             scale_row(job, &row, input_view(job, 0), job.step.first_channels[0])
         elif mode == s.PLAIN:
@@ -129,6 +142,41 @@ cdef inline outlined combine(const Job* job) noexcept nogil:
         else:
             _combine_as(mode, job, &row)
         finish(job, &row)
+
+
+cdef inline inlined _normalise_stretch(bint ramped, const Job* job, const Box* part) noexcept nogil:
+    cdef const Step* step = job.step
+    cdef const View* source = input_view(job, 0)
+    cdef const float* means = <const float*>element_at(job.array, job.image, 0, 0, 0)
+    cdef const float* given = pixel(source, part.top, part.left)
+    cdef float* target = pixel(job.out, part.top, part.left)
+    cdef i64 pitch = source.pixel_stride, target_pitch = job.out.pixel_stride, c, x
+    cdef vec low = splat(step.activation.low), high = splat(step.activation.high)
+    cdef vec mean, scale, shift, slopes, value
+    c = part.first_channel
+    while c < part.last_channel:
+        mean, scale, shift = load(means + c), load(means + step.channels + c), splat(-0.0)
+        if step.weights != NULL:
+            scale, shift = scale * load(step.weights + c), load(step.bias + c)
+        slopes = ramp_slopes(step, c)
+        for x in range(part.right - part.left):
+            value = fmadd(load(given + x * pitch + c) - mean, scale, shift)
+            value = ramp(value, slopes, low, high) if ramped else value
+            store(target + x * target_pitch + c, value)
+        c += LANES
+
+
+cdef inline outlined normalise(const Job* job) noexcept nogil:
+    """Of interleaved rows. The array is a pixel with each channel's mean, and then its factor. If
+    the step has weights, they are a further scale and a shift."""
+    cdef Box box = share_box(job), part = box
+    part.bottom = part.top
+    while next_stretch(job, &box, &part):
+        if is_ramp(job.step):
+            _normalise_stretch(True, job, &part)
+        else:
+            _normalise_stretch(False, job, &part)
+            finish(job, &part)
 
 
 cdef inline outlined choose(const Job* job) noexcept nogil:

@@ -150,7 +150,9 @@ cdef inline inlined _transform_part(
                 for i in range(rows * columns):
                     for j in range(deep):
                         line[j] = load(lanes[i * deep + j])
-                    taps[i] = _weighed(matrices[Z] + k * deep, line, deep, 1) if deep > 1 else line[0]
+                    taps[i] = line[0]
+                    if deep > 1:
+                        taps[i] = _weighed(matrices[Z] + k * deep, line, deep, 1)
                 _transform_slice(
                     rows, columns, f, matrices[Y], matrices[X], taps,
                     packed + k * plane + depth * width + first, slices * plane,

@@ -8,7 +8,9 @@ from rowband.engine.simd cimport (
     LANES, any_reaches, fmadd, load, load_first, magnitude, outlined, splat, store, transpose, vec,
     where_less,
 )
-from rowband.engine.structs cimport Job, Step, X, Y, Z, i64, input_view, round_up, voxel, window_taps
+from rowband.engine.structs cimport (
+    Job, Step, X, Y, Z, i64, input_view, round_up, voxel, window_taps,
+)
 
 cdef enum:
     RUN = 64  # terms of a lane that are summed apart, so that their roundings do not pile up

@@ -14,7 +14,7 @@ from rowband.engine.simd cimport (
     FOLDED, LANES, QUADS, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_fours_4x3, add_integers,
     at_least, at_most, bump, dot_pairs, dot_quads, even_lanes, fmadd, from_integers, has_vnni,
     in_order, inlined, load, odd_lanes, outlined, prefetch_far, rolled, settled, splat, splat_bits,
-    splat_pair, store, store_first, vec,
+    splat_pair, store, store_first, vec, where_less,
 )
 from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
 
@@ -36,6 +36,9 @@ cdef struct SiteBlock:
     bint first, last
     float** targets  # [site]
     const i64* widths  # [site]: pixels in a planar site
+    # For planar lines: [tap along Z][site][lane], with 0 beyond a line's ends. Otherwise NULL.
+    const float* masks
+    i64 line_taps, first_row
     i64 target_offset, channel_stride, channels
     const float* bias
     Bounds bounds
@@ -341,16 +344,17 @@ cdef inline void integer_tiles(const SiteBlock* b, bint of_bytes) noexcept nogil
 
 
 cdef inline inlined _planar_tile(
-    int sites, int channels, int stride, const SiteBlock* b, i64 site
+    int sites, int channels, int stride, bint masked, const SiteBlock* b, i64 site
 ) noexcept nogil:
     cdef vec sums[8][MOST_SITES]
+    cdef vec masks[MOST_SITES]
     cdef vec x[MOST_SITES]
     cdef const float* sources[MOST_SITES]
     cdef const float* weights = b.weights
     cdef const i64* term
     cdef const i64* end = b.offsets + b.terms
     cdef vec w
-    cdef i64 row, offset
+    cdef i64 row, offset, tap = b.first_row % b.line_taps if masked else 0
     cdef int i, c
     for c in range(channels):
         for i in range(sites):
@@ -358,12 +362,16 @@ cdef inline inlined _planar_tile(
     for row in range(b.kernel_rows):
         for i in range(sites):
             sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
-        term = b.offsets
+            if masked:
+                masks[i] = load(b.masks + (tap * b.pitch + site + i) * LANES)
+        term, tap = b.offsets, tap + 1 if masked and tap + 1 < b.line_taps else 0
         while term != end:
             offset = term[0]
             term += 1
             for i in range(sites):
                 x[i] = load(sources[i] + offset)
+                if masked:
+                    x[i] = where_less(splat(0), masks[i], x[i], splat(0))
                 if stride == 2:
                     x[i] = even_lanes(x[i], load(sources[i] + offset + LANES))
             for c in range(channels):
@@ -401,10 +409,12 @@ cdef inline inlined _planar_panel(int channels, int stride, const SiteBlock* b) 
     cdef int sites = min(<int>MOST_SITES, (REGISTERS - 1) // (channels + 1))
     cdef i64 site = 0
     while site < b.sites:
-        if stride == 1:
-            _planar_tile(sites, channels, 1, b, site)
+        if b.masks != NULL:
+            _planar_tile(sites, channels, 1, True, b, site)
+        elif stride == 1:
+            _planar_tile(sites, channels, 1, False, b, site)
         else:
-            _planar_tile(sites, channels, 2, b, site)
+            _planar_tile(sites, channels, 2, False, b, site)
         site += sites
 
 

@@ -6,7 +6,7 @@ from libc.string cimport memset
 from rowband.engine.kernels.epilogue cimport finish_lattice, needs_finish, register_clip
 from rowband.engine.kernels.ramp cimport is_ramp
 from rowband.engine.kernels.site_tiles cimport MOST_SITES, SiteBlock
-from rowband.engine.simd cimport LANES
+from rowband.engine.simd cimport LANES, splat, store
 from rowband.engine.structs cimport (
     CACHE_LINE, CLIP, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows,
     pixel, round_up, window_start,
@@ -19,11 +19,15 @@ cdef enum:
 
 
 cdef struct Sites:
-    i64 pixels, per_row, pitch
+    i64 pixels, pitch
+    i64 per_run, per_row  # a run is a row, or else a line that has a window along it
+    i64 run_pixels
+    bint by_lines
     const float** sources  # [kernel row][site]
     float** targets
     const float** residuals  # NULL unless the tiles add them
     i64* widths
+    float* masks  # as in a block
     float* partial
     char* rest  # of the scratch
 
@@ -46,9 +50,26 @@ cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
     return round_up((step.block_sites + MOST_SITES) * per_site, CACHE_LINE // 4)
 
 
+cdef inline i64 _mask_floats(const Step* step) noexcept nogil:
+    if not step.planar or step.last_axis == X:
+        return 0
+    return round_up(step.window[Z].size * (step.block_sites + MOST_SITES) * LANES, CACHE_LINE // 4)
+
+
 cdef inline i64 sites_bytes(const Step* step) noexcept nogil:
     cdef i64 pointers = (kernel_rows(step) + 3) * (step.block_sites + MOST_SITES)
-    return 4 * _partial_floats(step) + round_up(8 * pointers, CACHE_LINE)
+    return 4 * (_partial_floats(step) + _mask_floats(step)) + round_up(8 * pointers, CACHE_LINE)
+
+
+cdef inline bint _walks_lines(const Job* job) noexcept nogil:
+    """Unless its pixels are those of its input, when a row of lines is as good as one run."""
+    cdef const Window* across = &job.step.window[X]
+    cdef const Window* along = &job.step.window[Z]
+    if job.step.last_axis == X:
+        return False
+    if across.before or along.before or input_view(job, 0).length != job.out.length:
+        return True
+    return across.size * across.stride != 1 or along.size * along.stride != 1
 
 
 cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
@@ -56,16 +77,21 @@ cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
     cdef const Step* step = job.step
     cdef Sites s
     s.pixels = LANES if step.planar else 1
-    s.per_row = ceil_div(job.right - job.left, s.pixels)
+    s.by_lines = _walks_lines(job)
+    s.run_pixels = job.out.length if s.by_lines else job.right - job.left
+    s.per_run = ceil_div(s.run_pixels, s.pixels)
+    s.per_row = s.per_run * (job.last_column - job.first_column if s.by_lines else 1)
     s.pitch = step.block_sites + MOST_SITES
     s.partial, s.rest = <float*>job.scratch, job.scratch + sites_bytes(step)
-    s.targets = <float**>(s.partial + _partial_floats(step))
+    s.masks = s.partial + _partial_floats(step) if step.planar and s.by_lines else NULL
+    s.targets = <float**>(s.partial + _partial_floats(step) + _mask_floats(step))
     s.widths = <i64*>(s.targets + s.pitch)
     s.sources = <const float**>(s.widths + 2 * s.pitch)
     s.residuals = NULL
     if step.has_residual and _tiles_finish(step):
         s.residuals = s.sources - s.pitch
     b.pitch, b.partial, b.targets, b.widths = s.pitch, s.partial, s.targets, s.widths
+    b.masks, b.line_taps = s.masks, max(step.window[Z].size, 1)
     memset(b.zeros, 0, sizeof(b.zeros))
     b.channel_stride, b.in_fours = job.out.channel_stride, False
     b.bounds, b.residuals, b.leaky = register_clip(step), s.residuals, NULL
@@ -84,36 +110,42 @@ cdef inline i64 next_block(const Step* step, i64 remaining) noexcept nogil:
     return step.block_sites if remaining > 2 * step.block_sites else remaining // 2
 
 
-cdef inline bint _walks_lines(const Job* job) noexcept nogil:
-    """Unless its pixels are those of its input, when a row of lines is as good as one run."""
-    cdef const Window* across = &job.step.window[X]
-    cdef const Window* along = &job.step.window[Z]
-    if job.step.last_axis == X:
-        return False
-    if across.before or along.before or input_view(job, 0).length != job.out.length:
-        return True
-    return across.size * across.stride != 1 or along.size * along.stride != 1
-
-
 cdef inline void _point_along_line(
-    const Job* job, const float** sources, i64 pitch, i64 y, i64 x, i64 run
+    const Job* job, const Sites* s, i64 site, i64 y, i64 x, i64 run
 ) noexcept nogil:
+    """A planar site's vector may overhang the line, and is then masked."""
     cdef const Window* windows = &job.step.window[0]
     cdef const View* source = input_view(job, 0)
+    cdef const float** sources = s.sources + site
     cdef i64 first = window_start(&windows[X], x // job.out.length) * source.length
-    cdef i64 top = window_start(&windows[Y], y), front = window_start(&windows[Z], x % job.out.length)
-    cdef i64 stride = windows[Z].stride, length = source.length, floats = source.pixel_stride
-    cdef i64 row, tap, i, z
+    cdef i64 front = window_start(&windows[Z], x % job.out.length), row, tap, i, z, lane
+    cdef i64 stride = windows[Z].stride * s.pixels, floats = source.pixel_stride
+    cdef i64 overhang = s.pixels - 1, length = source.length
     cdef const float* zeros = source.zeros
     cdef const float* line
+    cdef float* mask
     for row in range(windows[Y].size):
-        line = pixel(source, top + row * windows[Y].dilation, first)
+        line = pixel(source, window_start(&windows[Y], y) + row * windows[Y].dilation, first)
         for tap in range(windows[Z].size):
             z = front + tap * windows[Z].dilation
             for i in range(run):
-                sources[i] = line + z * floats if <size_t>z < <size_t>length else zeros
+                sources[i] = line + z * floats if -overhang <= z < length else zeros
                 z += stride
-            sources += pitch
+            sources += s.pitch
+    for tap in range(windows[Z].size if s.masks != NULL else 0):
+        for i in range(run):
+            z = front + tap * windows[Z].dilation + i * stride
+            mask = s.masks + (tap * s.pitch + site + i) * LANES
+            store(mask, splat(1))
+            for lane in range(LANES if z < 0 or z + LANES > length else 0):
+                mask[lane] = 0 <= z + lane < length
+
+
+cdef inline i64 _pixel_of(const Job* job, const Sites* s, i64 column) noexcept nogil:
+    """The first of a row's site."""
+    if not s.by_lines:
+        return job.left + column * s.pixels
+    return job.left + column // s.per_run * s.run_pixels + column % s.per_run * s.pixels
 
 
 cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) noexcept nogil:
@@ -122,25 +154,23 @@ cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) 
     cdef const View* source = input_view(job, 0)
     cdef i64 y = job.top + first // s.per_row, column = first % s.per_row, site = 0, run, x, row, i
     cdef i64 source_step = s.pixels * step.window[X].stride * source.pixel_stride
-    cdef i64 pixels = s.pixels, target_step = pixels * job.out.pixel_stride
+    cdef i64 pixels = s.pixels, target_step = pixels * job.out.pixel_stride, within
     cdef const View* added = input_view(job, step.input_count - 1)
-    cdef bint by_lines = _walks_lines(job)
     cdef float* start
     while site < count:
-        run = min(count - site, s.per_row - column)
-        x = job.left + column * pixels
-        if by_lines:
-            run = min(run, job.out.length - x % job.out.length)
-            _point_along_line(job, s.sources + site, s.pitch, y, x, run)
+        within = column % s.per_run if s.by_lines else column
+        run, x = min(count - site, s.per_run - within), _pixel_of(job, s, column)
         start = pixel(job.out, y, x)
         for i in range(run):
             s.targets[site + i] = start + i * target_step
-            s.widths[site + i] = min(pixels, job.right - x - i * pixels)
+            s.widths[site + i] = min(pixels, s.run_pixels - (within + i) * pixels)
         if s.residuals != NULL:
             start = pixel(added, y, x)
             for i in range(run):
                 s.residuals[site + i] = start + i * added.pixel_stride
-        for row in range(0 if by_lines else step.window[Y].size):
+        if s.by_lines:
+            _point_along_line(job, s, site, y, x, run)
+        for row in range(0 if s.by_lines else step.window[Y].size):
             start = pixel(
                 source, window_start(&step.window[Y], y) + row * step.window[Y].dilation,
                 window_start(&step.window[X], x),
@@ -154,7 +184,7 @@ cdef inline void point_at(const Job* job, const Sites* s, i64 first, i64 count) 
         for site in range(count, count + MOST_SITES):
             s.targets[site] = s.targets[count - 1]
             s.widths[site] = 0
-            for row in range(step.window[Y].size):
+            for row in range(kernel_rows(step)):
                 s.sources[row * s.pitch + site] = s.sources[row * s.pitch + count - 1]
 
 
@@ -162,13 +192,13 @@ cdef inline void finish_sites(
     const Job* job, const Sites* s, i64 first, i64 last, i64 channel, i64 channels
 ) noexcept nogil:
     cdef Box box
-    cdef i64 run
+    cdef i64 run, column
     box.first_channel, box.last_channel = channel, channel + channels
     while first < last:
-        run = min(last - first, s.per_row - first % s.per_row)
-        box.top = job.top + first // s.per_row
+        box.top, column = job.top + first // s.per_row, first % s.per_row
+        run = min(last - first, s.per_row - column)
         box.bottom = box.top + 1
-        box.left = job.left + first % s.per_row * s.pixels
-        box.right = min(job.right, box.left + run * s.pixels)
+        box.left, box.right = _pixel_of(job, s, column), _pixel_of(job, s, column + run)
+        box.right = min(box.right, job.right)
         finish_lattice(job, &box, 1, 1)
         first += run

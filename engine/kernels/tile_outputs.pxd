@@ -135,7 +135,9 @@ cdef inline void _finish_slice(const Block* b, i64 tile, i64 k, i64 first_channe
     finish_lattice(job, &box, row_step, column_step * job.out.length)
 
 
-cdef inline inlined _write_slice(Shape s, bint whole, const Block* b, i64 tile, i64 k) noexcept nogil:
+cdef inline inlined _write_slice(
+    Shape s, bint whole, const Block* b, i64 tile, i64 k
+) noexcept nogil:
     cdef const Step* step = b.job.step
     cdef const Damage* damage = &b.damage[tile]
     cdef bint ramped = needs_finish(step) and is_ramp(step), overflowed = False

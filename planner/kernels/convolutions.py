@@ -1,7 +1,6 @@
 """The direct convolution kernels: the tiles, weights, scratch memory and time of each."""
 
 from rowband.machine.isa import Isa
-from rowband.planner.geometry import Window
 from rowband.planner.integers import ceil_div, round_up
 from rowband.planner.kernels.prices import Prices
 from rowband.planner.kernels.specs import (
@@ -189,17 +188,24 @@ class Planar(Convolution):
     def __init__(self, spec: StepSpec, isa: Isa) -> None:
         Convolution.__init__(self, "planar", spec, isa, PLANAR, PLANAR)
         self.label, self.block_terms = "direct planar", BLOCK_TERMS
-        self.takes_lines = spec.windows[1] == spec.windows[2] == Window()
+        self.takes_lines = spec.windows[2].stride == 1
         self._pack(_even_panel(self.outputs, _PLANAR_CHANNELS[isa.registers]), self.outputs)
         self.tile_sites = min(_MOST_DIRECT_SITES, (isa.registers - 1) // (self.panel_channels + 1))
 
     def effort(self, step: Step, prices: Prices) -> Effort:
+        by_lines = step.has_lines and not (
+            _is_pointwise(step.columns) and _is_pointwise(step.lines)
+        )
         sites, terms = (
             step.height * ceil_div(step.row_pixels, self.lanes),
             self.planes * self.inputs,
         )
+        if by_lines:
+            sites = step.height * step.width * ceil_div(step.length, self.lanes)
         effort = self._direct_effort(step, prices, sites, self.lanes)
-        loads = effort.panels * step.columns.stride * prices.planar_load
+        loads = effort.panels * (1.5 if by_lines else step.columns.stride) * prices.planar_load
+        if step.has_lines:  # for the masks
+            effort.scratch_bytes += 64 * step.lines.size * (effort.block_sites + _MOST_DIRECT_SITES)
         blocks = max(1, ceil_div(terms, self.block_terms))
         per_site = terms * (step.channels * prices.fma + loads)
         if 4 * self.lanes * self.inputs * effort.block_sites > prices.l2_bytes:

@@ -9,6 +9,7 @@ from rowband.planner.kernels.specs import (
     CONCAT,
     CONVOLUTION,
     ELEMENTWISE,
+    ONLY_INTERLEAVED,
     Activation,
     Kernel,
     Operand,
@@ -17,6 +18,7 @@ from rowband.planner.kernels.specs import (
 from rowband.planner.ops.base import BandOp, Lowering, agreed
 from rowband.planner.ops.convolution import INTERLEAVE
 
+_NORMALISE = Kernel("normalise", ONLY_INTERLEAVED, per_channel=True)
 _WHERE = Kernel("where", reads=3, per_channel=True)
 
 # The activations that the engine follows with a scale and a shift.
@@ -34,7 +36,9 @@ def _is_open(source: int, into: Lowering) -> bool:
     """Whether the step's one reader may take over its epilogue."""
     step = into.steps[source]
     scales = step.kernel is CONCAT and step.weights_node >= 0
-    fusable = (scales or step.kernel in (CONVOLUTION, ELEMENTWISE)) and step.activation is None
+    fusable = (
+        scales or step.kernel in (CONVOLUTION, ELEMENTWISE, _NORMALISE)
+    ) and step.activation is None
     return fusable and into.uses[source] == 1
 
 
@@ -56,7 +60,8 @@ class Affine(BandOp):
         if self.scalars and before and is_free and into.uses[sources[0]] == 1:
             scale, shift = self.scalars
             return into.add(host, activation=before._replace(scale=scale, shift=shift))
-        can_scale = host.kernel is CONCAT or (host.mode == "standardise" and host.groups == 1)
+        can_scale = host.kernel is CONCAT or (host.kernel is _NORMALISE and not before)
+        can_scale = can_scale or (host.mode == "standardise" and host.groups == 1)
         if can_scale and host.weights_node < 0 and into.uses[sources[0]] == 1:
             return into.add(host, weights_node=into.node)
         return into.add_elementwise(step, sources, weights_node=into.node)
@@ -131,6 +136,15 @@ class Arithmetic(BandOp):
                 inputs = *conv.inputs, Operand(first + second - source)
                 return into.add(conv, inputs=inputs, has_residual=True)
         return into.add_elementwise(step, sources, mode=self.mode)
+
+
+@record
+class Normalise(BandOp):
+    """(x - mean) * factor. The second input is a pixel with the means, and then the factors."""
+
+    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
+        inputs, lookup = (Operand(sources[0]),), into.storable(sources[1])
+        return into.add(step, kernel=_NORMALISE, inputs=inputs, lookup=lookup)
 
 
 @record

@@ -27,6 +27,7 @@ from rowband.machine.records import record
 from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
+from rowband.planner.ops.elementwise import Normalise
 from rowband.planner.ops.pooling import GlobalPool, Pool
 
 # So many doubles fit in the slack of the memory promise.
@@ -259,19 +260,15 @@ def standardise(
     """With the mean and the deviation. `pooled` may average each statistic further."""
     # Well before it is large, a second pass over an image costs more than the steps that save it.
     # The batch has no say, since the two ways round differently.
-    if (
-        x.rank in (4, 5)
-        and tuple(axes) == SPATIAL[: x.rank - H]
-        and x.dtype == FLOAT32
-        and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS
-        and MASKING.get() is None
-    ):
+    is_image = x.rank in (4, 5) and tuple(axes) == SPATIAL[: x.rank - H] and x.dtype == FLOAT32
+    if is_image and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS and MASKING.get() is None:
         mean, variance = moments(x, pooled)
-        centred = subtract(x, mean)
-    else:
-        mean = pooled(reduce(x, "mean", axes))
-        centred = subtract(x, mean)
-        variance = pooled(reduce(activate(centred, "square"), "mean", axes))
+        deviation = activate(add(variance, epsilon), "sqrt")
+        statistics = images.applied(channels.Concat(), mean, activate(deviation, "reciprocal"))
+        return images.applied(Normalise(), x, statistics), mean, deviation
+    mean = pooled(reduce(x, "mean", axes))
+    centred = subtract(x, mean)
+    variance = pooled(reduce(activate(centred, "square"), "mean", axes))
     deviation = activate(add(variance, epsilon), "sqrt")
     return divide(centred, deviation), mean, deviation
 
