@@ -11,7 +11,7 @@ ALLOWED = {
     "engine": {"machine", "planner", "engine"},
 }
 EXTRAS = {"scipy", "torch", "PIL", "tifffile", "zarr", "h5py", "onnx", "dask", "threadpoolctl"}
-EXTRAS |= {"pyvips", "rasterio", "imagecodecs", "pillow_heif", "tqdm"}
+EXTRAS |= {"pyvips", "rasterio", "imagecodecs", "pillow_heif", "tqdm", "nibabel"}
 
 
 def imports(folder):

@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 Window: TypeAlias = tuple[slice, ...]  # a start and a stop on every axis
-Box: TypeAlias = tuple[float, float, float, float]  # top, left, height and width, in pixels
+# Top, left, height and width, in pixels. Of a volume: front, top, left, depth, height and width.
+Box: TypeAlias = tuple[float, ...]
 
 ALL = slice(None)
 
@@ -31,6 +32,11 @@ def within(part: Window, window: Window) -> Window:
     """A part of a window, counted from that window's corner."""
     pairs = zip(part, window, strict=True)
     return tuple(slice(own.start - span.start, own.stop - span.start) for own, span in pairs)
+
+
+def in_plane(box: Box) -> Box:
+    """Without a volume's front and depth."""
+    return box if len(box) == 4 else (*box[1:3], *box[4:])
 
 
 def chunks_of(array: Any) -> tuple[int, ...]:

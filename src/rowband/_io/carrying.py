@@ -3,14 +3,24 @@
 import dataclasses
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
-from rowband._io.arrays import Box, Lazy, arranged, nearest
+from rowband._io.arrays import Box, Lazy, in_plane, nearest
 from rowband._io.exif import for_tiff, has_directories, with_texts
 from rowband._io.image import Encoding, Image, Raster, full_scale, warn
-from rowband._io.metadata import PER_BAND, Georeference, Metadata, Stack, spacing_of
+from rowband._io.metadata import (
+    PER_BAND,
+    SCAN_FORMATS,
+    STACK_FORMATS,
+    Georeference,
+    Metadata,
+    Stack,
+    spacing_of,
+)
 from rowband._io.missing import can_hold
 from rowband._io.photo_writer import LARGEST_JPEG_DPI
+from rowband._io.volumes import as_planes
 from rowband.machine.errors import GeometryError
 
 # Up to this, a resolution is what programs assume of a screen, and nothing that was measured.
@@ -21,7 +31,7 @@ def _as_stack(metadata: Metadata, shape: tuple[int, ...], path: str, kind: str) 
     """In the axes and with the pixel size that the OME formats ask for, if it is to be of those."""
     stack = metadata.stack
     is_named_ome = kind == "TIFF" and os.path.splitext(path.lower())[0].endswith(".ome")
-    if stack is None and (is_named_ome or kind == "OME-Zarr"):
+    if stack is None and (is_named_ome or kind in ("OME-Zarr", *SCAN_FORMATS)):
         axes = "Z" * (shape[0] > 1) + "YX" + "S" * (shape[1] - metadata.has_alpha == 3)
         spacing = spacing_of(metadata.dpi) if max(metadata.dpi or [0]) > _SCREEN_DPI else {}
         stack = Stack(axes, {"Z": shape[0]} if shape[0] > 1 else {}, spacing)
@@ -33,28 +43,45 @@ def _as_stack(metadata: Metadata, shape: tuple[int, ...], path: str, kind: str) 
     return dataclasses.replace(metadata, stack=stack)
 
 
-def carried(like: Image | None, form: Lazy, box: Box | None, path: str, kind: str) -> Raster:
-    """What still holds of `like` for an image of that NCHW form, with its mask at the new size."""
+def _restacked(metadata: Metadata, count: int, size: Sequence[int]) -> Metadata:
+    """With axes for `count` planes in images of that size, if its own are for others."""
+    depth = size[0] if len(size) == 3 else count
+    stack, planes = metadata.stack, {"T": count // depth} if count > depth else {}
+    is_kept = math.prod(stack.planes.values()) == count if stack else not planes
+    if is_kept and (len(size) == 2 or metadata.depth(count).size == depth):
+        return metadata
+    axes, planes = "".join(planes) + "ZYX", planes | {"Z": depth}
+    stack = dataclasses.replace(stack or Stack(format="TIFF"), axes=axes, planes=planes)
+    return dataclasses.replace(metadata, stack=stack)
+
+
+def carried(
+    like: Image | None, form: Lazy, size: Sequence[int], box: Box | None, path: str, kind: str
+) -> Raster:
+    """What still holds of `like` for planes of that NCHW form, with its mask at the new size.
+
+    `size` has three sides if the planes are those of volumes.
+    """
     shape, dtype = form.shape, form.dtype
     own: dict[str, Any] = {"white": full_scale(dtype), "indexed": False}
-    if kind not in ("TIFF", "OME-Zarr"):
+    if kind not in STACK_FORMATS:
         own["has_alpha"] = shape[1] in (2, 4)
     if like is None or like.metadata is None:
-        return Raster(None, Metadata(**own))
-    box = box or (0, 0, like.shape[-2], like.shape[-1])
-    metadata, mask = _as_stack(like.metadata, shape, path, kind).moved(box, shape[2:]), None
-    if shape[1] != like.shape[-3]:
+        return Raster(None, _restacked(Metadata(**own), shape[0], size))
+    count, channels, *sides = like.planes.shape
+    whole = (like.metadata.depth(count).size, *sides)[-len(size) :]
+    box, mask = box or (*[0] * len(size), *whole), None
+    metadata = _restacked(
+        _as_stack(like.metadata, shape, path, kind).moved(box, size), shape[0], size
+    )
+    if shape[1] != channels:
         metadata, own = metadata.of_bands(()), {"has_alpha": False, **own}
     elif dtype != like.dtype and dtype.kind != "f":
         own |= {"scales": (), "offsets": (), "units": ()}
-    if (shape[1], dtype) != (like.shape[-3], like.dtype):
+    if (shape[1], dtype) != (channels, like.dtype):
         own["palette"] = ()
-    if shape[0] != math.prod(like.shape[:-3]):
-        own["stack"] = metadata.stack and dataclasses.replace(
-            metadata.stack, axes="ZYX", planes={"Z": shape[0]}
-        )
-    elif like.mask is not None:
-        mask = nearest(arranged(like.mask, "NCHW"[-like.ndim :], "NCHW"), shape[2:], box)
+    if shape[0] == count and like.mask is not None:
+        mask = nearest(as_planes(like.mask, like.axes), shape[2:], in_plane(box))
     if metadata.nodata is not None and not can_hold(dtype, metadata.nodata):
         own |= {"nodata": None, "masked": True}
     return Raster(None, dataclasses.replace(metadata, **own), mask)
@@ -118,7 +145,7 @@ def warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> N
     chunks, stack, place = metadata.colour_chunks, metadata.stack, metadata.georeference
     gamma = int.from_bytes(chunks.get("gAMA", b"")) or 45455
     colour = chunks.get("cICP", b"\1\15")[:2] != b"\1\15" or abs(gamma - 45455) > 1000
-    holds_stacks = kind in ("TIFF", "OME-Zarr")
+    holds_stacks = kind in STACK_FORMATS
     largest_dpi = {"PNG": math.inf, "JPEG": LARGEST_JPEG_DPI}.get(kind, 0)
     keeps_size = holds_stacks or (metadata.dpi and max(metadata.dpi) <= largest_dpi)
     has_size = stack and any(unit for _, unit in stack.spacing.values())
@@ -130,7 +157,8 @@ def warn_of_losses(path: str, kind: str, metadata: Metadata, by_gdal: bool) -> N
         "the gamma or cICP colour space": colour and kind != "PNG" and not metadata.icc,
         "the mask of missing data": metadata.masked and not by_gdal,
         "the camera's EXIF": by_gdal and metadata.exif and has_directories(metadata.exif),
-        "the georeferencing": kind == "OME-Zarr" and place and place.is_placed,
+        "the georeferencing": kind in ("OME-Zarr", *SCAN_FORMATS) and place and place.is_placed,
+        "the affine": metadata.is_scan and kind not in SCAN_FORMATS,
         "the microscope's pixel size": has_size and not keeps_size,
     }
     for what in filter(lost.get, lost):

@@ -27,6 +27,7 @@ class Choice(NamedTuple):
     series: int | None = None
     level: int = 0
     bands: frozenset[int] = frozenset()  # empty for all
+    voxel_order: str | None = None
 
     @property
     def codes(self) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rowband._io.arrays import Lazy, arranged, chunks_of
+from rowband._io.arrays import Lazy, chunks_of
 from rowband._io.metadata import Metadata
+from rowband._io.volumes import from_planes
 from rowband.machine.errors import (
     CapacityError,
     FormatError,
@@ -112,9 +113,10 @@ class Encoding(NamedTuple):
 class Image(Lazy):
     """An array-like in a file, made by `open_image` or `create_image`. Use it in a `with` block.
 
-    A picture is CHW, or NCHW if it has several planes, and has `metadata`. `mask`, if the file
-    marks missing data, has one channel that is true where there is data. `alpha` is the last
-    channel of a file with transparency, quick to read in any order. An array file has neither.
+    A picture is CHW, or NCHW if it has several planes, and a volume is CDHW or NCDHW. They have
+    `metadata` and `axes`, and `planes` is either as NCHW. `mask`, if the file marks missing data,
+    has one channel that is true where there is data. `alpha` is the last channel of a file with
+    transparency, quick to read in any order. An array file has none of these.
     `files` are the absolute paths of all the files and folders that make up the image.
     """
 
@@ -131,14 +133,21 @@ class Image(Lazy):
         self.metadata: Metadata | None = None
         self.mask: Lazy | None = None
         self.alpha: Lazy | None = None
+        self.planes: Any = None
+        self.axes = axes if isinstance(content, Raster) else ""
         array: Any = content
         if isinstance(content, Raster):
-            self.metadata = content.metadata
-            array = arranged(content.pixels, "NCHW", axes)
+            self.metadata, self.planes = content.metadata, content.pixels
+            array = self._shaped(content.pixels)
             self.mask, self.alpha = (
-                each and arranged(each, "NCHW", axes) for each in (content.mask, content.alpha)
+                each and self._shaped(each) for each in (content.mask, content.alpha)
             )
         super().__init__(array.shape, array.dtype, array.__getitem__, chunks=chunks_of(array))
+
+    def _shaped(self, planes: Any) -> Any:
+        assert self.metadata is not None
+        depth = self.metadata.depth(planes.shape[0]) if "D" in self.axes else None
+        return from_planes(planes, self.axes, depth)
 
     def close(self) -> None:
         self._opened.close()

@@ -13,6 +13,8 @@ from rowband._io.arrays import concatenated, per_pixel
 from rowband._io.image import Marks, Raster
 from rowband._io.metadata import PER_BAND, Georeference
 from rowband._io.missing import mask_of
+from rowband._io.scan_headers import affine_of
+from rowband._io.suffixes import split_suffix
 from rowband.machine.errors import GeometryError
 
 _GRID_TOLERANCE_PIXELS = 0.01
@@ -78,6 +80,14 @@ def _difference(one: Raster, other: Raster) -> str | None:
         side = math.sqrt(abs(first.transform.determinant))
         if abs((grids[0] - grids[1]) @ corners).max() > _GRID_TOLERANCE_PIXELS * side:
             return "place on the ground"
+    if all(each.metadata.is_scan for each in pair):
+        stacks: Any = [each.metadata.stack for each in pair]
+        one_affine, other_affine = map(affine_of, stacks)
+        reach = abs(one_affine - other_affine) @ [*[max(sizes[0])] * 3, 1]
+        side = min(stacks[0].spacing[axis][0] for axis in "ZYX")
+        if stacks[0].planes != stacks[1].planes or reach.max() > _GRID_TOLERANCE_PIXELS * side:
+            return "affine or their axes"
+        return None
     dpis = [each.metadata.stack and each.metadata.stack.dpi for each in pair]
     return "pixel size" if dpis[0] and dpis[1] and not np.allclose(dpis[0], dpis[1]) else None
 
@@ -92,7 +102,7 @@ def from_band_files(parts: Sequence[Raster], paths: Sequence[str]) -> Raster:
                 "image; resample them to one grid first, as gdalwarp and gdalbuildvrt do"
             )
         if part.colours == 1 and not any(part.metadata.names):
-            stem = os.path.splitext(os.path.basename(path.rstrip(os.sep)))[0]
+            stem = split_suffix(os.path.basename(path.rstrip(os.sep)))[0]
             part = part.changed(part.pixels, names=(stem.removesuffix(".ome"),))
         named.append(part)
     return as_bands(named)

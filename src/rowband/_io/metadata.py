@@ -8,11 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from rowband._io.arrays import Array, Box
+from rowband._io.arrays import Array, Box, in_plane
 from rowband._io.units import LENGTHS, converted
+from rowband._io.volumes import Depth
 from rowband.machine.errors import GeometryError
 
 RGB = "red", "green", "blue"
+SCAN_AXES = "zyx"  # as NIfTI and MGH store them
+SCAN_FORMATS = "NIfTI", "MGH"
+STACK_FORMATS = "TIFF", "OME-Zarr", *SCAN_FORMATS  # which hold any planes, channels and values
 _ICC_SPACE = slice(16, 20)
 _MICROSCOPIC_DPI = 10_000
 
@@ -45,7 +49,7 @@ def spacing_of(dpi: tuple[float, float] | None) -> dict[str, tuple[float, str | 
 
 @dataclass(frozen=True)
 class Stack:
-    """The named axes of a microscope's image. Its planes are the images of a batch."""
+    """The named axes of a microscope's image or a scan. Its planes are the images of a batch."""
 
     axes: str = "YX"  # in the file's order, such as TZCYX; S is the samples of an RGB plane
     planes: Mapping[str, int] = field(default_factory=dict)  # the size of each axis but C, Y, X, S
@@ -58,6 +62,13 @@ class Stack:
     imagej: Mapping[str, Any] = field(
         default_factory=dict
     )  # its display mode, frame rate and curve
+    header: Any = None  # nibabel's, of the NIfTI or MGH file from whose first voxel `origin` counts
+    voxel_order: str = SCAN_AXES  # which of that file's axes Z, Y and X stand for
+
+    @property
+    def depth_axis(self) -> str | None:
+        """Z, or else the axis of pages that their file does not name."""
+        return next((axis for axis in "ZQ" if axis in self.planes), None)
 
     @property
     def plane_axes(self) -> str:
@@ -97,15 +108,17 @@ class Stack:
 
     def moved(self, box: Box, size: Sequence[int]) -> "Stack":
         spacing, origin, inset = dict(self.spacing), dict(self.origin), dict(self.inset)
-        for axis, start, length, count in zip("YX", box[:2], box[2:], size, strict=True):
+        axes, planes = (self.depth_axis or "Z", *"YX")[-len(size) :], dict(self.planes)
+        for axis, start, length, count in zip(axes, box, box[len(size) :], size, strict=False):
+            planes |= {axis: count} if axis in planes else {}
             step, unit = self.spacing.get(axis, (1.0, None))
             if axis in spacing:
-                spacing[axis] = step * length / count, unit
+                spacing[axis] = step * (length / count), unit
                 if start or length != count:
                     shift = step * (length / count - 1) / 2
                     origin[axis] = origin.get(axis, 0.0) + step * start + shift
                     inset[axis] = inset.get(axis, 0.0) + shift
-        return dataclasses.replace(self, spacing=spacing, origin=origin, inset=inset)
+        return dataclasses.replace(self, planes=planes, spacing=spacing, origin=origin, inset=inset)
 
 
 @dataclass(frozen=True)
@@ -172,6 +185,19 @@ class Metadata:
     iptc: bytes | None = None  # IIM records
     texts: Mapping[str, str] = field(default_factory=dict)  # PNG's by keyword, and JPEG's Comment
 
+    @property
+    def is_scan(self) -> bool:
+        return self.stack is not None and self.stack.header is not None
+
+    def depth(self, count: int) -> Depth:
+        """Among its `count` planes. Without named axes, they are one volume."""
+        if self.stack is None:
+            return Depth(count)
+        if (axis := self.stack.depth_axis) is None:
+            return Depth(1)
+        size, *inner = list(self.stack.planes.values())[self.stack.plane_axes.index(axis) :]
+        return Depth(size, math.prod(inner))
+
     def is_rgb(self, colours: int) -> bool:
         """Three colours are, unless they are said to be something else."""
         return colours == 3 and (self.interpretations[:3] == RGB or not any(self.interpretations))
@@ -193,10 +219,11 @@ class Metadata:
         return dataclasses.replace(self, **kept)
 
     def moved(self, box: Box, size: Sequence[int]) -> "Metadata":
-        """For an image of `size` that covers a box of this one."""
+        """For an image or a volume of `size` that covers a box of this one."""
+        stack, box, size = self.stack and self.stack.moved(box, size), in_plane(box), size[-2:]
         return dataclasses.replace(
             self,
             dpi=self.dpi and (self.dpi[0] * size[1] / box[3], self.dpi[1] * size[0] / box[2]),
             georeference=self.georeference and self.georeference.moved(box, size),
-            stack=self.stack and self.stack.moved(box, size),
+            stack=stack,
         )

@@ -14,10 +14,13 @@ from rowband._io.choice import Choice, pick
 from rowband._io.image import Image, Raster, decoding
 from rowband._io.joining import from_band_files
 from rowband._io.maps import open_raster
+from rowband._io.metadata import SCAN_AXES, SCAN_FORMATS, Metadata
 from rowband._io.missing import mask_of
 from rowband._io.photos import open_photo
 from rowband._io.raw import open_npy
+from rowband._io.scans import open_scan
 from rowband._io.spools import Spooler
+from rowband._io.suffixes import FORMATS, split_suffix
 from rowband._io.tiffs import open_tiff
 from rowband._io.zarrs import is_zarr, open_zarr
 from rowband.machine.documents import FilePath
@@ -49,8 +52,10 @@ def _has_gdal() -> bool:
 
 def _refusal(file: IO[bytes], path: str) -> FormatError:
     start = os.pread(file.fileno(), 64, 0)
-    other = "not a .npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP or GIF file"
-    if _has_gdal():
+    other = "not a .npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP, GIF, NIfTI or MGH file"
+    if (kind := FORMATS.get(split_suffix(path.lower())[1])) in SCAN_FORMATS:
+        other = f"damaged or truncated: it does not begin with a whole {kind} header"
+    elif _has_gdal():
         other += ", nor a raster that GDAL reads; convert it to one of those"
     else:
         other += "; the other rasters that GDAL reads need rasterio: pip install rasterio"
@@ -74,6 +79,8 @@ def _open_file(choice: Choice, spooler: Spooler) -> Any:
         raise FormatError(f"{path} is empty")
     if (array := open_npy(file)) is not None:
         return array
+    if raster := open_scan(file, choice, spooler):
+        return raster
     raster = open_tiff(file, choice, spooler) or open_photo(file, path, choice, spooler)
     if not (raster := raster or (_has_gdal() and open_raster(choice, spooler))):
         raise _refusal(file, path)
@@ -95,6 +102,8 @@ def _open_checked(choice: Choice, spooler: Spooler) -> Any:
     array = opened.pixels if isinstance(opened, Raster) else opened
     if np.dtype(array.dtype).kind not in "fiub":
         raise FormatError(f"{path} has dtype {array.dtype}; it must hold real numbers")
+    if choice.voxel_order and not (isinstance(opened, Raster) and opened.metadata.is_scan):
+        raise GeometryError(f"the order of voxels is chosen for NIfTI and MGH, which {path} is not")
     return opened.changed(_naming_damage(array, path)) if isinstance(opened, Raster) else opened
 
 
@@ -130,6 +139,13 @@ def _as_band_file(opened: Any, spooler: Spooler, count: int) -> Raster:
     return _with_bands(masked, range(1, raster.colours + 1), path)
 
 
+def _check_volume(path: str, metadata: Metadata, count: int) -> None:
+    """Of an image of `count` planes."""
+    if metadata.depth(count).size == 1:
+        axes = f"has the axes {metadata.stack.axes}" if metadata.stack else "is a flat picture"
+        raise GeometryError(f"{path} {axes}, and a volume needs several slices along Z")
+
+
 def open_image(
     path: FilePath | Sequence[FilePath],
     *,
@@ -137,6 +153,8 @@ def open_image(
     page: int | str | None = None,
     series: int | None = None,
     level: int = 0,
+    volume: bool = False,
+    voxel_order: str | None = None,
     scratch: FilePath | None = None,
 ) -> Image:
     """A file as an array-like in its own type. The format is told from the content.
@@ -146,6 +164,9 @@ def open_image(
     several: one, "all" as a batch, or "channels". `series` chooses among a file's images. These
     count from 1; a pyramid's `level` counts from 0, the finest. `scratch` is the folder for the
     decoded pixels of a large file, by default the system's for temporary files.
+
+    With `volume`, the image is CDHW or NCDHW: a stack's Z, or a file's pages, are the depth.
+    `voxel_order` is that of a NIfTI or MGH file's axes: "zyx", as stored, or such as "xyz".
     """
     paths = [os.fspath(each) for each in ([path] if isinstance(path, str | os.PathLike) else path)]
     if not paths:
@@ -154,10 +175,11 @@ def open_image(
         raise GeometryError(f"page is {page!r}, but must be a number from 1, 'all' or 'channels'")
     if bands is not None and not len(bands):
         raise GeometryError("bands is empty; choose at least one, counted from 1")
+    if voxel_order is not None and sorted(voxel_order) != sorted(SCAN_AXES):
+        raise GeometryError(f"voxel_order is {voxel_order!r}, but must name x, y and z once each")
     first, is_split = paths[0], len(paths) > 1
-    choice = Choice(
-        page, series, level, frozenset([1] if is_split else () if bands is None else bands)
-    )
+    used = frozenset([1] if is_split else () if bands is None else bands)
+    choice = Choice("all" if volume and page is None else page, series, level, used, voxel_order)
     with contextlib.ExitStack() as failing:
         files = failing.enter_context(contextlib.ExitStack())
         folder = None if scratch is None else os.fspath(scratch)
@@ -176,10 +198,14 @@ def open_image(
             if alpha is not None and max(chunks_of(pixels)[2:]) > 1:
                 alpha = spoolers[0].kept(alpha)
             opened = Raster(pixels, opened.metadata, mask and spoolers[0].kept(mask), alpha)
-        elif choice != Choice():
+        elif choice._replace(page=page) != Choice():
             raise GeometryError(f"{first} is a plain array, with no bands, pages, series or levels")
-        batched = page == "all" or (isinstance(opened, Raster) and opened.pixels.shape[0] > 1)
+        count = opened.pixels.shape[0] if isinstance(opened, Raster) else 1
+        axes = "NCHW"[page != "all" and count == 1 :]
+        if volume and isinstance(opened, Raster):
+            _check_volume(first, opened.metadata, count)
+            axes = "NCDHW"[opened.metadata.depth(count).size == count :]
         sources = (name for spooler in spoolers for name in spooler.sources)
-        image = Image(first, opened, "NCHW"[not batched :], files, sources)
+        image = Image(first, opened, axes, files, sources)
         failing.pop_all()
     return image

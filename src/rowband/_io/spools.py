@@ -75,7 +75,8 @@ class Spooler:
         self.path, self.folder, self.files = path, folder, files
         self.sources = [path]
 
-    def _room(self, shape: Sequence[int], dtype: np.dtype[Any], is_filled: bool) -> Any:
+    def room(self, shape: Sequence[int], dtype: np.dtype[Any], is_filled: bool) -> Any:
+        """An NCHW array to fill: in memory if it is small."""
         size_bytes = math.prod(shape) * dtype.itemsize
         if size_bytes <= SMALL_BYTES:
             return arranged(np.empty(arranged_shape(shape, "NCHW", "NHWC"), dtype), "NHWC", "NCHW")
@@ -90,7 +91,7 @@ class Spooler:
 
     def kept(self, image: Any) -> Lazy:
         """An NCHW image of which each part is read once, when it is first needed."""
-        stored, lock = self._room(image.shape, np.dtype(image.dtype), False), threading.Lock()
+        stored, lock = self.room(image.shape, np.dtype(image.dtype), False), threading.Lock()
         done: set[tuple[int, ...]] = set()
 
         def read(window: Window) -> Array:
@@ -119,7 +120,7 @@ class Spooler:
 
     def spooled(self, image: Any) -> Lazy:
         """An NCHW image that is read once, from top to bottom, however its spool is read."""
-        stored, progress = self._room(image.shape, np.dtype(image.dtype), True), _Progress()
+        stored, progress = self.room(image.shape, np.dtype(image.dtype), True), _Progress()
         thread, jobs = ThreadPoolExecutor(1, "rowband-decode"), list[Future[None]]()
         self.files.callback(thread.shutdown)
         self.files.callback(progress.stop)

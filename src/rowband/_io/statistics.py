@@ -9,35 +9,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowband._io.arrays import ALL, Array, arranged, blocks
+from rowband._io.arrays import ALL, Array, arranged, blocks, item
 from rowband._io.image import Image
 from rowband.machine.errors import GeometryError
 
 _HISTOGRAM_BYTES = 16 << 20  # of one image's together
 
 
-def _batched(image: Any, mask: Any) -> tuple[Any, Any]:
-    if (rank := len(image.shape)) not in (3, 4):
-        raise GeometryError(f"the image has shape {image.shape}; it must be CHW or NCHW")
+def _apart(image: Any, mask: Any) -> tuple[tuple[int, ...], list[tuple[Any, Any]]]:
+    """The shape of the statistics, and the planes of each image and of its mask, as NCHW."""
+    axes = image.axes if isinstance(image, Image) else ""
+    if not (axes := axes or {3: "CHW", 4: "NCHW", 5: "NCDHW"}.get(len(image.shape), "")):
+        raise GeometryError(f"the image has shape {image.shape}; it must be CHW, NCHW or NCDHW")
     if mask is None and isinstance(image, Image):
         mask = image.mask
-    if mask is not None and tuple(mask.shape) != (
-        shape := (*image.shape[:-3], 1, *image.shape[-2:])
-    ):
+    shape = tuple(1 if axis == "C" else n for axis, n in zip(axes, image.shape, strict=True))
+    if mask is not None and tuple(mask.shape) != shape:
         raise GeometryError(f"the mask has shape {mask.shape}; it must be {shape}")
-    axes = "NCHW"[-rank:]
-    return arranged(image, axes, "NCHW"), None if mask is None else arranged(mask, axes, "NCHW")
+
+    def planes(array: Any, number: int) -> Any:
+        return arranged(item(arranged(array, axes, "NCDHW"), number, False), "CNHW", "NCHW")
+
+    numbers = range(image.shape[0] if "N" in axes else 1)
+    each = [(planes(image, n), None if mask is None else planes(mask, n)) for n in numbers]
+    return tuple(image.shape[: axes.index("C") + 1]), each
 
 
-def _samples(image: Any, mask: Any, number: int) -> Iterator[tuple[int, Array]]:
+def _samples(image: Any, mask: Any) -> Iterator[tuple[int, Array]]:
     """A channel, and some of its values."""
-    whole = slice(number, number + 1), *(slice(0, size) for size in image.shape[1:])
-    for block in blocks(image, whole):
+    for block in blocks(image):
         stored = image[block]
         valid = None if mask is None else mask[block[0], ALL, *block[2:]].astype(bool)
-        for _, _, *sides in blocks(stored):  # a single chunk may be large
-            for channel, plane in enumerate(stored[0, ALL, *sides]):
-                values = plane.ravel() if valid is None else plane[valid[0, 0, *sides]]
+        for planes, _, *sides in blocks(stored):  # a single chunk may be large
+            for channel, plane in enumerate(stored[planes.start, ALL, *sides]):
+                values = plane.ravel() if valid is None else plane[valid[planes.start, 0, *sides]]
                 values = values[np.isfinite(values)] if values.dtype.kind == "f" else values
                 if values.size:
                     yield channel, values
@@ -50,15 +55,15 @@ class Moments(NamedTuple):
 
 
 def moments(image: Any, mask: Any = None) -> Moments:
-    """Of a CHW or NCHW array-like, in the shape C or NC.
+    """Of a CHW, NCHW or NCDHW array-like, or of an opened volume, in the shape C or NC.
 
     `mask` has one channel, which is true where there is data. An opened image brings its own.
     """
-    shape, (image, mask) = image.shape[:-2], _batched(image, mask)
-    count, mean, squares = np.zeros((3, *image.shape[:2]))
-    lowest = np.full(image.shape[:2], np.nan)
-    for number in range(image.shape[0]):
-        for channel, stored in _samples(image, mask, number):
+    shape, images = _apart(image, mask)
+    count, mean, squares = np.zeros((3, len(images), shape[-1]))
+    lowest = np.full(count.shape, np.nan)
+    for number, each in enumerate(images):
+        for channel, stored in _samples(*each):
             at, values = (number, channel), stored.astype(float)
             gap, before = (own := values.mean()) - mean[at], count[at]
             count[at] += values.size
@@ -88,7 +93,7 @@ def _value(key: int, dtype: np.dtype[Any]) -> float:
     return float(np.array(key, f"u{dtype.itemsize}").view(dtype.newbyteorder("=")))
 
 
-def _image_percentiles(image: Any, mask: Any, number: int, shares: Array) -> Array:
+def _image_percentiles(image: Any, mask: Any, shares: Array) -> Array:
     """A radix selection: each pass counts the next digit of the keys that could be those sought.
 
     A percentile lies between the values at two ranks.
@@ -103,7 +108,7 @@ def _image_percentiles(image: Any, mask: Any, number: int, shares: Array) -> Arr
         bits = min(max(room_bits, 4), 16, left_bits)
         is_first, left_bits = left_bits == key_bits, left_bits - bits
         counts = [{prefix: np.zeros(1 << bits, np.int64) for prefix in own} for own in sought]
-        for channel, values in _samples(image, mask, number):
+        for channel, values in _samples(image, mask):
             keys = _keys(values) >> left_bits
             for prefix, histogram in counts[channel].items():
                 digits = keys if is_first else keys[keys >> bits == prefix] & ((1 << bits) - 1)
@@ -127,6 +132,6 @@ def percentiles(image: Any, wanted: Sequence[float], mask: Any = None) -> Array:
     shares = np.array(wanted, float) / 100
     if shares.ndim != 1 or not shares.size or not ((shares >= 0) & (shares <= 1)).all():
         raise GeometryError(f"the percentiles {wanted} must be a list of numbers from 0 to 100")
-    shape, (image, mask) = image.shape[:-2], _batched(image, mask)
-    found = [_image_percentiles(image, mask, number, shares) for number in range(image.shape[0])]
+    shape, images = _apart(image, mask)
+    found = [_image_percentiles(*each, shares) for each in images]
     return np.moveaxis(np.reshape(found, (*shape, len(shares))), -1, 0)

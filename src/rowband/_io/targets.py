@@ -10,40 +10,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rowband._io.arrays import Array, Box, Lazy, Window, blocks, within
+from rowband._io.arrays import Array, Box, Lazy, Window, arranged_shape, blocks, chunks_of, within
 from rowband._io.carrying import carried, fitted, warn_of_losses
 from rowband._io.image import Encoding, Image, Raster, warn
 from rowband._io.map_writer import create_map
-from rowband._io.metadata import Metadata
+from rowband._io.metadata import SCAN_FORMATS, Metadata
 from rowband._io.missing import has_data
 from rowband._io.photo_writer import check_photo, create_photo
 from rowband._io.raw import create_npy
+from rowband._io.scan_writer import create_scan
 from rowband._io.sidecars import sidecar_paths, sidecar_texts
 from rowband._io.staging import Staged
+from rowband._io.suffixes import FORMATS, split_suffix
 from rowband._io.tiff_writer import create_tiff
 from rowband._io.zarrs import create_ome_zarr, create_zarr
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import GeometryError
 
-FORMATS = {
-    ".npy": "npy",
-    ".zarr": "zarr",
-    ".png": "PNG",
-    ".jpg": "JPEG",
-    ".jpeg": "JPEG",
-    ".webp": "WebP",
-    ".avif": "AVIF",
-    ".tif": "TIFF",
-    ".tiff": "TIFF",
-}
 COMPRESSIONS = ("none", "deflate", "lzw", "zstd", "jpeg")
 _TILE_SIDE, _TILE_UNIT = 256, 16
-_FIRST = slice(0, 1)
+_WITHOUT_SIDECARS = "npy", "zarr", "OME-Zarr", *SCAN_FORMATS
 
 
 def format_of(path: str, like: Metadata | None = None) -> str:
     """By the suffix. A .zarr is an OME-Zarr if it is named so, or if it is made from a stack."""
-    stem, suffix = os.path.splitext(path.rstrip("/").lower())
+    stem, suffix = split_suffix(path.rstrip("/").lower())
     if suffix not in FORMATS:
         raise GeometryError(f"the output {path!r} must end in one of {', '.join(FORMATS)}")
     stack = like.stack if like else None
@@ -54,8 +45,7 @@ def format_of(path: str, like: Metadata | None = None) -> str:
 def output_files(path: FilePath) -> tuple[str, ...]:
     """The absolute paths of all that `create_image` may write or remove for a path."""
     path = os.path.abspath(path)
-    is_alone = format_of(path) in ("npy", "zarr", "OME-Zarr")
-    return (path,) if is_alone else (path, *sidecar_paths(path))
+    return (path,) if format_of(path) in _WITHOUT_SIDECARS else (path, *sidecar_paths(path))
 
 
 def _settled(encoding: Encoding, metadata: Metadata, dtype: np.dtype[Any]) -> Encoding:
@@ -98,6 +88,9 @@ class Target(Image):
         super().__init__(staged.path, content, axes, writer, [staged.path, *written])
         self._staged, self._sidecars, self._write = staged, sidecars, self._store
         self._finished = self._closed = False
+        if (own := self.planes) is not None:
+            self.planes = Lazy(own.shape, own.dtype, own.__getitem__, self._store, chunks_of(own))
+            self._write = self._shaped(self.planes).__setitem__
 
     def _fitted(self, values: Array) -> Array:
         """As a network stores them: rounded and saturated, and 0 for NaN."""
@@ -133,7 +126,6 @@ class Target(Image):
             if not isinstance(content, Raster):
                 content[window] = self._fitted(values)
                 return
-            window, values = (_FIRST, _FIRST, *window)[-4:], values[(None,) * (4 - values.ndim)]
             for block in blocks(content.pixels, window):
                 content.pixels[block] = self._marked(content, block, values[within(block, window)])
 
@@ -184,6 +176,9 @@ def _picture(
     writing: contextlib.AbstractContextManager[Any]
     if kind == "OME-Zarr":
         writing = create_ome_zarr(staged.temporary, shape, dtype, metadata, encoding)
+    elif kind in SCAN_FORMATS:
+        assert metadata.stack is not None
+        writing = create_scan(staged, kind, form, metadata.stack, encoding)
     elif kind != "TIFF":
         check_photo(path, kind, shape, dtype, metadata.has_alpha)
         writing = create_photo(staged, shape, dtype, metadata, kind, encoding.quality)
@@ -195,7 +190,7 @@ def _picture(
         writing = create_tiff(staged, shape, dtype, metadata, encoding)
     pixels = writer.enter_context(writing)
     warn_of_losses(path, kind, metadata, by_gdal)
-    beside = {} if kind == "OME-Zarr" else sidecar_texts(path, metadata, shape[1], by_gdal)
+    beside = {} if kind in _WITHOUT_SIDECARS else sidecar_texts(path, metadata, shape[1], by_gdal)
     return result.changed(pixels), beside
 
 
@@ -206,6 +201,7 @@ def create_image(
     like: Image | None = None,
     *,
     box: Box | None = None,
+    volume: bool | None = None,
     axes: str | None = None,
     quality: int = 95,
     compression: str | None = None,
@@ -219,6 +215,9 @@ def create_image(
     What still holds of `like` is carried over, and its missing pixels stay missing. The new image
     covers all of it, or `box`: top, left, height and width in its pixels. Further keywords set
     fields of `Metadata`. `compression` is a TIFF's; `tile` and `overviews` are an OME-Zarr's too.
+
+    With `volume`, which is the default if `like` is one, `shape` is DHW, CDHW or NCDHW, and `box`
+    is front, top, left, depth, height and width.
     """
     path, shape, dtype = os.fspath(path), tuple(map(operator.index, shape)), np.dtype(dtype)
     if like is not None and not isinstance(like, Image):
@@ -229,13 +228,18 @@ def create_image(
         raise GeometryError(f"quality is {quality}, but must be from 1 to 100")
     if tile and (tile < 0 or tile % _TILE_UNIT):
         raise GeometryError(f"the tile is {tile}, but must be a multiple of 16, or 0 for strips")
-    if box is not None and not (len(box) == 4 and all(0 < side < math.inf for side in box[2:])):
-        raise GeometryError(f"box is {box}, but must be a top, a left, a height and a width")
+    volume = like is not None and "D" in like.axes if volume is None else volume
+    every, rank = ("NCDHW", 3) if volume else ("NCHW", 2)
+    if box is not None and not (len(box) == 2 * rank and all(0 < n < math.inf for n in box[rank:])):
+        parts = "a front, a top, a left, a depth," if volume else "a top, a left,"
+        raise GeometryError(f"box is {box}, but must be {parts} a height and a width")
     kind = format_of(path, None if like is None else like.metadata)
     is_array, dtype = kind in ("npy", "zarr"), dtype.newbyteorder("=")
-    if min(shape, default=1) < (not is_array) or not (is_array or 2 <= len(shape) <= 4):
-        raise GeometryError(f"{path} cannot have shape {shape}; a picture is HW, CHW or NCHW")
-    staged, own_axes = Staged(path, "zarr" in kind.lower()), "NCHW"[-len(shape) :]
+    is_image = rank <= len(shape) <= len(every)
+    if min(shape, default=1) < (not is_array) or not (is_array or is_image):
+        forms = "a volume is DHW, CDHW or NCDHW" if volume else "a picture is HW, CHW or NCHW"
+        raise GeometryError(f"{path} cannot have shape {shape}; {forms}")
+    staged, own_axes = Staged(path, "zarr" in kind.lower()), every[-len(shape) :]
     with contextlib.ExitStack() as failing, staged.writing():
         failing.push(staged)
         writer = failing.enter_context(contextlib.ExitStack())
@@ -244,11 +248,12 @@ def create_image(
         if kind == "npy":
             content = create_npy(staged.unnamed(), shape, dtype)
         elif kind == "zarr":
-            axes = axes or (own_axes if 2 <= len(shape) <= 4 else None)
+            axes = axes or (own_axes if is_image else None)
             content = create_zarr(staged.temporary, shape, dtype, axes, tile)
         else:
-            form = Lazy((1, 1, *shape)[-4:], dtype)
-            result = carried(like, form, box, path, kind).changed(None, **metadata)
+            count, channels, *size = arranged_shape(shape, own_axes, every)
+            form = Lazy((count * math.prod(size[:-2]), channels, *size[-2:]), dtype)
+            result = carried(like, form, size, box, path, kind).changed(None, **metadata)
             usual = "nearest" if len(result.metadata.palette) else "average"
             way = usual if overviews is True else overviews or None
             encoding = Encoding(quality, compression, tile, way)

@@ -136,7 +136,7 @@ def open_zarr(path: str, choice: Choice) -> Raster | Lazy:
 
 def _chunks(shape: Sequence[int], axes: str, tile: int | None) -> tuple[int, ...]:
     """A `tile` of 0 gives strips, of a power of two of rows and about a square chunk's size."""
-    sides = dict.fromkeys("HWYX", tile or CHUNK_SIDE) | dict.fromkeys("NTZ", 1)
+    sides = dict.fromkeys("HWYX", tile or CHUNK_SIDE) | dict.fromkeys("NTZD", 1)
     if tile == 0:
         width = max(shape[axes.replace("X", "W").index("W")], 1)
         rows = 1 << max((CHUNK_SIDE**2 // width).bit_length() - 1, 0)
