@@ -66,11 +66,19 @@ def percentiles(text: str) -> tuple[float, ...]:
 
 def region(text: str) -> tuple[int, ...]:
     parts = [part.strip() for part in text.strip("()[] ").split(",")]
-    if len(parts) != 4 or not all(map(str.isdecimal, parts)) or not all(map(int, parts[2:])):
+    are_numbers = len(parts) in (4, 6) and all(map(str.isdecimal, parts))
+    if not are_numbers or not all(map(int, parts[len(parts) // 2 :])):
         raise argparse.ArgumentTypeError(
-            f"{text!r} must be TOP,LEFT,HEIGHT,WIDTH in pixels, such as 0,1024,512,512"
+            f"{text!r} must be TOP,LEFT,HEIGHT,WIDTH in pixels, such as 0,1024,512,512, or for a "
+            "3-D model FRONT,TOP,LEFT,DEPTH,HEIGHT,WIDTH"
         )
     return tuple(map(int, parts))
+
+
+def voxel_order(text: str) -> str:
+    if sorted(text.lower()) != list("xyz"):
+        raise argparse.ArgumentTypeError(f"{text!r} must name x, y and z once each, such as xyz")
+    return text.lower()
 
 
 def page(text: str) -> int | str:

@@ -79,7 +79,7 @@ def check_statistics(image: Any, white: float, conversion: Conversion) -> None:
 
 
 def stretch_of(image: Any, mask: Any, conversion: Conversion) -> tuple[Array, Array]:
-    """A channel that is flat, or has no data, is only shifted."""
+    """As NC11, of pictures or volumes. A channel that is flat, or has no data, is only shifted."""
     if conversion.percentiles:
         offset, top = percentiles(image, conversion.percentiles, mask)
         spread = top - offset

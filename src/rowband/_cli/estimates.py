@@ -9,6 +9,7 @@ from rowband._cli.inputs import Feed
 from rowband._cli.job import Job, folder_of
 from rowband._cli.progress import Console
 from rowband._io.image import SMALL_BYTES
+from rowband._io.metadata import SCAN_AXES
 from rowband._io.staging import check_replaceable
 from rowband.engine.scratch import free_bytes
 from rowband.io import format_of
@@ -26,12 +27,13 @@ def _duration(seconds: float) -> str:
 
 
 def _spool_bytes(feed: Feed) -> int:
-    """A large photograph is decoded into scratch, since it can only be read in order."""
+    """What is large, and can only be read in order, is decoded into scratch."""
     said = feed.picture and feed.picture.metadata
-    if not (feed.picture and said) or said.georeference or said.stack:
+    if not (feed.picture and said) or said.georeference or (said.stack and not said.is_scan):
         return 0
+    copies = said.compressed + (said.stack.voxel_order != SCAN_AXES) if said.stack else 1
     size_bytes = math.prod(feed.picture.image.shape) * feed.picture.dtype.itemsize
-    return size_bytes * (size_bytes > SMALL_BYTES)
+    return copies * size_bytes * (size_bytes > SMALL_BYTES)
 
 
 class _Disk:

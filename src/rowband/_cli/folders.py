@@ -15,6 +15,7 @@ from rowband._cli.levels import WITHOUT_FLOATS
 from rowband._cli.listing import found_inputs, is_folder, is_writable, result_names
 from rowband._cli.models import Loaded, load_model
 from rowband._cli.opening import further_paths, output_paths
+from rowband._cli.patches import first_model
 from rowband._cli.pictures import LOSSY, check_format
 from rowband._cli.progress import Console, is_shown
 from rowband._cli.settings import Settings, settings_of
@@ -134,7 +135,8 @@ def _check_folders(first: str, paths: Sequence[str]) -> None:
 
 
 def _load_models(options: argparse.Namespace) -> list[Loaded]:
-    models = [load_model(path, not options.dry_run) for path in (options.model, *options.then)]
+    may_write = not options.dry_run
+    models = [first_model(options, may_write), *(load_model(p, may_write) for p in options.then)]
     for earlier, later in itertools.pairwise(models):
         if len(earlier.model.get_outputs()) > 1 or len(later.model.get_inputs()) > 1:
             raise UsageError(

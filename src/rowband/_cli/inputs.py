@@ -11,7 +11,7 @@ from rowband._cli.alpha import bled
 from rowband._cli.conversion import Conversion, check_statistics, stretch_of
 from rowband._cli.steps import Preparation
 from rowband._graph.bodies import Port
-from rowband._graph.image_ports import axes_of, channels_of
+from rowband._graph.image_ports import axes_of, channels_first, channels_of, sides_of
 from rowband._io.arrays import (
     ALL,
     Array,
@@ -26,28 +26,28 @@ from rowband._io.arrays import (
     per_pixel,
     within,
 )
+from rowband._io.volumes import Depth, as_planes, from_planes
 from rowband.io import Image
 from rowband.machine.caching import CachedProperty
 from rowband.machine.errors import GeometryError
 
 LUMA = np.array([0.299, 0.587, 0.114]).reshape(3, 1, 1)  # ITU-R BT.601
 _KINDS = {1: "gray", 3: "RGB"}
+_MOST_COLOURS = 4  # a longer axis is not taken for the channels of a picture
 
 
 class Picture:
-    """An opened picture, with all its arrays as NCHW."""
+    """An opened picture or volume, with all its arrays as NCHW planes."""
 
     def __init__(self, image: Image) -> None:
         assert image.metadata is not None
         self.image, self.metadata, self.dtype = image, image.metadata, image.dtype
-        self.pixels: Any
-        self.pixels, self.mask, self.alpha = (
-            None if array is None else arranged(array, "NCHW"[-image.ndim :], "NCHW")
-            for array in (image, image.mask, image.alpha)
-        )
+        self.pixels = image.planes
+        self.mask: Any = image.mask and as_planes(image.mask, image.axes)
+        self.alpha: Any = image.alpha and as_planes(image.alpha, image.axes)
         self.has_alpha = self.metadata.has_alpha
-        self.channels: int = image.shape[-3]
-        self.colours = self.channels - self.has_alpha
+        self.channels: int = self.pixels.shape[1]
+        self.colours: int = self.channels - self.has_alpha
 
     def is_transparent(self) -> bool:
         alpha, white = self.alpha, self.metadata.white
@@ -71,17 +71,24 @@ class Feed:
     takes_alpha: bool = False
     split: int = 1  # how many images the channels of each were dealt into
     notes: tuple[str, ...] = ()
-    stored: Any = None  # of an image: NCHW in the file's units, with the channels that are used
+    stored: Any = (
+        None  # of an image: NCHW planes in the file's units, with the channels that are used
+    )
     white: float = 1  # in those units
     bled: Any = None  # `values`, with visible colours spread under the transparent ones
     preparation: Preparation | None = None
-    stretch: Callable[[], tuple[Array, Array]] | None = None  # the offsets and spreads of `stored`
+    stretch: Callable[[], tuple[Array, Array]] | None = None  # each image's offsets and spreads
     is_per_image: bool = False  # it is no image, but has an entry for each of another feed
+    depth: Depth | None = None  # among the planes of `stored`, if the model takes volumes
+
+    @property
+    def image_axes(self) -> str:
+        return channels_first(self.model_axes or "")
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """NCHW, of an image."""
-        return arranged_shape(self.values.shape, self.model_axes or "NCHW", "NCHW")
+        """NCHW or NCDHW, of an image."""
+        return arranged_shape(self.values.shape, self.model_axes or "NCHW", self.image_axes)
 
     @property
     def has_images(self) -> bool:
@@ -96,7 +103,7 @@ class Feed:
         if role == "mask":
             masks = per_pixel(self.mask, self.split, np.float32, lambda m: m.repeat(self.split, 1))
             return Feed(self.path, channels_as_images(masks) if self.split > 1 else masks, "NCHW")
-        shape, stretch = (*self.shape[:2], 1, 1), self.stretch
+        shape, stretch = (*self.shape[:2], *[1] * len(self.shape[2:])), self.stretch
         assert stretch is not None
         values = Lazy(shape, np.float32, lambda at: stretch()[role == "spread"].reshape(shape)[at])
         return Feed(self.path, values, is_per_image=True)
@@ -107,8 +114,8 @@ def swap_red_and_blue(values: Array) -> Array:
 
 
 def channels_as_images(image: Any) -> Lazy:
-    """(N, C, H, W) as (N * C, 1, H, W)."""
-    images, channels, height, width = image.shape
+    """(N, C, ...) as (N * C, 1, ...)."""
+    images, channels, *sides = image.shape
 
     def parts(window: Window) -> Iterator[tuple[slice, Window]]:
         start, stop = window[0].start, window[0].stop
@@ -125,7 +132,7 @@ def channels_as_images(image: Any) -> Lazy:
             image[part] = values[own].swapaxes(0, 1)
 
     chunks = channels, 1, *chunks_of(image)[2:]
-    return Lazy((images * channels, 1, height, width), image.dtype, read, write, chunks)
+    return Lazy((images * channels, 1, *sides), image.dtype, read, write, chunks)
 
 
 def _without_missing(image: Any, mask: Any) -> Lazy:
@@ -154,8 +161,22 @@ def _as_floats(image: Any, feed: Feed) -> Any:
     """In the model's axes. A dry run plans for float32, and so its trace serves the run."""
     image = image if feed.mask is None else _without_missing(image, feed.mask)
     image = per_pixel(image, image.shape[1], np.float32, lambda values: values)
+    image = from_planes(image, feed.image_axes, feed.depth)
     image = channels_as_images(image) if feed.split > 1 else image
-    return arranged(image, "NCHW", feed.model_axes or "NCHW")
+    return arranged(image, feed.image_axes, feed.model_axes or "NCHW")
+
+
+def without_nan(feed: Feed) -> Feed:
+    """For labels whose scores are never seen, so that a NaN in them would go unnoticed."""
+    values = feed.values
+
+    def read(window: Window) -> Array:
+        if not np.isfinite(part := values[window]).all():
+            raise GeometryError(f"{feed.path} has NaN or infinities, whose windows have no class")
+        return np.asarray(part)
+
+    checked = Lazy(values.shape, values.dtype, read, chunks=chunks_of(values))
+    return dataclasses.replace(feed, values=checked)
 
 
 def _prepared(feed: Feed, port: Port, conversion: Conversion) -> Feed:
@@ -169,7 +190,8 @@ def _prepared(feed: Feed, port: Port, conversion: Conversion) -> Feed:
         )
     white, stretch = feed.white, None
     if conversion.stretches:
-        stretch = functools.cache(functools.partial(stretch_of, stored, feed.mask, conversion))
+        images = from_planes(stored, feed.image_axes, feed.depth)
+        stretch = functools.cache(functools.partial(stretch_of, images, feed.mask, conversion))
     scale = conversion.range, conversion.mean, conversion.std
     preparation = Preparation(channels, None if stretch else white, *scale, feed.mask is not None)
     return dataclasses.replace(
@@ -205,10 +227,13 @@ def _fit_channels(picture: Picture, pixels: Any, wanted: int, gray: str | None) 
 
 def _from_picture(picture: Picture, port: Port, conversion: Conversion) -> Feed:
     path = picture.image.path
-    if len(port.shape or ()) not in (0, 4):
+    if len(port.shape or ()) not in (0, 4, 5):
         raise GeometryError(
             f"{path} is a picture, but the input {port.name!r} has shape {port.shape}; give a .npy"
         )
+    depth = picture.metadata.depth(picture.pixels.shape[0]) if "D" in picture.image.axes else None
+    if depth and picture.mask is not None:
+        raise GeometryError(f"{path} marks missing pixels, which a 3-D model cannot leave out")
     white = conversion.white or picture.metadata.white or (1 if conversion.stretches else None)
     if white is None:
         raise GeometryError(
@@ -225,8 +250,9 @@ def _from_picture(picture: Picture, port: Port, conversion: Conversion) -> Feed:
         return _in_model_order(image, conversion, split), split
 
     axes, (stored, split) = axes_of(port), used(picture.pixels)
-    file_axes = "NHWC" if conversion.channels_last else axes
+    file_axes = f"N{sides_of(axes)}C" if conversion.channels_last else axes
     feed = Feed(path, None, axes, file_axes, picture, takes_alpha, split, (), stored, white)
+    feed = dataclasses.replace(feed, depth=depth)
     if picture.alpha is not None:
         spread = _as_floats(used(bled(picture.pixels, picture.alpha))[0], feed)
         feed = dataclasses.replace(feed, bled=spread)
@@ -235,14 +261,18 @@ def _from_picture(picture: Picture, port: Port, conversion: Conversion) -> Feed:
 
 def _array_axes(path: str, shape: tuple[int, ...], port: Port, channels_last: bool) -> str:
     """The model's own order, unless the option or the place of the channels says otherwise."""
-    if len(shape) == 2:
-        return "HW"
-    orders = sorted(("NCHW", "NHWC"), key=lambda axes: axes != axes_of(port))
-    orders = [axes[-len(shape) :] for axes in (["NHWC"] if channels_last else orders)]
+    if len(shape) == len(sides := sides_of(axes_of(port))):
+        return sides
+    first, last = f"NC{sides}", f"N{sides}C"
+    orders = sorted((first, last), key=lambda axes: axes != axes_of(port))
+    orders = [axes[-len(shape) :] for axes in ([last] if channels_last else orders)]
     wanted = channels_of(port)
     for axes in orders:
         if wanted in (None, shape[axes.index("C")]):
             return axes
+    is_series = len(shape) < len(first) and min(shape[0], shape[-1]) > _MOST_COLOURS
+    if is_series and wanted == 1 and not channels_last:
+        return f"N{sides}"
     raise GeometryError(
         f"{path} has shape {shape}, but the model takes {wanted} channel{'s' * (wanted != 1)}, "
         f"as {' or '.join(orders)}"
@@ -250,8 +280,10 @@ def _array_axes(path: str, shape: tuple[int, ...], port: Port, channels_last: bo
 
 
 def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Feed:
-    rank = len(array.shape)
-    if rank not in (2, 3, 4) or (len(port.shape or ()) or rank) != 4:
+    rank, axes = len(array.shape), axes_of(port)
+    if "D" in axes and rank == 2:
+        raise GeometryError(f"{path}, of shape {array.shape}, is flat, but the model takes volumes")
+    if not 0 <= len(axes) - rank <= 2 or (len(port.shape or ()) or rank) != len(axes):
         if conversion != Conversion():
             raise GeometryError(
                 f"{path}, of shape {array.shape}, is not an image to this model, so the options "
@@ -260,16 +292,17 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
         return Feed(path, array)
     if conversion.gray:
         raise GeometryError(f"--gray is for pictures, but {path} is an array")
-    file_axes, axes = _array_axes(path, array.shape, port, conversion.channels_last), axes_of(port)
+    file_axes = _array_axes(path, array.shape, port, conversion.channels_last)
     notes, is_scaled = [], conversion.white or conversion.stretches
     if np.dtype(array.dtype).kind == "u" and not is_scaled and port.dtype.kind == "f":
         notes.append(
             f"{path} holds {array.dtype}, and an array is not scaled; if the model takes 0 to 1, "
             f"give --white {np.iinfo(array.dtype).max}"
         )
-    stored = _in_model_order(arranged(array, file_axes, "NCHW"), conversion)
+    stored = _in_model_order(as_planes(array, file_axes), conversion)
     feed = Feed(path, arranged(array, file_axes, axes), axes, file_axes, notes=tuple(notes))
-    feed = dataclasses.replace(feed, stored=stored, white=conversion.white or 1)
+    depth = Depth(array.shape[file_axes.index("D")]) if "D" in axes else None
+    feed = dataclasses.replace(feed, stored=stored, white=conversion.white or 1, depth=depth)
     return _prepared(feed, port, conversion) if conversion.changes_values else feed
 
 

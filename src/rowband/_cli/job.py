@@ -11,7 +11,7 @@ from rowband._calls.requests import SharedFolder, scratch_folder
 from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
 from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
-from rowband._cli.inputs import make_feed
+from rowband._cli.inputs import make_feed, without_nan
 from rowband._cli.models import Loaded, call_keywords, last_step
 from rowband._cli.network import planned_network
 from rowband._cli.opening import further_paths, open_inputs
@@ -74,6 +74,8 @@ def _check_shared(order: Order, source: Image, target: str) -> None:
         raise UsageError("a cluster reads and writes plain zarr arrays, as in: in.zarr -o out.zarr")
     if order.settings.finishing.decides or order.settings.conversion.stretches:
         raise UsageError("a cluster takes no --labels, --threshold, --percentiles or --zscore")
+    if order.options.patch:
+        raise UsageError("a cluster takes no --patch")
 
 
 class Job:
@@ -83,18 +85,21 @@ class Job:
         self, order: Order, images: Mapping[str, Image], targets: Mapping[str, str], watch: Watch
     ) -> None:
         self.order, self.targets, self._watch = order, targets, watch
-        (conversion, finishing, _), last = order.settings, order.models[-1].model
+        (conversion, finishing, _), last = order.settings, order.models[-1]
         self._first = next(iter(images))
         ports = {port.name: port for port in order.models[0].model.get_inputs()}
         self.feeds = {}
         for name, image in images.items():
             own = conversion if name == self._first or image.metadata else Conversion()
             self.feeds[name] = make_feed(image, ports[name], own)
+        follows_windows = bool(last.folds)
+        if follows_windows and finishing.labels:
+            self.feeds[self._first] = without_nan(self.feeds[self._first])
         planned, self._remarks = planned_network(order.models, self.feeds, order.options)
-        names = [port.name for port in last.get_outputs()]
+        names = [port.name for port in last.model.get_outputs()]
         wanted = [name for name in names if name in targets or scores_output(name) in targets]
         last_steps = {name: last_step(last, name) for name in wanted}
-        self.planned, self._results = with_results(planned, last_steps, finishing)
+        self.planned, self._results = with_results(planned, last_steps, finishing, follows_windows)
         self._verdicts: dict[str, bool] = {}  # by path: whether the result proved to be a picture
         self.outputs = self._new_outputs()
         # The output's disk must have room anyway, where the system's for temporaries may be memory.

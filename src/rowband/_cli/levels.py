@@ -11,6 +11,7 @@ from rowband._cli.conversion import Conversion
 from rowband._cli.inputs import Feed, luma, swap_red_and_blue
 from rowband._cli.tally import Tally
 from rowband._io.arrays import Array, Window
+from rowband._io.volumes import Depth
 from rowband.machine.errors import GeometryError
 
 DEPTHS: dict[str, np.dtype[Any]] = {
@@ -76,6 +77,7 @@ class Levels:
         feed: Feed,
         conversion: Conversion,
         rendering: Rendering,
+        slices: Depth | None,
     ) -> None:
         self.dtype, self.grays, self.conversion, self.rendering = (
             dtype,
@@ -83,7 +85,7 @@ class Levels:
             conversion,
             rendering,
         )
-        self.feed = feed
+        self.feed, self._slices = feed, slices
         self.gain = white / (rendering.range[1] - rendering.range[0])
         self.tally = Tally(white, math.inf if dtype.kind == "f" else np.iinfo(dtype).max)
 
@@ -110,7 +112,10 @@ class Levels:
         levels = values - np.float32(self.rendering.range[0])
         levels *= np.float32(self.gain)
         if self.rendering.denormalise and self.feed.stretch:
-            offset, spread = (each[window[:2]] / self.feed.white for each in self.feed.stretch())
+            images = self._slices.volume_of(window[0]) if self._slices else window[0]
+            offset, spread = (
+                each[images, window[1]] / self.feed.white for each in self.feed.stretch()
+            )
             levels = levels * spread + offset * np.float32(self.tally.white)
         if self.conversion.bgr and levels.shape[1] in (3, 4):
             levels = swap_red_and_blue(levels)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from rowband._cli.guards import identity
 from rowband._cli.progress import Console
+from rowband._io.suffixes import split_suffix
 from rowband._io.zarrs import is_zarr
 from rowband.io import READ_SUFFIXES, format_of
 from rowband.machine.errors import GeometryError
@@ -69,7 +70,7 @@ def result_names(
     """
     named = []
     for name in names:
-        stem, own = os.path.splitext(name)
+        stem, own = split_suffix(name)
         suffix = own if is_writable(name) else READ_SUFFIXES.get(own.lower(), ".png")
         if wanted:
             stem, suffix = stem.removesuffix(".ome"), f".{wanted}"

@@ -18,10 +18,17 @@ _MOVING = (
 class Loaded(NamedTuple):
     path: str
     model: Any
+    folds: tuple["Loaded", ...] = ()  # those that it runs in sliding windows
 
     @property
     def files(self) -> list[str]:
-        return [self.path, *self.model._body.external_paths]
+        parts = self.folds or [self]
+        return [path for each in parts for path in (each.path, *each.model._body.external_paths)]
+
+    @property
+    def source(self) -> Any:
+        """The nodes of its ONNX file."""
+        return (self.folds or [self])[0].model._body._source
 
 
 def load_model(path: str, may_write: bool = True) -> Loaded:
@@ -33,9 +40,9 @@ def load_model(path: str, may_write: bool = True) -> Loaded:
 
 
 @functools.lru_cache(8)
-def last_step(model: Any, output: str) -> str | None:
+def last_step(loaded: Loaded, output: str) -> str | None:
     """The ONNX operator that gives an output its values, passing over those that only move them."""
-    source = model._body._source
+    source = loaded.source
     makers = {name: node for node in source.body.nodes for name in node.outputs}
     node = makers.get(source.body.outputs[source.output_names.index(output)])
     while node and node.op in _MOVING:

@@ -7,11 +7,17 @@ from typing import Any
 
 from rowband._cli.inputs import Feed
 from rowband._cli.models import Loaded, fitted, masked
+from rowband._cli.patches import norm_advice, size_advice
 from rowband._cli.planned import Planned
-from rowband._cli.steps import extra_input, followed, prepared
-from rowband._graph.image_ports import axes_of, channels_of
+from rowband._cli.steps import extra_input, followed, prepared, with_idle_input
+from rowband._graph.image_ports import axes_of, channels_first, channels_of
 from rowband._io.arrays import arranged_shape
 from rowband.machine.errors import GeometryError
+
+
+def spelled_size(size: Sequence[int]) -> str:
+    """With the width first."""
+    return "x".join(map(str, reversed(size)))
 
 
 def _fit(
@@ -20,32 +26,37 @@ def _fit(
     """The model, with a padding around it if need be, and what there is to say of that."""
     padded = fitted(model, options.pad_to_fit, options.full_size)
     fit, remarks = padded.fit(shapes), []
-    rows, columns = map(sum, fit.padding)
-    if rows or columns:
-        height, width = size
+    larger = [side + sum(pair) for side, pair in zip(size, fit.padding, strict=False)]
+    if is_padded := any(map(sum, fit.padding)):
         remarks.append(
-            f"{what} is padded from {width}x{height} to {width + columns}x{height + rows} "
+            f"{what} is padded from {spelled_size(size)} to {spelled_size(larger)} "
             "for the model, and the result is cropped to match"
         )
     if any(fit.border) and not options.full_size:
+        lost = zip(fit.border[::-1], ("columns", "rows", "slices"), strict=False)
         remarks.append(
-            f"the model loses a border: {fit.border[1]} columns and {fit.border[0]} rows of "
+            f"the model loses a border: {' and '.join(f'{n} {unit}' for n, unit in lost)} of "
             f"{what}; --full-size keeps it"
         )
-    return padded if rows or columns else model, remarks
+    return padded if is_padded else model, remarks
 
 
 def _handed_on(planned: Planned, earlier: Loaded, later: Loaded) -> tuple[str, tuple[int, ...]]:
-    """The axes of each call's result so far, and its shape as NCHW."""
+    """The axes of each call's result so far, and its shape as NCHW or NCDHW."""
     (name,), (port,) = planned.dtypes, later.model.get_inputs()
     shape, axes = planned.own_shapes[name], planned.outline(name).axes
-    if axes is None or len(port.shape or ()) not in (0, 4):
+    first = channels_first(axes_of(port))
+    if (
+        axes is None
+        or len(port.shape or ()) not in (0, len(first))
+        or channels_first(axes) != first
+    ):
         raise GeometryError(
-            f"--then hands on a picture, but {earlier.path} gives shape {shape} and {later.path} "
-            f"takes {port.shape}"
+            f"--then hands on a picture or a volume, but {earlier.path} gives shape {shape} and "
+            f"{later.path} takes {port.shape}"
         )
     axes = planned.own_axes(name, axes)
-    shape, wanted = arranged_shape(shape, axes, "NCHW"), channels_of(port)
+    shape, wanted = arranged_shape(shape, axes, first), channels_of(port)
     if wanted not in (None, shape[1]) and (shape[1], wanted) != (1, 3):
         raise GeometryError(
             f"{earlier.path} gives {shape[1]} channels, but {later.path} takes {wanted}"
@@ -64,8 +75,12 @@ def planned_network(
     feeds = {**feeds, **{extra_input(key, role): feeds[key].extra(role) for key, role in roles}}
     mask = None if first.mask is None else extra_input(name, "mask")
 
-    def wrapped(model: Any, shapes: list[Any], what: str, image: Sequence[int]) -> Any:
+    def wrapped(loaded: Loaded, shapes: list[Any], what: str, image: Sequence[int]) -> Any:
         """The mask goes inside the padding, so that it is padded with the picture."""
+        model = loaded.model
+        if loaded.folds:
+            remarks.extend([f"the missing pixels of {what} count as 0 in its windows"] * bool(mask))
+            return with_idle_input(model, mask) if mask else model
         if mask:
             model, shapes = masked(model, mask), [*shapes, (image[0], 1, *image[2:])]
         if first.picture or options.pad_to_fit or options.full_size:
@@ -74,12 +89,19 @@ def planned_network(
         return model
 
     shapes = [tuple(feeds[port.name].values.shape) for port in models[0].model.get_inputs()]
-    model = wrapped(models[0].model, shapes, first.path, first.shape if first.model_axes else ())
-    planned = Planned(prepared(model, scaled), feeds, options.precision)
+    model = wrapped(models[0], shapes, first.path, first.shape if first.model_axes else ())
+    advice = size_advice(models[0], first.shape[2:]) if first.model_axes else None
+    try:
+        planned = Planned(prepared(model, scaled), feeds, options.precision)
+    except GeometryError as error:
+        if advice is None:
+            raise
+        raise GeometryError(f"{error}; {advice}") from None
+    remarks += filter(None, [advice or (first.model_axes and norm_advice(models[0]))])
     for earlier, later in itertools.pairwise(models):
         (axes, image), (port,) = _handed_on(planned, earlier, later), later.model.get_inputs()
         taken = image[0], channels_of(port) or image[1], *image[2:]
-        shapes = [arranged_shape(taken, "NCHW", axes_of(port))]
-        model = wrapped(later.model, shapes, f"the result of {earlier.path}", image)
+        shapes = [arranged_shape(taken, channels_first(axes), axes_of(port))]
+        model = wrapped(later, shapes, f"the result of {earlier.path}", image)
         planned = planned.of(followed(planned.network, axes, image[1] == 1, model))
     return planned, remarks

@@ -3,14 +3,14 @@
 import argparse
 import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rowband._cli.arguments import split_name
 from rowband._cli.failures import UsageError
 from rowband._cli.settings import Finishing
 from rowband._cli.steps import scores_output
-from rowband._graph.image_ports import channels_of
+from rowband._graph.image_ports import axes_of, channels_of
 from rowband.io import Image, open_image
 
 
@@ -58,6 +58,24 @@ def _bands_to_reopen(image: Image, port: Any, finishing: Finishing) -> Sequence[
     return None
 
 
+def _is_array(path: str) -> bool:
+    """Or an OME-Zarr, which has no need of --page."""
+    return path.endswith((".npy", ".zarr", ".zarr/"))
+
+
+def _opened(
+    opener: Callable[..., Image], port: Any, files: contextlib.ExitStack, **choice: Any
+) -> Image:
+    """A scan's fourth axis is time, unless it is as long as the model has channels."""
+    image = files.enter_context(opener(volume="D" in axes_of(port), **choice))
+    stack = image.metadata.stack if image.metadata and image.metadata.is_scan else None
+    is_open = stack and choice["page"] is None and image.planes.shape[1] == 1
+    if not (stack and is_open and stack.planes.get("T", 0) == channels_of(port)):
+        return image
+    image.close()
+    return _opened(opener, port, files, **choice | {"page": "channels"})
+
+
 def open_inputs(
     source: Sequence[str],
     ports: Mapping[str, Any],
@@ -72,13 +90,15 @@ def open_inputs(
         raise UsageError(f"--page is for pictures, but {source[0]} is an array")
     choice = {key: getattr(options, key) for key in ("page", "series", "level")}
     paths = list(source) if len(source) > 1 else source[0]
-    opened = functools.partial(open_image, paths, scratch=scratch, **choice)
-    image = files.enter_context(opened(bands=options.bands))
+    opener = functools.partial(open_image, scratch=scratch, voxel_order=options.voxel_order)
+    opened = functools.partial(_opened, functools.partial(opener, paths), ports[first], files)
+    image = opened(bands=options.bands, **choice)
     if not options.bands and (bands := _bands_to_reopen(image, ports[first], finishing)):
         image.close()
-        image = files.enter_context(opened(bands=bands))
+        image = opened(bands=bands, **choice)
     images = {first: image}
     for name, path in further.items():
-        page = None if path.endswith((".npy", ".zarr", ".zarr/")) else options.page
-        images[name] = files.enter_context(open_image(path, page=page, scratch=scratch))
+        own = {"page": options.page, "voxel_order": options.voxel_order}
+        own = dict.fromkeys(own) if _is_array(path) else own
+        images[name] = _opened(functools.partial(opener, path), ports[name], files, **own)
     return images

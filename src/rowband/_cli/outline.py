@@ -8,48 +8,52 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+from rowband._graph.image_ports import sides_of
 from rowband._io.arrays import Box
 from rowband._layers.fitting import is_scaled
 from rowband.machine.caching import CachedProperty
 
 Shape: TypeAlias = tuple[int, ...]
 
-# The result's shape for an image that is larger by so many rows and columns, if the model takes it.
-Probe: TypeAlias = Callable[[int, int], Shape | None]
+# The result's shape for an image that is larger by so much along each side, if the model takes it.
+Probe: TypeAlias = Callable[[int], Shape | None]
 
-_ORDERS = {2: ("HW",), 3: ("NHW", "CHW", "HWC"), 4: ("NCHW", "NHWC")}
+# By the number of axes beside the sides.
+_ORDERS = {0: ("{}",), 1: ("N{}", "C{}", "{}C"), 2: ("NC{}", "N{}C")}
 
 # A multiple of the usual strides, so that a model which takes one size takes the other too.
 _GROWTH = 192
 
 
-def _size(shape: Shape, axes: str) -> tuple[int, int]:
-    return shape[axes.index("H")], shape[axes.index("W")]
+def _size(shape: Shape, axes: str) -> Shape:
+    return tuple(shape[axes.index(side)] for side in sides_of(axes))
 
 
 def _result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> str | None:
-    """`image` is the input's NCHW shape. None if the result is not an image."""
-    images, _, height, width = image
+    """`image` is the input's NCHW or NCDHW shape. None if the result is not an image."""
+    (images, _, *before), sides = image, sides_of(model_axes)
+    is_full = len(shape) == len(image)
 
     def distortion(axes: str) -> float:
-        rows, columns = _size(shape, axes)
-        return abs(math.log(max(rows, 1) * width / (max(columns, 1) * height)))
+        gains = [max(a, 1) / b for a, b in zip(_size(shape, axes), before, strict=True)]
+        return math.log(max(gains) / min(gains))
 
+    every = (form.format(sides) for form in _ORDERS.get(len(shape) - len(sides), ()))
     orders = [
         axes
-        for axes in sorted(_ORDERS.get(len(shape), ()), key=lambda axes: axes != model_axes)
-        if len(axes) == 4 or images == (shape[0] if "N" in axes else 1)
+        for axes in sorted(every, key=lambda axes: axes != model_axes)
+        if is_full or images == (shape[0] if "N" in axes else 1)
     ]
-    # Fewer than four axes could as well be a table of scores or boxes.
-    similar = [a for a in orders if not distortion(a) and (len(a) == 4 or min(_size(shape, a)) > 1)]
+    # Fewer axes could as well be a table of scores or boxes.
+    similar = [a for a in orders if not distortion(a) and (is_full or min(_size(shape, a)) > 1)]
     if len(similar) == 1 or not orders:
         return similar[0] if similar else None
-    if larger := probe(_GROWTH, _GROWTH):
+    if larger := probe(_GROWTH):
         growing = [before != after for before, after in zip(shape, larger, strict=False)]
         for axes in orders:
-            if growing == [axis in "HW" for axis in axes]:
+            if growing == [axis in sides for axis in axes]:
                 return axes
-    if similar or len(shape) < 4:
+    if similar or not is_full:
         return similar[0] if similar else None
     # The channels are far fewer than the pixels of a side, so the wrong order is far out of shape.
     return min(orders, key=lambda axes: distortion(axes) + (axes != model_axes))
@@ -58,26 +62,26 @@ def _result_axes(shape: Shape, image: Shape, model_axes: str, probe: Probe) -> s
 def _covered_box(before: Shape, after: Shape, axes: str, probe: Probe) -> Box | None:
     """The middle of the input that is left if a model loses a border, or None if it loses none.
 
-    `before` is the input's rows and columns, and `after` the result's shape in `axes`.
+    `before` is the input's sides, and `after` the result's shape in `axes`.
     """
     size = _size(after, axes)
     if is_scaled(before, size):
         return None
-    if larger := probe(_GROWTH, _GROWTH):
+    if larger := probe(_GROWTH):
         scales = [(b - a) / _GROWTH for a, b in zip(size, _size(larger, axes), strict=True)]
     else:
         # A model of one size: it is taken to lose a border if that is the same on every side.
         scale = math.ceil(size[0] / before[0])
         lost = {scale * b - a for a, b in zip(size, before, strict=True)}
-        scales = [scale if len(lost) == 1 and not min(lost) % 2 else 0] * 2
+        scales = [scale if len(lost) == 1 and not min(lost) % 2 else 0] * len(size)
     if not all(scales):
         return None
-    height, width = (count / scale for count, scale in zip(size, scales, strict=True))
-    margins = (before[0] - height) / 2, (before[1] - width) / 2
+    lengths = [count / scale for count, scale in zip(size, scales, strict=True)]
+    margins = [(side - length) / 2 for side, length in zip(before, lengths, strict=True)]
     # Less than one pixel of the result is only the rounding of a size.
     if all(abs(2 * margin * scale) < 1 for margin, scale in zip(margins, scales, strict=True)):
         return None
-    return *margins, height, width
+    return *margins, *lengths
 
 
 @dataclasses.dataclass
@@ -85,7 +89,7 @@ class Outline:
     """Each is worked out only if it is asked for, since a probe may cost a trace."""
 
     shape: Shape
-    image: Shape | None  # the input's NCHW shape, if it is an image
+    image: Shape | None  # the input's NCHW or NCDHW shape, if it is an image
     model_axes: str
     probe: Probe
 

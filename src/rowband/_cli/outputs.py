@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,9 +13,11 @@ from rowband._cli.conversion import Conversion
 from rowband._cli.inputs import Feed, channels_as_images
 from rowband._cli.levels import Integers, Rendering
 from rowband._cli.results import Result
+from rowband._graph.image_ports import channels_first, sides_of
 from rowband._io.arrays import (
     ALL,
     Array,
+    Box,
     Lazy,
     Window,
     arranged,
@@ -26,13 +29,14 @@ from rowband._io.arrays import (
     stacked,
     within,
 )
+from rowband._io.volumes import Depth, as_planes, from_planes
 from rowband._io.zarrs import has_strips
 from rowband.io import Stack, Target, create_image
 from rowband.machine.errors import GeometryError
 
 
 class Output(abc.ABC):
-    """Making it writes nothing, and `open` little."""
+    """Making it writes nothing, and `open` little. Volumes are written as their planes."""
 
     target: Target
     shows_outlines = False  # whether colours that the input's alpha hides would show
@@ -46,17 +50,26 @@ class Output(abc.ABC):
         self.conversion, self.rendering, self.notes = conversion, rendering, list(result.notes)
         shape, self.dtype = result.shape, result.dtype
         needs_image = result.classes or not self._is_array
-        self.axes = result.outline.axes if len(shape) == 4 or needs_image else None
+        is_full = len(shape) == len(feed.image_axes) and not (feed.depth and 0 in shape)
+        self.axes = result.outline.axes if is_full or needs_image else None
         if needs_image and (self.axes is None or 0 in shape):
             raise GeometryError(f"a result of shape {shape} is not a picture; write .npy")
-        self.shape = arranged_shape(shape, self.axes, "NCHW") if self.axes else shape
-        self._joined = feed.split > 1 and self.axes and self.shape[:2] == (feed.shape[0], 1)
+        self._image_axes = channels_first(self.axes or "")
+        image = arranged_shape(shape, self.axes, self._image_axes) if self.axes else shape
+        self._joined = feed.split > 1 and self.axes and image[:2] == (feed.shape[0], 1)
         if self._joined:
-            self.shape = (self.shape[0] // feed.split, feed.split, *self.shape[2:])
-        # These three are of the whole result, of which the file may hold a region.
-        self._size, self._box, self._mask = result.whole_size or self.shape[2:], None, None
+            image = image[0] // feed.split, feed.split, *image[2:]
         source = self.source
-        if source and self.axes and self.shape[0] == source.pixels.shape[0] and 0 not in shape:
+        has_same_images = source and self.axes and image[0] == feed.shape[0] // feed.split
+        self.image_shape = self.shape = image  # the second is NCHW
+        self._slices: Depth | None = None
+        if "D" in self._image_axes:
+            self.shape = image[0] * image[2], image[1], *image[3:]
+            self._slices = Depth(image[2], feed.depth.step if feed.depth and has_same_images else 1)
+        # These three are of the whole result, of which the file may hold a region.
+        self._size, self._mask = (result.whole_size or self.shape)[-2:], None
+        self._box: Box | None = None
+        if source and has_same_images and 0 not in shape:
             if not self._is_array or source.mask is not None:
                 self._box = result.outline.box
             if source.mask is not None and min(self._size) > 1:
@@ -103,11 +116,12 @@ class Output(abc.ABC):
         return 0 if tile is None and axes and has_strips(self.feed.values, axes) else tile
 
     def _as_result(self, image: Any) -> Any:
+        image = from_planes(image, self._image_axes, self._slices)
         image = channels_as_images(image) if self._joined else image
-        return arranged(image, "NCHW", self.axes or "NCHW")
+        return arranged(image, self._image_axes, self.axes or "NCHW")
 
     def _in_whole(self, window: Window) -> Window:
-        sides = zip(window[2:], self.result.corner, strict=True)
+        sides = zip(window[2:], self.result.corner[-2:], strict=True)
         return *window[:2], *(slice(span.start + n, span.stop + n) for span, n in sides)
 
     def _converting(self, image: Any) -> Lazy:
@@ -179,6 +193,9 @@ class ArrayOutput(Output):
     def _stack(self) -> Stack | None:
         """The input's named axes, if the file is to have them."""
         stack = self.source.metadata.stack if self.source else None
+        if stack and self._slices:
+            planes = {**stack.planes, str(stack.depth_axis): self._slices.size}
+            stack = dataclasses.replace(stack, planes=planes)
         has_planes = stack and 1 < self.shape[0] == math.prod(stack.planes.values())
         return stack if has_planes and not self.conversion.channels_last else None
 
@@ -190,15 +207,17 @@ class ArrayOutput(Output):
             return "", shape
         if self._stack:
             return self._stack.layout(shape)
-        axes, own = feed.file_axes, self.axes
+        axes, own, shape = feed.file_axes, self.axes, self.image_shape
         # A model that changes the order of the axes is meant to.
-        if len(own) == 4 and own != (feed.model_axes or "NCHW") and not last:
-            axes, last = "".join(axis for axis in own if axis in axes), own == "NHWC"
+        if len(own) == len(shape) and own != (feed.model_axes or "NCHW") and not last:
+            axes, last = "".join(axis for axis in own if axis in axes), own.endswith("C")
         if "C" not in axes and shape[1] > 1:
-            axes = "HWC" if last else "CHW"
+            axes = axes.removesuffix(sides := sides_of(axes)) + (
+                f"{sides}C" if last else f"C{sides}"
+            )
         if "N" not in axes and shape[0] != 1:
             axes = f"N{axes}"
-        return axes, arranged_shape(shape, "NCHW", axes)
+        return axes, arranged_shape(shape, self._image_axes, axes)
 
     def open(self, files: contextlib.ExitStack) -> Any:
         axes, sizes = self._layout
@@ -209,7 +228,8 @@ class ArrayOutput(Output):
         if self._stack:
             image = stacked(self.target, axes.replace("S", "C"))
         else:
-            image = arranged(self.target, axes, "NCHW")
+            image = as_planes(self.target, axes)
+            self._slices = self._slices and Depth(self._slices.size)
         is_plain = self._samples is None and self._mask is None
         return self._as_result(image if is_plain else self._converting(image))
 

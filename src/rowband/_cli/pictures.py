@@ -11,12 +11,14 @@ import numpy as np
 from rowband._cli import alpha
 from rowband._cli.failures import UsageError
 from rowband._cli.levels import DEPTHS, Integers, Rendering, depths_of
+from rowband._cli.network import spelled_size
 from rowband._cli.outputs import Output
 from rowband._cli.scales import Scale
 from rowband._io.arrays import ALL, Array, Box, Window
-from rowband._io.metadata import PER_BAND
+from rowband._io.metadata import PER_BAND, SCAN_FORMATS, STACK_FORMATS
 from rowband._io.missing import can_hold, is_ordinary
 from rowband._io.photo_writer import check_photo
+from rowband._io.scan_writer import check_encoding, spools_of
 from rowband._layers.fitting import is_scaled
 from rowband.io import create_image, format_of
 from rowband.machine.errors import GeometryError
@@ -57,7 +59,7 @@ class PictureOutput(Output):
         super().__init__(*arguments)
 
     def __str__(self) -> str:
-        return f"{self.path} ({self.shape[3]}x{self.shape[2]}, {self._depth})"
+        return f"{self.path} ({spelled_size(self.image_shape[2:])}, {self._depth})"
 
     def _describe(self) -> None:
         source, feed, rendering = self.source, self.feed, self.rendering
@@ -74,7 +76,9 @@ class PictureOutput(Output):
         if not self._is_decided and (self.dtype.kind == "f" or is_rendered):
             region = self._covered() if result.whole_size else None
             said = 1 if self._joined else channels, region, result.last_step, self._is_picture
-            scale = Scale(self.path, self.kind, feed, self.conversion, rendering, *said)
+            scale = Scale(
+                self.path, self.kind, feed, self.conversion, rendering, *said, self._slices
+            )
             self._gives_alpha &= not (scale.keeps_values or scale.has_probabilities)
         self._has_alpha = self._keeps_alpha()
         colours = 1 if scale and scale.grays else channels - self._gives_alpha
@@ -116,8 +120,12 @@ class PictureOutput(Output):
             return DEPTHS[self.rendering.depth]
         if own.itemsize == 1 and own.kind != "i":
             return DEPTHS["8"]
+        if self.kind == "MGH" and own != np.int16:  # the other type that all its readers know
+            return np.dtype(np.int32)
         depths = depths_of(self.kind, self.rendering)
-        if "float" not in depths or (stack and stack.format == "ImageJ"):
+        if "float" not in depths or (
+            stack and stack.format == "ImageJ" and self.kind not in SCAN_FORMATS
+        ):
             return DEPTHS["16" if "16" in depths else "8"]
         return np.dtype(np.int32) if own.itemsize == 8 else own  # few programs open 64 bits
 
@@ -196,30 +204,36 @@ class PictureOutput(Output):
     @property
     def spool_bytes(self) -> int:
         said, asked = self.source and self.source.metadata, self._settings["compression"]
+        if self.kind in SCAN_FORMATS:
+            return self.file_bytes * spools_of(self.path, said.stack if said else None)
         is_compressed = asked != "none" and (asked or (said and said.compressed))
         is_spooled = self.kind == "TIFF" and is_compressed and not (said and said.georeference)
         return self.file_bytes * bool(is_spooled or self.kind not in ("TIFF", "OME-Zarr"))
 
     def check(self) -> None:
-        if self.kind not in ("TIFF", "OME-Zarr"):
+        if self.kind in SCAN_FORMATS:
+            check_encoding(self.path, self._settings["compression"], self._settings["tile"])
+        elif self.kind not in STACK_FORMATS:
             check_photo(self.path, self.kind, self._file_shape, self._depth, self._has_alpha)
 
     def _covered(self) -> Box | None:
         """The part of the input that the file covers."""
         if not (self.source and self.result.whole_size):
             return self._box
-        top, left, height, width = self._box or (0, 0, *self.source.pixels.shape[2:])
-        down, across = height / self._size[0], width / self._size[1]
-        (row, column), (rows, columns) = self.result.corner, self.shape[2:]
-        return top + row * down, left + column * across, rows * down, columns * across
+        rank, whole = len(self.result.whole_size), self.result.whole_size
+        box = self._box or (*[0] * rank, *self.feed.shape[2:])
+        steps = np.divide(box[rank:], whole)
+        starts, lengths = steps * self.result.corner + box[:rank], steps * self.image_shape[2:]
+        return *starts.tolist(), *lengths.tolist()
 
     def open(self, files: contextlib.ExitStack) -> Any:
         like, box = self.source.image if self.source else None, self._covered()
-        target = create_image(
-            self.path, self._file_shape, self._depth, like, box=box, **self._settings
+        shape = self.image_shape[0], self._channels, *self.image_shape[2:]
+        settings = {**self._settings, "volume": self._slices is not None}
+        self.target = files.enter_context(
+            create_image(self.path, shape, self._depth, like, box=box, **settings)
         )
-        self.target = files.enter_context(target)
-        return self._as_result(self._converting(target))
+        return self._as_result(self._converting(self.target.planes))
 
     def _stored(self, window: Window, channels: int) -> Array:
         """The input's own samples, if the result has its form."""

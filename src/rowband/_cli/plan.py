@@ -4,10 +4,11 @@ import argparse
 import json
 import os
 
-from rowband._cli import arguments
+from rowband._cli import arguments, patches
 from rowband._cli.failures import Subparsers, UsageError
 from rowband._cli.guards import check_spared
-from rowband._cli.models import call_keywords, fitted, load_model
+from rowband._cli.models import call_keywords, fitted
+from rowband._cli.steps import labelled
 from rowband.machine.documents import check_writable
 
 
@@ -35,6 +36,10 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     arguments.add_limits(parser)
     arguments.add_padding(parser)
+    patches.add_options(parser)
+    parser.add_argument(
+        "--labels", action="store_true", help="end with the number of each pixel's largest channel"
+    )
     parser.add_argument(
         "--machine", metavar="FILE", help="plan for the machine that 'rowband machine -o' saved"
     )
@@ -78,12 +83,14 @@ def _shapes(options: argparse.Namespace, declared: dict[str, list[object]]) -> d
 
 
 def _plan(options: argparse.Namespace) -> None:
-    _, model = loaded = load_model(options.model)
+    model = (loaded := patches.first_model(options)).model
     if options.svg:
         read = [*loaded.files, options.machine, options.costs]
         check_spared([options.svg], filter(None, read), "--svg does not overwrite it")
     if options.pad_to_fit or options.full_size:
         model = fitted(model, options.pad_to_fit, options.full_size)
+    if options.labels:
+        model = labelled(model)
     plan = model.plan(
         _shapes(options, {port.name: port.shape for port in model.get_inputs()}),
         **call_keywords(options, os.curdir),

@@ -83,11 +83,11 @@ class Planned:
             return tuple(shape)
         return self.calls, *shape[tuple(shape[:1]) == (1,) :]
 
-    def _probe(self, output: str, rows: int, columns: int) -> tuple[int, ...] | None:
+    def _probe(self, output: str, growth: int) -> tuple[int, ...] | None:
         described = dict(self._described)
         for name, feed in self.feeds.items():
             if feed.model_axes:
-                more = [{"H": rows, "W": columns}.get(axis, 0) for axis in feed.model_axes]
+                more = [growth * (axis in "DHW") for axis in feed.model_axes]
                 described[name] = tuple(map(sum, zip(described[name], more, strict=True)))
         try:
             return self._stacked(self._shapes(described)[output])

@@ -3,16 +3,17 @@
 import argparse
 from typing import Any
 
-from rowband._cli import arguments, cluster
+from rowband._cli import arguments, cluster, patches
 from rowband._cli.failures import Subparsers
 from rowband._cli.folders import run
 from rowband._cli.levels import DEPTHS
 
 _DESCRIPTION = """\
-Run a model on a picture, a map, a microscope's stack or an array, or on a
-folder of them. A picture reaches the model upright, as gray or RGB from 0 to 1;
-an array reaches it as it is. Files are streamed, whatever their size. An output
-appears only when it is complete, so a failed run leaves an old one intact."""
+Run a model on a picture, a map, a microscope's stack, a scan or an array, or on
+a folder of them. A picture reaches the model upright, as gray or RGB from 0 to
+1; a scan or an array reaches it as it is. Files are streamed, whatever their
+size. An output appears only when it is complete, so a failed run leaves an old
+one intact."""
 
 _EXAMPLES = """\
 examples:
@@ -20,6 +21,7 @@ examples:
   rowband run denoiser.onnx photos/ --then 4x.pth --scale 2 -o large/ --recursive --dry-run
   rowband run landcover.onnx B4.jp2 B3.jp2 B2.jp2 --stack --white 1e4 --labels -o classes.tif
   rowband run nuclei.onnx cells.ome.tif --percentiles 1,99.8 --sigmoid --threshold .5 -o mask.tif
+  rowband run organs.onnx ct.nii.gz --patch 128x128x128 --mirror --labels -o organs.nii.gz
   rowband run resnet.onnx cat.png -o scores.npy --mean .485,.456,.406 --std .229,.224,.225
   rowband run two.onnx left.npy --input right=right.npy -o depth=d.npy -o mask=m.png"""
 
@@ -52,7 +54,7 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         type=arguments.positive,
         metavar="VALUE",
         help="the value of white in the input, such as 4095 for 12 bits stored in 16 (default: "
-        "the full depth of a picture; 1 for floats and arrays)",
+        "the full depth of a picture; 1 for floats, scans and arrays)",
     )
     stretch = group.add_mutually_exclusive_group().add_argument
     stretch(
@@ -89,7 +91,14 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--channels-last",
         action="store_true",
-        help="array files are HWC or NHWC, not CHW or NCHW",
+        help="array files have their channels last, as HWC, NHWC or DHWC",
+    )
+    add(
+        "--voxel-order",
+        type=arguments.voxel_order,
+        metavar="AXES",
+        help="in which the model sees a NIfTI or MGH file: xyz as in nibabel and MONAI (default: "
+        "zyx, as in SimpleITK and nnU-Net)",
     )
     add(
         "--page",
@@ -151,7 +160,8 @@ def _add_steps(parser: argparse.ArgumentParser) -> None:
         "--region",
         type=arguments.region,
         metavar="TOP,LEFT,HEIGHT,WIDTH",
-        help="compute only this part of the result, given in the input's pixels",
+        help="compute only this part of the result, given in the input's pixels; a 3-D model also "
+        "takes FRONT,TOP,LEFT,DEPTH,HEIGHT,WIDTH",
     )
 
 
@@ -210,7 +220,7 @@ def add_parser(subparsers: Subparsers) -> None:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help=".npy, .zarr, a picture, any raster that GDAL reads, or a folder of them",
+        help=".npy, .zarr, a picture, NIfTI, MGZ, any raster that GDAL reads, or a folder of them",
     )
     parser.add_argument(
         "-o",
@@ -219,8 +229,8 @@ def add_parser(subparsers: Subparsers) -> None:
         action="append",
         required=True,
         metavar="OUTPUT",
-        help=".npy, .zarr, .png, .jpg, .webp, .avif or .tif, or a folder; for a model with several "
-        "outputs, NAME=FILE for each that is wanted",
+        help=".npy, .zarr, .png, .jpg, .webp, .avif, .tif, .nii, .nii.gz or .mgz, or a folder; "
+        "for a model with several outputs, NAME=FILE for each that is wanted",
     )
     parser.add_argument(
         "--format",
@@ -251,6 +261,7 @@ def add_parser(subparsers: Subparsers) -> None:
     )
     parser.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     _add_input_options(parser)
+    patches.add_options(parser)
     _add_steps(parser)
     _add_output_options(parser)
     cluster.add_options(parser)

@@ -13,9 +13,10 @@ import numpy as np
 from rowband._cli.conversion import Conversion
 from rowband._cli.inputs import Feed
 from rowband._cli.levels import DEPTHS, Levels, Rendering, depths_of
-from rowband._io.arrays import Array, Box, Window, nearest
+from rowband._io.arrays import Array, Box, Window, in_plane, nearest
 from rowband._io.image import full_scale
 from rowband._io.statistics import Moments, moments
+from rowband._io.volumes import Depth
 from rowband.machine.errors import GeometryError
 
 
@@ -35,6 +36,7 @@ class Scale:
     region: Box | None  # of the input, if only that is used
     last_step: str | None
     is_picture: bool | None  # if an earlier attempt has shown it
+    slices: Depth | None  # among the result's planes, if it is of volumes
 
     def __post_init__(self) -> None:
         rendering, source = self.rendering, self.feed.picture
@@ -46,6 +48,7 @@ class Scale:
         if is_picture is None:
             is_picture = self._is_chosen or rendering.denormalise or not self._holds_floats
             is_other = self.has_probabilities or self.conversion.stretches
+            is_other |= self._is_scan and not self.conversion.white
             is_picture = is_picture or (self._is_like_input and not is_other)
         self.keeps_values = not is_picture and not rendering.denormalise
         if rendering.denormalise:
@@ -65,7 +68,14 @@ class Scale:
             rendering = dataclasses.replace(rendering, range=conversion.range)
         self.keeps_units = white == self.feed.white and rendering.range == self.conversion.range
         self.keeps_units &= rendering.denormalise or not self.conversion.stretches
-        self._levels = Levels(depth, white, self.grays, self.feed, conversion, rendering)
+        self._levels = Levels(
+            depth, white, self.grays, self.feed, conversion, rendering, self.slices
+        )
+
+    @property
+    def _is_scan(self) -> bool:
+        """Its values have no white, unless one is given."""
+        return self.feed.picture is not None and self.feed.picture.metadata.is_scan
 
     @property
     def _is_measured(self) -> bool:
@@ -115,6 +125,7 @@ class Scale:
             return 1 if source and source.dtype.kind == "u" and source.dtype.itemsize < 4 else given
         # 12 bits keep their values, but a fax's one bit is stretched.
         is_kept = self.conversion.white or given > 255 or (source and source.metadata.georeference)
+        is_kept = is_kept or self._is_scan
         if self.rendering.has_own_range and given == 1:  # which would leave that range two levels
             is_kept = False
         return given if source and depth == source.dtype and is_kept else np.iinfo(depth).max
@@ -157,7 +168,7 @@ class Scale:
 
     def _given(self) -> Moments:
         image, mask = self.feed.stored, self.feed.mask
-        if box := self.region:
+        if box := self.region and in_plane(self.region):
             size = math.ceil(box[2]), math.ceil(box[3])
             image, mask = nearest(image, size, box), mask and nearest(mask, size, box)
         return moments(image, mask)

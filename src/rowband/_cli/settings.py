@@ -17,7 +17,7 @@ class Finishing(NamedTuple):
     keeps_scores: bool
     labels: bool
     threshold: float | None
-    region: tuple[int, int, int, int] | None
+    region: tuple[int, ...] | None
 
     @property
     def decides(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 import rowband as rb
 from rowband._graph.bodies import Port
-from rowband._graph.image_ports import axes_of, channels_of
+from rowband._graph.image_ports import axes_of, channels_first, channels_of, sides_of
 from rowband._graph.ops.elementwise import activate, cast
 from rowband._graph.ops.masking import at_size_of
 from rowband._graph.ops.movement import Span, reshape, sliced, transpose
@@ -45,6 +45,32 @@ def _arranged(have: str, want: str, x: Value) -> Value:
 
 def _arranging(name: str, have: str, want: str) -> Link:
     return Link(functools.partial(_arranged, have, want), [name], [name])
+
+
+def _to_first(name: str, axes: str) -> Link:
+    return _arranging(name, axes, channels_first(axes))
+
+
+def _from_first(name: str, axes: str) -> Link:
+    return _arranging(name, channels_first(axes), axes)
+
+
+def as_channels_first(model: Any) -> Any:
+    """Of a model with one input, and one output in the same axes."""
+    (port,), (output,) = model.get_inputs(), model.get_outputs()
+    if (axes := axes_of(port)) == channels_first(axes):
+        return model
+    links = [_from_first(port.name, axes), whole(model), _to_first(output.name, axes)]
+    return Chain([port._replace(shape=[])], links, [output._replace(shape=[])])
+
+
+def labelled(model: Any) -> Any:
+    """With the place of the largest channel for each result."""
+    links, axes = [whole(model)], axes_of(model.get_inputs()[0])
+    for name in (names := model._body.output_names):
+        largest = Link(rb.Pipeline([rb.ArgMax(name="labels")]), [name], [name])
+        links += [_to_first(name, axes), largest, _from_first(name, axes)]
+    return Chain(model.get_inputs(), links, [Port(name, []) for name in names])
 
 
 def _rounded(x: Value, dtype: np.dtype[Any]) -> Value:
@@ -91,9 +117,9 @@ def prepared(model: Any, preparations: tuple[tuple[str, Preparation], ...]) -> A
         port, extras = ports[name], [extra_input(name, role) for role in preparation.roles]
         ports |= {name: Port(name, port.shape)} | {each: Port(each, []) for each in extras}
         links += [
-            _arranging(name, axes_of(port), "NCHW"),
+            _to_first(name, axes_of(port)),
             Link(preparation.model(), [name, *extras], [name]),
-            _arranging(name, "NCHW", axes_of(port)),
+            _from_first(name, axes_of(port)),
         ]
         if port.dtype.kind in "iu":
             links.append(Link(functools.partial(_rounded, dtype=port.dtype), [name], [name]))
@@ -103,18 +129,23 @@ def prepared(model: Any, preparations: tuple[tuple[str, Preparation], ...]) -> A
 
 
 @functools.lru_cache(_KEPT)
+def with_idle_input(model: Any, name: str) -> Any:
+    return Chain([*model.get_inputs(), Port(name, [])], [whole(model)], model.get_outputs())
+
+
+@functools.lru_cache(_KEPT)
 def followed(network: Any, axes: str, is_gray: bool, model: Any) -> Any:
     """`axes` are those of the network's one result. Gray is repeated for a colour model.
 
     A second input of the model is the network's mask.
     """
     (name,), (port, *masks) = network._body.output_names, model.get_inputs()
-    links = [whole(network), _arranging(name, axes, "NCHW")]
+    links = [whole(network), _to_first(name, axes)]
     links += [Link(at_size_of, [mask.name, name], [mask.name]) for mask in masks]
     if is_gray and channels_of(port) == 3:
         links.append(Link(rb.Pipeline([rb.SelectChannels([0, 0, 0])]), [name], [name]))
     last = whole(model)._replace(reads=[name, *(mask.name for mask in masks)])
-    links += [_arranging(name, "NCHW", axes_of(port)), last]
+    links += [_from_first(name, axes_of(port)), last]
     return Chain(network.get_inputs(), links, model.get_outputs())
 
 
@@ -122,23 +153,31 @@ class Finish(NamedTuple):
     """From one result of the models to what is written."""
 
     axes: str
-    size: tuple[int, int] | None
+    size: tuple[int, ...] | None
     resampling: str
     activation: str | None
     labels: bool
     threshold: float | None
     keeps_scores: bool
-    part: tuple[Span, Span] | None  # rows and columns
+    part: tuple[Span, ...] | None  # along each side
+    follows_windows: bool  # which stream into an ArgMax that is all that reads them
+
+    @property
+    def _streams_labels(self) -> bool:
+        return self.follows_windows and self.labels and not (self.keeps_scores or self.size)
 
     def _layers(self) -> Iterator[Any]:
         if self.size:
-            smooths = self.resampling != "nearest"
+            smooths = self.resampling != "nearest" and sides_of(self.axes) == "HW"
             yield rb.Resize(self.size, mode=self.resampling, antialias=smooths, name="scale")
-        if self.activation:
+        # Neither activation changes which channel is the largest.
+        if self.activation and not self._streams_labels:
             yield rb.Softmax() if self.activation == "softmax" else rb.Activation(self.activation)
 
     def _decision(self) -> Any:
-        """It gives NaN where the scores have one."""
+        """It gives NaN where the scores have one, unless they are streamed."""
+        if self._streams_labels:
+            return rb.Pipeline([rb.ArgMax(name="labels")])
         if self.threshold is not None:
             return rb.Pipeline([rb.GreaterThan(self.threshold, name="threshold")])
         scores = rb.Input()
@@ -149,7 +188,7 @@ class Finish(NamedTuple):
 
     def links(self, port: Port) -> tuple[list[Link], list[Port]]:
         name, decides = port.name, self.labels or self.threshold is not None
-        links = [_arranging(name, self.axes, "NCHW")]
+        links = [_to_first(name, self.axes)]
         if layers := list(self._layers()):
             links.append(Link(rb.Pipeline(layers), [name], [name]))
         if decides or self.activation:
@@ -157,16 +196,15 @@ class Finish(NamedTuple):
         rounds = self.size and self.resampling != "nearest" and port.dtype.kind != "f"
         typed = functools.partial(_rounded if rounds else cast, dtype=port.dtype)
         links.append(Link(typed, [name], [name]))
-        if self.part:
-            spans = dict(zip((2, 3), self.part, strict=True))
-            links.append(Link(functools.partial(sliced, kept=spans), [name], [name]))
+        crop = functools.partial(sliced, kept=dict(enumerate(self.part or (), 2)))
         ports = [port._replace(shape=[])]
         if self.keeps_scores:
             ports.append(Port(scores_output(name), []))
-            links.append(_arranging(name, "NCHW", self.axes)._replace(gives=[ports[1].name]))
+            links.append(Link(crop, [name], [ports[1].name]))
+            links.append(_from_first(ports[1].name, self.axes))
         if decides:
             links.append(Link(self._decision(), [name], [name]))
-        return [*links, _arranging(name, "NCHW", self.axes)], ports
+        return [*links, Link(crop, [name], [name]), _from_first(name, self.axes)], ports
 
 
 @functools.lru_cache(_KEPT)
