@@ -37,7 +37,7 @@ def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in box)
 
 
-def _read(array: Any, box: Box) -> Any:
+def read_box(array: Any, box: Box) -> Any:
     values = computed(array[_slices(box)])
     if np.ma.is_masked(values):
         raise TypeError("an input gave masked values; fill them first")
@@ -69,12 +69,14 @@ class _Swath:
 
     def read(self, box: Box) -> Any:
         if self.chunk == 1:
-            return _read(self.array, box)
+            return read_box(self.array, box)
         (start, stop), ahead = box[self.axis], []
         window, done = np.empty(box_shape(box), self.array.dtype), start
         while done < stop or self.held:
             if not self.held:
-                self.held = [(done, _read(self.array, self._box(box, done, self._chunk_end(stop))))]
+                self.held = [
+                    (done, read_box(self.array, self._box(box, done, self._chunk_end(stop))))
+                ]
             first, values = self.held.pop(0)
             end = first + values.shape[self.axis]
             if first <= done < min(end, stop):

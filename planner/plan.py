@@ -113,11 +113,10 @@ class Plan:
     @property
     def _minds_disk(self) -> bool:
         """Whether the room in scratch could call for another plan."""
-        schedules = (part for part in self._parts if isinstance(part, Schedule))
-        return any(each.scratch_bytes or each.lacked_disk for each in schedules)
+        return any(part.scratch_bytes or part.lacked_disk for part in self._parts)
 
     def _suits_disk(self, room: float) -> bool:
-        lacked = any(isinstance(part, Schedule) and part.lacked_disk for part in self._parts)
+        lacked = any(part.lacked_disk for part in self._parts)
         has_grown = lacked and room > _MORE_DISK * self._under.scratch_room
         return self.scratch_bytes <= room and not has_grown
 

@@ -38,10 +38,9 @@ class WholePlan(NamedTuple):
     threads: int = 1
     weight_bytes: int = 0
     precision: str = "float32"  # of its products, as a report names it
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 0
+    streamed: bool = False  # whether it may meet arrays that are read or written by slices
+    scratch_bytes: int = 0
+    lacked_disk: bool = False
 
     @property
     def layer_by_layer_bytes(self) -> int:

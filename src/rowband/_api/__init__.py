@@ -28,6 +28,7 @@ from rowband._layers.sampling import (
 )
 from rowband._layers.tensors import Input, Tensor, concat, crop_like, maximum, minimum
 from rowband._layers.values import GreaterThan, Normalize
+from rowband._layers.windows import SlidingWindow
 from rowband._recurrent import GRU, LSTM, RNN, Reserve
 from rowband.machine import Machine
 from rowband.machine.errors import (
@@ -82,6 +83,7 @@ __all__ = [
     "Resize",
     "RowbandError",
     "SelectChannels",
+    "SlidingWindow",
     "Softmax",
     "Tensor",
     "UnsupportedError",

@@ -49,7 +49,7 @@ def _is_for(plan: Plan, sized: Sized) -> bool:
         if isinstance(part, Whole):
             if isinstance(own, Schedule):
                 return False
-            wanted = sized.whole_plan(part, plan._under, own.memory_limit)
+            wanted = sized.whole_plan(part, plan._under, own.memory_limit, own.streamed)
             if (wanted.algorithm, wanted.shape) != (own.algorithm, own.shape):
                 return False
             continue

@@ -9,7 +9,7 @@ import numpy as np
 
 from rowband._calls.allocation import FLOAT32, make_room, new_result
 from rowband._graph.ops.elementwise import saturated
-from rowband._graph.passes.partition import Whole
+from rowband._graph.passes.partition import Whole, Windowed
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._session.progress import Progress, Watcher
 from rowband._session.sized import Sized
@@ -20,6 +20,7 @@ from rowband.engine.scratch import check_room, scratch_file
 from rowband.machine.errors import GeometryError, RowbandError
 from rowband.machine.records import record
 from rowband.planner.plan import Plan
+from rowband.planner.requests import Conditions
 from rowband.planner.schedule.schedules import Schedule
 from rowband.planner.sizes import resolved
 from rowband.planner.wholes import WholePlan
@@ -119,6 +120,27 @@ class _Bands:
         watcher.finish()
 
 
+class _Windows:
+    """Sliding windows, with the places of their arrays."""
+
+    def __init__(self, part: Windowed, plan: WholePlan, under: Conditions, sized: Sized) -> None:
+        (partition, slots), (source,) = sized, part.reads
+        under = under._replace(memory_limit=plan.memory_limit)
+        self.run = part.op.runner(plan, partition.shape(source, slots), under)
+        self.source = partition.place[source]
+        self.exits = [(partition.place[y], partition.shape(y, slots), y.dtype) for y in part.writes]
+
+    def __call__(self, arrays: list[Any]) -> None:
+        self.run_watched(arrays, None, 0)
+
+    def run_watched(self, arrays: list[Any], progress: Progress | None, limit_bytes: int) -> None:
+        for place, shape, dtype in self.exits:
+            if arrays[place] is None:
+                arrays[place] = np.empty(shape, dtype)
+        results = [arrays[place] for place, _, _ in self.exits]
+        self.run(arrays[self.source], results, progress, limit_bytes)
+
+
 class Runner:
     """Immutable, so any number of threads may run it at once."""
 
@@ -145,7 +167,10 @@ class Runner:
             partition.parts, plan._parts, plan._held_bytes, partition.spent, strict=True
         ):
             actions: list[Action]
-            if isinstance(part, Whole):
+            if isinstance(part, Windowed):
+                assert isinstance(own, WholePlan)
+                actions = [_Windows(part, own, plan._under, sized)]
+            elif isinstance(part, Whole):
                 assert isinstance(own, WholePlan)
                 actions = [part.action or _whole_action(part, own, plan._under.threads, sized)]
             else:
@@ -220,7 +245,7 @@ class Runner:
         alone = len(shares) == 1 and isinstance(partition.parts[0], Pipeline)
         for actions, share, held in zip(self._actions, shares, self._held, strict=True):
             for action in actions:
-                if isinstance(action, _Bands):
+                if isinstance(action, _Bands | _Windows):
                     action.run_watched(
                         arrays, progress if alone else progress and report, limit_bytes - held
                     )

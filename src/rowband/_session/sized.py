@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.movement import Move
-from rowband._graph.passes.partition import Partition, Whole
+from rowband._graph.passes.partition import Partition, Whole, Windowed
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Value
 from rowband.machine.errors import CapacityError
@@ -33,7 +33,7 @@ class Sized(NamedTuple):
         images = resolved(pipeline.batch, self.slots)
         return Request(images, pipeline.batched, pipeline.channels_last, under, streamed)
 
-    def whole_plan(self, part: Whole, under: Conditions, limit: int) -> WholePlan:
+    def whole_plan(self, part: Whole, under: Conditions, limit: int, streamed: bool) -> WholePlan:
         partition, slots, costs = self.partition, self.slots, under.costs
         elements = slots[part.largest_size] * part.op.in_numpy
         seconds = numpy_seconds(part.op.label, elements, slots[part.moved_bytes], costs)
@@ -45,6 +45,7 @@ class Sized(NamedTuple):
             slots[part.scratch_bytes],
             costs.step if part.op.is_view else seconds,
             limit,
+            streamed=streamed,
         )
         if part.op.in_numpy:
             return plan
@@ -78,7 +79,7 @@ class Sized(NamedTuple):
         def plan_part(under: Conditions, number: int, limit: int) -> PartPlan:
             part = partition.parts[number]
             if isinstance(part, Whole):
-                return self.whole_plan(part, under, limit)
+                return self.whole_plan(part, under, limit, streamed)
             streams = streamed and not partition.ends.isdisjoint((*part.reads, *part.writes))
             request = self.request(part, Conditions(under.threads, limit, *under[2:]), streams)
             if loans is not None and not streams:
@@ -98,11 +99,13 @@ class Sized(NamedTuple):
         """Of the whole arrays around a part: the first operator that has large ones, and no form
         on bands. What follows it may only be off the bands because of it."""
         partition = self.partition
-        wholes = [part for part in partition.parts if isinstance(part, Whole)]
+        wholes = [part for part in partition.parts if type(part) is Whole]
         sizes = [self.slots[part.moved_bytes] for part in wholes]
         large = [part for part, size in zip(wholes, sizes, strict=True) if 8 * size >= max(sizes)]
         if not large:
             name = partition.parts[number].name
+            if len(partition.parts) == 1 and isinstance(partition.parts[0], Windowed):
+                return f"one window of {name!r}"
             return f"the whole arrays around {name!r}" * (len(partition.parts) > 1)
         part = next((each for each in large if not isinstance(each.op, Move)), large[0])
         return f"{part.name!r} ({part.op.label}), which runs on whole arrays"

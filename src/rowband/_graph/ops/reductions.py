@@ -275,7 +275,7 @@ def standardise(
 
 
 @record
-class _PlaceOfExtreme(OnChannels):
+class PlaceOfExtreme(OnChannels):
     mode: str
     axis: int
     last: bool
@@ -312,5 +312,5 @@ class _PlaceOfExtreme(OnChannels):
 
 def place_of_extreme(x: Value, mode: str, axis: int, last: bool) -> Value:
     """`mode` is "argmax" or "argmin". Of equal values it takes the first, or the `last`."""
-    op = _PlaceOfExtreme(mode, x.axis(axis), last)
+    op = PlaceOfExtreme(mode, x.axis(axis), last)
     return Value(op, (x,), x.resized({op.axis: 1}), INT64)

@@ -11,6 +11,7 @@ from rowband._graph.layouts import axes_of
 from rowband._graph.ops.movement import Copy, Reshape
 from rowband._graph.passes.banding import Banding, Entry, ImageView
 from rowband._graph.passes.pipelines import Pipeline
+from rowband._graph.passes.windows import Result, Windows, with_wide_windows
 from rowband._graph.values import INPUT, Constant, Input, Op, Value, in_order
 from rowband._graph.weights import Store
 from rowband.planner.sizes import Slots, active_trace, greatest, resolved, slots_in
@@ -33,6 +34,17 @@ class Whole:
         return resolved(self.op, slots) if self.varies else self.op
 
 
+class Windowed(Whole):
+    """Sliding windows, which read and write their arrays by regions."""
+
+    op: Windows
+
+    def __init__(self, results: Sequence[Value], store: Store) -> None:
+        (maker,) = results[0].inputs
+        super().__init__(results[0], maker, store)
+        self.name, self.writes = maker.name, list(results)
+
+
 Part: TypeAlias = Pipeline | Whole
 
 
@@ -43,6 +55,7 @@ class Partition:
         self, inputs: Mapping[str, Value], outputs: Mapping[str, Value], store: Store, last: bool
     ) -> None:
         """`last` is the caller's channels_last."""
+        outputs = with_wide_windows(outputs)
         self.inputs, self.outputs, self.channels_last = dict(inputs), dict(outputs), last
         active_trace().batch = next((x.shape[0] for x in inputs.values() if x.rank > 1), 1)
         self._store, banding, seen = store, Banding(list(outputs.values()), store), set[Value]()
@@ -65,11 +78,11 @@ class Partition:
         slot = active_trace().slot
         self._shapes = {value: list(map(slot, value.shape)) for value in self.arrays}
         self._bytes = {value: slot(value.size_bytes) for value in self.arrays}
-        wholes = [part for part in self.parts if isinstance(part, Whole)]
+        wholes = [part for part in self.parts if type(part) is Whole]
         # The inputs that cannot be streamed, and the outputs that can.
         self.read_whole = {each for part in wholes for each in part.reads if each.op is INPUT}
-        pipelines = [part for part in self.parts if isinstance(part, Pipeline)]
-        self.written_directly = {value for part in pipelines for value in part.writes}
+        others = [part for part in self.parts if type(part) is not Whole]
+        self.written_directly = {value for part in others for value in part.writes}
         self.written_directly -= {value for part in self.parts for value in part.reads}
         self._lives = self._find_lives()
         self.is_quiet = all(part.op.is_quiet for part in wholes)
@@ -109,7 +122,11 @@ class Partition:
                     group.append((image.shape[N], {}))
                 exits = next(exits for batch, exits in group if batch == image.shape[N])
                 exits[ImageView(value, axes)] = image
-            elif not isinstance(value.op, Band | Entry | Constant | Input):
+            elif isinstance(value.op, Windows):
+                made = {y.op.place: y for y in order if type(y.op) is Result and value in y.inputs}
+                part = Windowed([made[place] for place in range(len(made))], self._store)
+                levels[max(banding.level(value), 0)].append(part)
+            elif not isinstance(value.op, Band | Entry | Constant | Input | Result):
                 whole = Whole(value, banding.makers.get(value, value), self._store)
                 levels[max(banding.level(value), 0)].append(whole)
         ends = [*self.inputs.values(), *self.outputs.values()]
