@@ -73,6 +73,25 @@ def save_mixer(path, matrix):
     save_convolution(path, np.asarray(matrix)[:, :, None, None])
 
 
+def save_voxel_mixer(path, matrix, is_last=False):
+    """The like for volumes, which may be NDHWC."""
+    weight = np.asarray(matrix)
+    if is_last:
+        node, shape = helper.make_node("MatMul", ["x", "w"], ["y"]), [*"ndhw", weight.shape[1]]
+        return save_model(path, [node], {"x": shape}, w=weight.T)
+    node, shape = helper.make_node("Conv", ["x", "w"], ["y"]), ["n", weight.shape[1], *"dhw"]
+    save_model(path, [node], {"x": shape}, w=weight[:, :, None, None, None])
+
+
+def save_ramp(path, sides, channels=1, is_last=False):
+    """A model of one size, which adds its number to each pixel or voxel. Returns those."""
+    ramp = np.arange(np.prod(sides), dtype=np.float32).reshape(sides)
+    shape = [1, *sides, channels] if is_last else [1, channels, *sides]
+    node = helper.make_node("Add", ["x", "w"], ["y"])
+    save_model(path, [node], {"x": shape}, w=ramp[..., None] if is_last else ramp)
+    return ramp
+
+
 def save_enlarger(path, channels=3, mode="nearest"):
     node = helper.make_node("Resize", ["x", "", "scales"], ["y"], mode=mode)
     save_model(path, [node], {"x": [1, channels, "h", "w"]}, scales=[1, 1, 2, 2])

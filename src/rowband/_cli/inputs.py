@@ -166,19 +166,6 @@ def _as_floats(image: Any, feed: Feed) -> Any:
     return arranged(image, feed.image_axes, feed.model_axes or "NCHW")
 
 
-def without_nan(feed: Feed) -> Feed:
-    """For labels whose scores are never seen, so that a NaN in them would go unnoticed."""
-    values = feed.values
-
-    def read(window: Window) -> Array:
-        if not np.isfinite(part := values[window]).all():
-            raise GeometryError(f"{feed.path} has NaN or infinities, whose windows have no class")
-        return np.asarray(part)
-
-    checked = Lazy(values.shape, values.dtype, read, chunks=chunks_of(values))
-    return dataclasses.replace(feed, values=checked)
-
-
 def _prepared(feed: Feed, port: Port, conversion: Conversion) -> Feed:
     """With the values of `stored`, and the layers that scale them."""
     stored, (low, high) = feed.stored, conversion.range

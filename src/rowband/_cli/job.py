@@ -11,7 +11,7 @@ from rowband._calls.requests import SharedFolder, scratch_folder
 from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
 from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
-from rowband._cli.inputs import make_feed, without_nan
+from rowband._cli.inputs import make_feed
 from rowband._cli.models import Loaded, call_keywords, last_step
 from rowband._cli.network import planned_network
 from rowband._cli.opening import further_paths, open_inputs
@@ -92,14 +92,11 @@ class Job:
         for name, image in images.items():
             own = conversion if name == self._first or image.metadata else Conversion()
             self.feeds[name] = make_feed(image, ports[name], own)
-        follows_windows = bool(last.folds)
-        if follows_windows and finishing.labels:
-            self.feeds[self._first] = without_nan(self.feeds[self._first])
         planned, self._remarks = planned_network(order.models, self.feeds, order.options)
         names = [port.name for port in last.model.get_outputs()]
         wanted = [name for name in names if name in targets or scores_output(name) in targets]
         last_steps = {name: last_step(last, name) for name in wanted}
-        self.planned, self._results = with_results(planned, last_steps, finishing, follows_windows)
+        self.planned, self._results = with_results(planned, last_steps, finishing)
         self._verdicts: dict[str, bool] = {}  # by path: whether the result proved to be a picture
         self.outputs = self._new_outputs()
         # The output's disk must have room anyway, where the system's for temporaries may be memory.

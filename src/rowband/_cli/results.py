@@ -72,7 +72,7 @@ def _check_channels(finishing: Finishing, channels: int, is_float: bool) -> None
         raise GeometryError("the model gives integers, so there are no scores for --scores")
 
 
-def _finish(result: Result, finishing: Finishing, follows_windows: bool) -> tuple[Finish, Result]:
+def _finish(result: Result, finishing: Finishing) -> tuple[Finish, Result]:
     outline, activation = result.outline, finishing.activation
     needs_image = finishing.decides or finishing.scale or finishing.region
     # A classifier's scores are those of one pixel.
@@ -104,7 +104,7 @@ def _finish(result: Result, finishing: Finishing, follows_windows: bool) -> tupl
     steps = resized, resampling, activation, labels, threshold, finishing.keeps_scores, part
     is_twice = activation is not None and is_probable
     twice = f"the model gives probabilities already, and --{activation} changes them"
-    return Finish(axes, *steps, follows_windows), dataclasses.replace(
+    return Finish(axes, *steps), dataclasses.replace(
         result,
         last_step=f"--{activation}" if activation else result.last_step,
         notes=(twice,) * is_twice,
@@ -119,7 +119,6 @@ def with_results(
     planned: Planned,
     last_steps: Mapping[str, str | None],
     finishing: Finishing,
-    follows_windows: bool,
 ) -> tuple[Planned, dict[str, Result]]:
     """`last_steps` has the models' results that are wanted."""
     results = {
@@ -130,7 +129,7 @@ def with_results(
         return planned, results
     finishes = {}
     for name, result in results.items():
-        finish, results[name] = _finish(result, finishing, follows_windows)
+        finish, results[name] = _finish(result, finishing)
         finishes[name] = finish._replace(axes=planned.own_axes(name, finish.axes))
     planned = planned.of(finished(planned.network, tuple(finishes.items())))
     for name in finishes if finishing.keeps_scores else ():

@@ -160,24 +160,16 @@ class Finish(NamedTuple):
     threshold: float | None
     keeps_scores: bool
     part: tuple[Span, ...] | None  # along each side
-    follows_windows: bool  # which stream into an ArgMax that is all that reads them
-
-    @property
-    def _streams_labels(self) -> bool:
-        return self.follows_windows and self.labels and not (self.keeps_scores or self.size)
 
     def _layers(self) -> Iterator[Any]:
         if self.size:
             smooths = self.resampling != "nearest" and sides_of(self.axes) == "HW"
             yield rb.Resize(self.size, mode=self.resampling, antialias=smooths, name="scale")
-        # Neither activation changes which channel is the largest.
-        if self.activation and not self._streams_labels:
+        if self.activation:
             yield rb.Softmax() if self.activation == "softmax" else rb.Activation(self.activation)
 
     def _decision(self) -> Any:
-        """It gives NaN where the scores have one, unless they are streamed."""
-        if self._streams_labels:
-            return rb.Pipeline([rb.ArgMax(name="labels")])
+        """It gives NaN where the scores have one."""
         if self.threshold is not None:
             return rb.Pipeline([rb.GreaterThan(self.threshold, name="threshold")])
         scores = rb.Input()
@@ -196,6 +188,7 @@ class Finish(NamedTuple):
         rounds = self.size and self.resampling != "nearest" and port.dtype.kind != "f"
         typed = functools.partial(_rounded if rounds else cast, dtype=port.dtype)
         links.append(Link(typed, [name], [name]))
+        # Last, since sliding windows take in only the pointwise steps that follow them directly.
         crop = functools.partial(sliced, kept=dict(enumerate(self.part or (), 2)))
         ports = [port._replace(shape=[])]
         if self.keeps_scores:

@@ -26,8 +26,10 @@ def axes_of(port: Port) -> str:
     """Of an image input. Models from TensorFlow declare their channels last."""
     shape: list[Any] = port.shape or []
     first, last = ("NCDHW", "NDHWC") if len(shape) == 5 else ("NCHW", "NHWC")
-    if len(shape) != len(first) or shape[1] in _PICTURE_CHANNELS or not _is_fixed(shape[-1]):
+    if len(shape) != len(first) or not _is_fixed(shape[-1]):
         return first
+    if shape[1] in _PICTURE_CHANNELS:  # unless it is a few slices of one channel
+        return last if len(shape) == 5 and shape[1] > shape[-1] == 1 else first
     sides = list(filter(_is_fixed, shape[1:-1]))
     # Volumes are seldom cubes, but a picture of a fixed size is mostly square.
     may_be_sides = len(shape) == 5 or not sides or shape[1] == shape[2]
