@@ -169,6 +169,8 @@ class ArrayOutput(Output):
 
     def _describe(self) -> None:
         source, path = self.source, self.path
+        if self._slices and not self._stack:  # then each volume's slices lie together
+            self._slices = Depth(self._slices.size)
         self._depth = self._label_type if self.result.classes else self.dtype
         self._marker: Any = np.nan if self._depth.kind == "f" else None
         if self.result.classes:
@@ -229,7 +231,6 @@ class ArrayOutput(Output):
             image = stacked(self.target, axes.replace("S", "C"))
         else:
             image = as_planes(self.target, axes)
-            self._slices = self._slices and Depth(self._slices.size)
         is_plain = self._samples is None and self._mask is None
         return self._as_result(image if is_plain else self._converting(image))
 

@@ -8,7 +8,8 @@ from rowband._cli import arguments, patches
 from rowband._cli.failures import Subparsers, UsageError
 from rowband._cli.guards import check_spared
 from rowband._cli.models import call_keywords, fitted
-from rowband._cli.steps import labelled
+from rowband._cli.steps import Finish, finished
+from rowband._graph.image_ports import axes_of
 from rowband.machine.documents import check_writable
 
 
@@ -90,7 +91,8 @@ def _plan(options: argparse.Namespace) -> None:
     if options.pad_to_fit or options.full_size:
         model = fitted(model, options.pad_to_fit, options.full_size)
     if options.labels:
-        model = labelled(model)
+        finish = Finish(axes_of(model.get_inputs()[0]), labels=True)
+        model = finished(model, tuple((port.name, finish) for port in model.get_outputs()))
     plan = model.plan(
         _shapes(options, {port.name: port.shape for port in model.get_inputs()}),
         **call_keywords(options, os.curdir),

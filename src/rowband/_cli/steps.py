@@ -64,15 +64,6 @@ def as_channels_first(model: Any) -> Any:
     return Chain([port._replace(shape=[])], links, [output._replace(shape=[])])
 
 
-def labelled(model: Any) -> Any:
-    """With the place of the largest channel for each result."""
-    links, axes = [whole(model)], axes_of(model.get_inputs()[0])
-    for name in (names := model._body.output_names):
-        largest = Link(rb.Pipeline([rb.ArgMax(name="labels")]), [name], [name])
-        links += [_to_first(name, axes), largest, _from_first(name, axes)]
-    return Chain(model.get_inputs(), links, [Port(name, []) for name in names])
-
-
 def _rounded(x: Value, dtype: np.dtype[Any]) -> Value:
     limits = np.iinfo(dtype)
     return cast(activate(x, "nearest", low=float(limits.min), high=float(limits.max)), dtype)
@@ -153,13 +144,13 @@ class Finish(NamedTuple):
     """From one result of the models to what is written."""
 
     axes: str
-    size: tuple[int, ...] | None
-    resampling: str
-    activation: str | None
-    labels: bool
-    threshold: float | None
-    keeps_scores: bool
-    part: tuple[Span, ...] | None  # along each side
+    size: tuple[int, ...] | None = None
+    resampling: str = "nearest"
+    activation: str | None = None
+    labels: bool = False
+    threshold: float | None = None
+    keeps_scores: bool = False
+    part: tuple[Span, ...] | None = None  # along each side
 
     def _layers(self) -> Iterator[Any]:
         if self.size:

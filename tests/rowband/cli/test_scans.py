@@ -297,5 +297,5 @@ def test_volumes_are_read_and_written_by_any_boxes():
             for part in np.s_[4:, :, 1:], np.s_[:4], np.s_[4:, :, :1]:
                 target[part] = scan[0, ::2, ::2, 1::3][part]
     assert_array_equal(voxels_of("out.nii.gz"), CT[::2, ::2, 1::3])
-    to_old = nib.affines.from_matvec(np.diag([2, 2, 3]), [0.5, 0.5, 1])
+    to_old = nib.affines.from_matvec(np.diag([2.0, 2, 3]), [0.5, 0.5, 1])
     assert_allclose(nib.load("out.nii.gz").affine, SFORM @ to_old, atol=1e-5)
