@@ -26,6 +26,7 @@ class Conversion:
     channels_last: bool = False
     percentiles: tuple[float, float] | None = None
     zscore: bool = False
+    clip: tuple[float, float] | None = None  # in the file's units
 
     @property
     def stretches(self) -> bool:

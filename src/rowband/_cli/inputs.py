@@ -149,7 +149,10 @@ def _without_missing(image: Any, mask: Any) -> Lazy:
     return Lazy(image.shape, image.dtype, read, chunks=chunks_of(image))
 
 
-def _in_model_order(image: Any, conversion: Conversion, split: int = 1) -> Any:
+def _as_used(image: Any, conversion: Conversion, split: int = 1) -> Any:
+    """Clipped, and with its channels in the model's order."""
+    if bounds := conversion.clip:
+        image = per_pixel(image, image.shape[1], np.float32, lambda values: values.clip(*bounds))
     if not conversion.bgr:
         return image
     if (channels := image.shape[1] // split) not in (3, 4):
@@ -234,7 +237,7 @@ def _from_picture(picture: Picture, port: Port, conversion: Conversion) -> Feed:
 
     def used(pixels: Any) -> tuple[Any, int]:
         image, split = _fit_channels(picture, pixels, wanted, conversion.gray)
-        return _in_model_order(image, conversion, split), split
+        return _as_used(image, conversion, split), split
 
     axes, (stored, split) = axes_of(port), used(picture.pixels)
     file_axes = f"N{sides_of(axes)}C" if conversion.channels_last else axes
@@ -286,7 +289,7 @@ def _from_array(path: str, array: Any, port: Port, conversion: Conversion) -> Fe
             f"{path} holds {array.dtype}, and an array is not scaled; if the model takes 0 to 1, "
             f"give --white {np.iinfo(array.dtype).max}"
         )
-    stored = _in_model_order(as_planes(array, file_axes), conversion)
+    stored = _as_used(as_planes(array, file_axes), conversion)
     feed = Feed(path, arranged(array, file_axes, axes), axes, file_axes, notes=tuple(notes))
     depth = Depth(array.shape[file_axes.index("D")]) if "D" in axes else None
     feed = dataclasses.replace(feed, stored=stored, white=conversion.white or 1, depth=depth)

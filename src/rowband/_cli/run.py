@@ -42,6 +42,13 @@ def _add_input_options(parser: argparse.ArgumentParser) -> None:
         help="the INPUTs are the bands of one image, in this order",
     )
     add(
+        "--clip",
+        type=arguments.number,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="first hold the file's own values between these, such as -1000 400 for a CT",
+    )
+    add(
         "--range",
         type=arguments.number,
         nargs=2,

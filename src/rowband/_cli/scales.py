@@ -48,7 +48,7 @@ class Scale:
         if is_picture is None:
             is_picture = self._is_chosen or rendering.denormalise or not self._holds_floats
             is_other = self.has_probabilities or self.conversion.stretches
-            is_other |= self._is_scan and not self.conversion.white
+            is_other |= self._is_scan and not (self.conversion.white or rendering.keep_gray)
             is_picture = is_picture or (self._is_like_input and not is_other)
         self.keeps_values = not is_picture and not rendering.denormalise
         if rendering.denormalise:
@@ -123,9 +123,11 @@ class Scale:
         source, given = self.feed.picture, self.feed.white
         if depth.kind == "f":
             return 1 if source and source.dtype.kind == "u" and source.dtype.itemsize < 4 else given
+        is_rescaled = self.conversion.stretches and not self.rendering.denormalise
+        if self._is_scan and given == 1 and not (is_rescaled or self.rendering.has_own_range):
+            return 1
         # 12 bits keep their values, but a fax's one bit is stretched.
         is_kept = self.conversion.white or given > 255 or (source and source.metadata.georeference)
-        is_kept = is_kept or self._is_scan
         if self.rendering.has_own_range and given == 1:  # which would leave that range two levels
             is_kept = False
         return given if source and depth == source.dtype and is_kept else np.iinfo(depth).max

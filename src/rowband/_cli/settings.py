@@ -41,6 +41,7 @@ def _conversion(options: argparse.Namespace) -> Conversion:
         options.channels_last,
         options.percentiles,
         options.zscore,
+        options.clip and tuple(options.clip),
     )
 
 
@@ -64,6 +65,8 @@ def settings_of(options: argparse.Namespace) -> Settings:
     for name, pair in ("--range", options.range), ("--output-range", options.output_range):
         if pair and pair[0] == pair[1]:
             raise UsageError(f"{name} {pair[0]:g} {pair[1]:g}: black and white must differ")
+    if options.clip and options.clip[0] >= options.clip[1]:
+        raise UsageError("--clip {:g} {:g}: the lower bound comes first".format(*options.clip))
     if (options.tile or 0) % 16:
         raise UsageError(f"--tile {options.tile} must be a multiple of 16, or 0 for strips")
     finishing = Finishing(

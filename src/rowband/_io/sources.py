@@ -139,10 +139,11 @@ def _as_band_file(opened: Any, spooler: Spooler, count: int) -> Raster:
     return _with_bands(masked, range(1, raster.colours + 1), path)
 
 
-def _check_volume(path: str, metadata: Metadata, count: int) -> None:
+def _check_volume(path: str, metadata: Metadata, count: int, page: int | str | None) -> None:
     """Of an image of `count` planes."""
     if metadata.depth(count).size == 1:
         axes = f"has the axes {metadata.stack.axes}" if metadata.stack else "is a flat picture"
+        axes += f" after --page {page}" * (page not in (None, "all"))
         raise GeometryError(f"{path} {axes}, and a volume needs several slices along Z")
 
 
@@ -203,7 +204,7 @@ def open_image(
         count = opened.pixels.shape[0] if isinstance(opened, Raster) else 1
         axes = "NCHW"[page != "all" and count == 1 :]
         if volume and isinstance(opened, Raster):
-            _check_volume(first, opened.metadata, count)
+            _check_volume(first, opened.metadata, count, page)
             axes = "NCDHW"[opened.metadata.depth(count).size == count :]
         sources = (name for spooler in spoolers for name in spooler.sources)
         image = Image(first, opened, axes, files, sources)

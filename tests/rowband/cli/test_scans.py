@@ -101,6 +101,22 @@ def test_many_classes_take_a_type_that_freesurfer_reads():
     assert_array_equal(voxels_of("out.mgz"), 299 * (CT > 0))
 
 
+def test_values_are_clipped_before_they_are_normalised():
+    save_scan("ct.nii")
+    succeeds("run same.onnx ct.nii --clip -1000 400.5 --mean -300 --std 500 -o out.nii")
+    assert_allclose(voxels_of("out.nii"), (CT.clip(-1000, 400.5) + 300) / 500, atol=1e-6)
+    fails("run same.onnx ct.nii --clip 400 -1000 -o out.nii", "lower bound", status=2)
+
+
+def test_a_depth_keeps_a_scans_values_unless_they_were_stretched():
+    save_scan("t1.nii", voxels := levels(8, 7, 6))
+    succeeds("run same.onnx t1.nii --depth 16 -o out.nii")
+    assert_array_equal(voxels_of("out.nii"), voxels.astype(np.uint16), strict=True)
+    succeeds("run same.onnx t1.nii --percentiles 0,100 --depth 16 -o out.nii")
+    expected = (voxels - voxels.min()) / np.ptp(voxels) * 65535
+    assert_allclose(voxels_of("out.nii"), expected, atol=0.51)
+
+
 def test_a_slope_is_applied_and_not_passed_on():
     save_scan("ct.nii")
     patch_header("ct.nii", scl_slope=0.5, scl_inter=-100)
@@ -273,6 +289,7 @@ def test_what_a_scan_cannot_have_is_refused():
     np.save("array.npy", CT)
     fails("run same.onnx wave.nii -o out.nii", "real numbers")
     fails("run same.onnx ct.nii --level 1 -o out.nii", "no level 1")
+    fails("run same.onnx ct.nii --page 2 -o out.nii", "after --page 2", "several slices")
     fails("run same.onnx ct.nii --tile 256 -o out.nii --dry-run", "no tiles")
     fails("run same.onnx ct.nii --compression zstd -o out.nii", "its suffix says")
     fails("run same.onnx array.npy --voxel-order xyz -o out.nii", "NIfTI and MGH")
