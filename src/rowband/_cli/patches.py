@@ -65,13 +65,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def _check_fold(fold: Loaded, first: Loaded, patch: Sequence[int]) -> None:
     (port, *others), outputs = fold.model.get_inputs(), fold.model.get_outputs()
-    spelled = "--patch " + "x".join(map(str, patch))
     if others or len(outputs) > 1:
         raise UsageError(f"--patch needs {fold.path} to have one input and one output")
     if len(port.shape) not in (0, 2 + len(patch)):
-        raise UsageError(f"{spelled} has {len(patch)} sides, but {fold.path} takes {port.shape}")
-    if (size := fixed_size(port)) and size != tuple(patch):
-        raise UsageError(f"{spelled} must be {fold.path}'s own size, {'x'.join(map(str, size))}")
+        raise UsageError(f"--patch has {len(patch)} sides, but {fold.path} takes {port.shape}")
     if channels_of(port) != channels_of(first.model.get_inputs()[0]):
         raise UsageError(f"{fold.path} and {first.path} take different channels")
 
@@ -100,13 +97,13 @@ def first_model(options: argparse.Namespace, may_write: bool = True) -> Loaded:
 
 
 def size_advice(loaded: Loaded, size: Sequence[int]) -> str | None:
-    """For a model of one size, which gives an image, if it is given another."""
+    """For a model that declares one size, which gives an image, if it is given another."""
     (port, *others), (output, *more) = loaded.model.get_inputs(), loaded.model.get_outputs()
     own = fixed_size(port)
     if not own or own == tuple(size) or others or more or 0 < len(output.shape) < len(port.shape):
         return None
     spelled = "x".join(map(str, own))
-    return f"{loaded.path} takes only {spelled}, and --patch {spelled} runs it in sliding windows"
+    return f"{loaded.path} declares one size; --patch {spelled} runs it in windows of that size"
 
 
 def norm_advice(loaded: Loaded) -> str | None:

@@ -114,6 +114,7 @@ def test_patches_are_mentioned_for_a_model_of_another_size():
     Image.fromarray(levels(4, 5)).save("small.png")
     Image.fromarray(levels(20, 30)).save("large.png")
     fails("run ramp.onnx large.png -o out.tif", "--patch 6x8")
+    fails("run ramp.onnx large.png --patch 4x4 -o out.tif", "does not take a patch")
     succeeds("run ramp.onnx small.png -o out.tif", "--patch 6x8")
 
 
@@ -125,7 +126,6 @@ def test_patches_are_mentioned_for_a_model_of_another_size():
         ("--fold ramp.onnx", "goes with --patch"),
         ("--patch 8", "HxW or DxHxW"),
         ("--patch 6x8", "has 2 sides"),
-        ("--patch 4x4x4", "own size, 4x6x8"),
         ("--patch 4x6x8 --overlap 50", "under 1"),
         ("--patch 4x6x8 --mirror-axes 3", "3 axes from 0"),
         ("--patch 4x6x8 --pad-to-fit zeros", "their own padding"),
