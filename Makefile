@@ -35,7 +35,7 @@ demo: build .venv/extra-demo
 test: build .venv/extra-test
 	$(BIN)/pytest -q --numprocesses=auto
 
-test-peers: build .venv/extra-test .venv/extra-peers
+test-peers: build .venv/extra-test .venv/extra-peers .venv/nnunet
 	$(BIN)/pytest -q -m peers
 
 test-package: build .venv/extra-test
@@ -47,7 +47,7 @@ $(SLOW) test-due: test-%: build .venv/extra-test
 # Two installations into one .venv may not overlap, so they come first. Every target then runs, so
 # that one failure hides no other.
 test-quick:
-	$(MAKE) -j1 build $(addprefix .venv/extra-,test peers lint demo)
+	$(MAKE) -j1 build $(addprefix .venv/extra-,test peers lint demo) .venv/nnunet
 	@mkdir -p build && rm -f $(SUMMARY)
 	@$(MAKE) -j2 --keep-going --output-sync=recurse --no-print-directory \
 		$(addprefix timed-,$(QUICK)); status=$$?; echo; cat $(SUMMARY); exit $$status
@@ -98,6 +98,11 @@ $(BIN)/python:
 
 .venv/built: pyproject.toml $(COMPILED) | $(BIN)/python
 	$(PIP) --editable .
+	touch $@
+
+# Its networks and its predictor, without the many packages that only its training and files need.
+.venv/nnunet: | $(BIN)/python
+	$(PIP) --no-deps nnunetv2==2.8.1 dynamic-network-architectures acvl-utils batchgenerators
 	touch $@
 
 .venv/extra-%: pyproject.toml | $(BIN)/python

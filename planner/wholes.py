@@ -41,10 +41,11 @@ class WholePlan(NamedTuple):
     streamed: bool = False  # whether it may meet arrays that are read or written by slices
     scratch_bytes: int = 0
     lacked_disk: bool = False
+    blended_bytes: int = 0  # of sliding windows: all their scores, were those whole
 
     @property
     def layer_by_layer_bytes(self) -> int:
-        return self.workspace_bytes
+        return self.workspace_bytes + self.blended_bytes
 
     @property
     def binding_limit(self) -> str:

@@ -14,6 +14,11 @@ from rowband.planner.plan import Plan
 from rowband.planner.requests import Conditions
 from rowband.planner.windows import Axis, Cut
 
+PIECE_BYTES = 1 << 20  # that is weighed at a time, and so is still cached when it is added
+
+# Threads that add take turns in Python, so few are of use, and only for this much of a window each.
+_MOST_THREADS, _THREAD_BYTES = 4, 8 * PIECE_BYTES
+
 _CELL_BYTES = 640  # of the objects that describe a cell
 _WASTE = 16  # the allocator loses one part in so many
 
@@ -22,7 +27,7 @@ _LEAST_STREAMED_BYTES = 4 << 20
 
 # What NumPy takes to weigh and add a value, in the price of one that is moved on its own; and what
 # Python takes for a run of a network and for each cell of it, in the price of a call.
-_ELEMENT_MOVES, _RUN_CALLS, _CELL_CALLS = 1.5, 20, 2
+_ELEMENT_MOVES, _RUN_CALLS, _CELL_CALLS = 1.2, 20, 2
 
 
 class Blending(NamedTuple):
@@ -37,6 +42,11 @@ class Blending(NamedTuple):
     @property
     def window_bytes(self) -> int:
         return 4 * self.channels * math.prod(axis.span for axis in self.axes)
+
+    @property
+    def piece_bytes(self) -> int:
+        """It is at least one channel of a row. Each thread that adds has one."""
+        return max(PIECE_BYTES, 4 * math.prod(axis.span for axis in self.axes[1:]))
 
     @property
     def _pixel_bytes(self) -> int:
@@ -73,7 +83,8 @@ class WindowsPlan(NamedTuple):
     sums_bytes: int  # the most that stay in memory
     file_bytes: int
     workspace_bytes: int
-    predicted_seconds: float
+    threads: int  # that add
+    predicted_seconds: float = 0.0
 
     @property
     def windows(self) -> int:
@@ -103,7 +114,7 @@ class _Search:
     def _priced(self, plan: WindowsPlan) -> WindowsPlan:
         job, costs = self.job, self.under.costs
         cells = math.prod(axis.window_cells for axis in job.axes)
-        adding = job.window_bytes / 4 * _ELEMENT_MOVES * costs.move_element
+        adding = job.window_bytes / 4 * _ELEMENT_MOVES * costs.move_element / plan.threads
         adding += (_RUN_CALLS + _CELL_CALLS * cells) * costs.call
         if plan.file_bytes:
             stored = job.window_bytes * max(1 - plan.sums_bytes / job.sums_bytes(plan.cuts), 0)
@@ -127,7 +138,10 @@ class _Search:
         if held > room:
             sums = (room - self.least_bytes) * _WASTE // (_WASTE + 1)
             held, file_bytes = room, job.file_bytes
-        return self._priced(WindowsPlan(nets, streams, cuts, sums, file_bytes, taken + held, 0))
+        useful = min(self.under.threads, _MOST_THREADS, job.window_bytes // _THREAD_BYTES)
+        helpers = max(min(useful - 1, (room - held) // job.piece_bytes), 0)
+        taken += held + helpers * job.piece_bytes
+        return self._priced(WindowsPlan(nets, streams, cuts, sums, file_bytes, taken, 1 + helpers))
 
     def attempt(self, net_bytes: int, streams: bool) -> WindowsPlan | None:
         room = self.under.scratch_room - self.job.file_bytes * self.has_file

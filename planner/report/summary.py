@@ -133,6 +133,7 @@ def _whole_stage(members: Sequence[tuple[WholePlan, int]]) -> dict[str, Any]:
     peak, held = max(members, key=lambda member: member[0].workspace_bytes + member[1])
     return {
         "whole": True,
+        "windows": peak.blended_bytes > 0,
         "extent": [1, 1],
         **dict.fromkeys(("band_rows", "bands", "strip_columns", "strips", "piece_rows"), 1),
         **{"band_bytes": 0, "halo_bytes": 0, "region": None, "arrival": None},
@@ -146,12 +147,16 @@ def _whole_stage(members: Sequence[tuple[WholePlan, int]]) -> dict[str, Any]:
     }
 
 
+def _kind(part: Schedule | WholePlan) -> tuple[bool, int]:
+    return (True, part.blended_bytes) if isinstance(part, WholePlan) else (False, 0)
+
+
 def summarise_parts(
     parts: Sequence[Schedule | WholePlan], held_bytes: Sequence[int]
 ) -> Iterator[dict[str, Any]]:
     """As stages. Operators on whole arrays that follow one another make one."""
     members: Any = zip(parts, held_bytes, strict=True)
-    for whole, group in itertools.groupby(members, lambda each: isinstance(each[0], WholePlan)):
+    for (whole, _), group in itertools.groupby(members, lambda each: _kind(each[0])):
         if whole:
             yield _whole_stage(list(group))
         for schedule, held in () if whole else group:

@@ -20,7 +20,7 @@ def _price(part: Summary) -> str:
 
 def describe_bands(layout: Summary) -> str:
     if layout.get("whole"):
-        return "whole arrays"
+        return "sliding windows" if layout["windows"] else "whole arrays"
     return (
         f"{count(layout['bands'], 'band')} of {count(layout['band_rows'], 'row')}, "
         f"{count(layout['strips'], 'strip')} of {count(layout['strip_columns'], 'column')}"

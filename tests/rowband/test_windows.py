@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import reference
 import zarr
+from drafting import Draft
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_close
@@ -135,6 +136,27 @@ def test_other_layers_run_on_whole_arrays_around_the_windows():
     assert_close(model(x), expected, 1e-5)
 
 
+def test_models_from_files_serve_as_a_net_of_one_size_and_as_the_tail():
+    first, second = Draft(), Draft()
+    patch = first.input(noise(1, 4, 12, 16))
+    net = first.load(first("Mul", first("Reshape", patch, [1, 4, 12, 16]), gain := noise(12, 16)))
+    scores = second("Add", second.input(noise(1, 4, 2, 2)), bias := noise(4, 1, 1))
+    tail = second.load(second("ArgMax", scores, axis=1, keepdims=0), free=True)
+    model, x = rb.Pipeline([rb.SlidingWindow(net, (12, 16)), tail]), noise(2, 4, 30, 9)
+    assert algorithms(model.plan(x.shape)) == ["4 windows"]
+    assert np.array_equal(model(x), (blended([lambda v: v * gain], x, (12, 16)) + bias).argmax(1))
+
+
+def test_values_may_steer_shapes_after_the_windows_but_not_within():
+    draft = Draft()
+    found = draft("NonZero", draft("Greater", draft.input(x := noise(1, 2, 20, 20)), 1.0))
+    steered = draft.load(draft("Cast", found, to=1), free=True)
+    windows = rb.SlidingWindow(normed()[0], 8)
+    assert np.array_equal(rb.Pipeline([windows, steered])(x), np.nonzero(windows(x) > 1))
+    with pytest.raises(rb.UnsupportedError, match="depend on the values"):
+        rb.SlidingWindow(steered, 8)(x)
+
+
 def test_windows_may_be_the_net_of_others():
     net, exact = normed()
     nested, x = rb.SlidingWindow(rb.SlidingWindow(net, 8), 20), noise(1, 2, 31, 25)
@@ -176,6 +198,11 @@ def test_a_large_windows_result_comes_in_regions_when_it_does_not_fit(has_scratc
     limit = 120 * 96 * 128 * 4 * (1 if has_scratch else 2)
     y = windows(x, memory_limit=limit, scratch=tmp_path if has_scratch else None)
     assert np.array_equal(y, windows(x))
+
+
+def test_threads_that_share_the_adding_change_no_bit():
+    windows, x = rb.SlidingWindow(conv(1, 100, 1), 256), noise(1, 300, 260)
+    assert np.array_equal(windows(x, plan=windows.plan(x.shape, 3, None, machine())), windows(x, 1))
 
 
 @given(st.data(), st.integers(2, 3), st.sampled_from(["monai", "nnunet"]))
@@ -285,6 +312,8 @@ def test_a_dry_run_counts_every_run_and_allocates_nothing():
     assert plain.predicted_seconds > 312 * 234 * net.plan((2, 256, 256), 1).predicted_seconds
     assert 3 < mirrored.predicted_seconds / plain.predicted_seconds <= 4
     assert "73,008 windows × 4 runs" in str(mirrored)
+    assert "stage 1: sliding windows" in str(mirrored)
+    assert plain.layer_by_layer_bytes > 100 * 4 * 40_000 * 30_000
     assert "<svg" in mirrored.to_svg()
 
 

@@ -10,8 +10,6 @@ from rowband._graph.values import Value
 from rowband._layers.layer import Layer
 from rowband._layers.operator import Operator
 from rowband._layers.tensors import Composite
-from rowband._session.sliding import Style
-from rowband._session.windows import slid
 from rowband.engine.weights import Parameters
 from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
@@ -68,6 +66,10 @@ class SlidingWindow(Layer):
         *,
         name: str | None = None,
     ) -> None:
+        # These are imported when they are wanted, since most programs have no windows.
+        from rowband._session.sliding import Style
+        from rowband._session.windows import slid
+
         label = self._label(name)
         nets = _nets(net, label)
         sessions = [each._session for each in nets]

@@ -9,7 +9,9 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -17,14 +19,12 @@ import numpy as np
 from rowband._graph.axes import Sizes
 from rowband._graph.values import FLOAT32, Array
 from rowband.engine._memory import BlockCache
-from rowband.engine.scratch import ScratchError
+from rowband.engine.scratch import ScratchError, scratch_file
 from rowband.engine.streaming import Box
 from rowband.planner.geometry import Pair
 from rowband.planner.sharding.mesh import box_shape, cells
+from rowband.planner.window_plans import PIECE_BYTES, Blending, WindowsPlan
 from rowband.planner.windows import Axis
-
-# What is weighed at a time, so that it is still in the second-level cache when it is added.
-_PIECE_ELEMENTS = 1 << 16
 
 # Large cells go back to the system as they are finished, where the heap would keep their holes.
 _BLOCKS = BlockCache(0, True)
@@ -47,18 +47,30 @@ def window_weights(axes: Sequence[Axis], blend: str, convention: str) -> Array:
     )
     rest, weights = functools.reduce(np.multiply.outer, others), np.empty(shape, FLOAT32)
     if is_monai:
-        return np.maximum(np.multiply.outer(first, rest, out=weights), 1e-3, out=weights)
+        np.multiply.outer(first, rest, out=weights)
+        return weights.clip(1e-3, None, weights)
     # nnU-Net's peak is 10, in half precision. What rounds to 0 becomes the least of the rest.
     for row, factor in zip(weights, first, strict=True):
         row[...] = (10 * factor * rest).astype(np.float16)
-    return np.maximum(weights, min(row[row > 0].min(initial=10) for row in weights), out=weights)
+    return weights.clip(min(row[row > 0].min(initial=10) for row in weights), None, weights)
 
 
 def buffer_elements(axes: Sequence[Axis], channels: int) -> int:
-    """Of each of the two that `Sums` has."""
+    """Of those through which the sums of cells pass."""
     rows, *others = (axis.span for axis in axes)
     row = (channels + 1) * math.prod(others)
-    return max(min(4 * _PIECE_ELEMENTS, rows * row), row)
+    return max(min(PIECE_BYTES // 4, rows * row), row)
+
+
+def _weigh(scores: Array, weights: Array, piece: Array) -> None:
+    """If the piece has a channel more than the scores, that takes the weights themselves."""
+    np.multiply(scores, weights, piece[:, : scores.shape[1]])
+    piece[:, scores.shape[1] :] = weights
+
+
+def _quietly(work: Callable[[int], None], number: int) -> None:
+    with np.errstate(all="ignore"):
+        work(number)
 
 
 class _HeldCell:
@@ -115,16 +127,20 @@ class _StoredCell:
 class Sums:
     """Of one block of one image at a time. Boxes are in the result's coordinates."""
 
-    def __init__(
-        self, axes: Sequence[Axis], channels: int, room_bytes: int, file: int | None
-    ) -> None:
-        """Cells that do not fit the room go to the `file`."""
-        self._axes, self._channels, self._room_bytes, self._file = axes, channels, room_bytes, file
+    def __init__(self, job: Blending, plan: WindowsPlan, stack: ExitStack, folder: Any) -> None:
+        """The `stack` closes its scratch file and ends its threads."""
+        axes, self._room_bytes = job.axes, plan.sums_bytes
+        self._axes, self._channels = axes, job.channels
+        file = stack.enter_context(scratch_file(folder, plan.file_bytes))
+        self._file = file if plan.file_bytes else None
         self._cells: dict[Box, _HeldCell | _StoredCell] = {}
-        self._weighed, self._loaded = np.empty((2, buffer_elements(axes, channels)), FLOAT32)
+        self._loaded = np.empty(buffer_elements(axes, job.channels), FLOAT32)
+        piece = min(job.piece_bytes // 4, self._loaded.size)
+        self._weighed = list(np.empty((plan.threads, piece), FLOAT32))  # for each thread
+        self._helpers = stack.enter_context(ThreadPoolExecutor(plan.threads, "rowband-sums"))
         self._edges, first = [axis.edges for axis in axes], axes[0]
         self._ring_rows = min(first.span, first.extent)
-        if file is not None:  # no cell may wrap round the ring
+        if plan.file_bytes:  # no cell may wrap round the ring
             self._edges[0] = sorted({*first.edges, *range(0, first.extent, self._ring_rows)})
 
     def _met(self, axis: int, start: int, stop: int) -> list[tuple[Pair, slice, slice]]:
@@ -153,6 +169,13 @@ class Sums:
         self._cells[box], self._room_bytes = cell, self._room_bytes - cell.size_bytes
         return cell
 
+    def _share_out(self, work: Callable[[int], None]) -> None:
+        others = range(1, len(self._weighed))
+        started = [self._helpers.submit(_quietly, work, number) for number in others]
+        work(0)
+        for each in started:
+            each.result()
+
     def add(self, box: Box, scores: Array, weights: Array) -> None:
         """`scores` have the channels first."""
         total, others = self._channels + 1, scores.shape[2:]
@@ -160,22 +183,24 @@ class Sums:
         across = [tuple(zip(*each, strict=True)) for each in itertools.product(*met[1:])]
         # A stored cell is loaded right across, however little of that the box covers.
         area = math.prod(others if self._file is None else [a.span for a in self._axes[1:]])
-        planes = max(_PIECE_ELEMENTS // area, 1)
+        planes, pieces = max(PIECE_BYTES // (4 * area), 1), list[Any]()
         for span, in_cell, in_box in met[0]:
             boxes = ((span, *each[0]) for each in across)
             found = [self._cells.get(each) or self._open(each) for each in boxes]
+            rows = cells(in_box.start, in_box.stop, max(planes // total, 1))
             shift = in_cell.start - in_box.start
-            for start, stop in cells(in_box.start, in_box.stop, max(planes // total, 1)):
-                rows, own = slice(start + shift, stop + shift), weights[start:stop, None]
-                for low, high in cells(0, total, planes):
-                    shape = stop - start, high - low, *others
-                    piece = self._weighed[: math.prod(shape)].reshape(shape)
-                    given = scores[low:high, start:stop].swapaxes(0, 1)
-                    np.multiply(given, own, piece[:, : given.shape[1]])
-                    if high == total:
-                        piece[:, -1:] = own
-                    for cell, (_, inside, part) in zip(found, across, strict=True):
-                        cell.add((rows, slice(low, high), *inside), piece[:, :, *part])
+            pieces += itertools.product([(found, shift)], rows, cells(0, total, planes))
+
+        def add_share(number: int) -> None:
+            for (found, shift), (start, stop), (low, high) in pieces[number :: len(self._weighed)]:
+                shape, own = (stop - start, high - low, *others), weights[start:stop, None]
+                piece = self._weighed[number][: math.prod(shape)].reshape(shape)
+                _weigh(scores[low:high, start:stop].swapaxes(0, 1), own, piece)
+                key = slice(start + shift, stop + shift), slice(low, high)
+                for cell, (_, inside, part) in zip(found, across, strict=True):
+                    cell.add((*key, *inside), piece[:, :, *part])
+
+        self._share_out(add_share)
 
     def take(self, box: Box) -> Iterator[tuple[Box, Array]]:
         """The sums of finished cells, some rows at a time, after which they are forgotten."""

@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,6 @@ from rowband._session.blending import Sums, window_weights
 from rowband._session.boxes import Reader, Writer, within
 from rowband._session.progress import Progress, Watcher
 from rowband._session.runner import Runner
-from rowband.engine.scratch import scratch_file
 from rowband.engine.streaming import Box
 from rowband.machine.records import record
 from rowband.planner.sharding.mesh import box_shape, overlap
@@ -109,8 +109,8 @@ class Sliding:
         runs = job.images * plan.windows * job.flips * len(self.nets)
         watcher = Watcher(runs * _STEPS, [source, *results], progress)
         finisher = _Finisher(self.tail, self.staged_shape, writers)
-        with scratch_file(self.scratch, plan.file_bytes) as file, np.errstate(all="ignore"):
-            sums = Sums(job.axes, job.channels, plan.sums_bytes, file if plan.file_bytes else None)
+        with ExitStack() as stack, np.errstate(all="ignore"):
+            sums = Sums(job, plan, stack, self.scratch)
             run = _Run(self, reader, sums, watcher.on_pause)
             for image, block, window in self._windows():
                 run.add(image, block, window)
@@ -157,7 +157,7 @@ class _Run:
         axes, head = self._sliding.job.axes, self._sliding.head
         whole = [(a.starts[i], a.starts[i] + a.patch) for a, i in zip(axes, window, strict=True)]
         box = tuple([(max(a, 0), min(b, x.size)) for (a, b), x in zip(whole, axes, strict=True)])
-        inside = 0, slice(None), *within(box, tuple(whole))
+        inside: Any = 0, slice(None), *within(box, tuple(whole))
         self._raw[inside] = self._reader.read(image, box)
         if head:
             (made,) = head.run([self._raw.reshape(*self._raw.shape[:3], -1)])

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from rowband._graph.axes import C, Sizes
 from rowband._graph.passes.partition import Partition
+from rowband._graph.passes.pointwise import Pointwise
 from rowband._graph.passes.windows import Ends, Windows
-from rowband._graph.pointwise import Pointwise
 from rowband._graph.values import FLOAT32, Value
 from rowband._session.blending import buffer_elements
 from rowband._session.boxes import upright
@@ -115,7 +115,9 @@ class Slide(Windows):
         style, (_, channels, *span) = self.style, self._result_shape
         # What is read may be of doubles, and is then held as floats.
         planes = 3 * self.ends.head.channels[0] + 2 * self.nets[0].shape[C]
-        elements = planes * math.prod(style.patch) + math.prod(span) + 2 * self._buffer_elements
+        elements: int = (
+            planes * math.prod(style.patch) + math.prod(span) + 2 * self._buffer_elements
+        )
         elements += (channels + 2 * max(self.ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
         return 4 * elements + sum(p.workspace_bytes + p.output_bytes for p in sides if p)
 
@@ -132,7 +134,7 @@ class Slide(Windows):
 
     def _planned(self, shape: Sizes, under: Conditions, streamed: bool) -> _Planned:
         images, _, *sizes = upright(shape, self.ends.source_axes, len(self._result_shape))
-        sides = [side and side.plan(_alone(under)) for side in self.sides]
+        sides = [side.plan(_alone(under)) if side else None for side in self.sides]
         axes, flips = self._axes(tuple(sizes)), 1 << len(self.style.mirror)
         job = Blending(axes, images, self._result_shape[C], flips, self._fixed_bytes(sides))
         if streamed:
@@ -158,17 +160,20 @@ class Slide(Windows):
             algorithm=" ".join(notes),
             workspace_bytes=own.workspace_bytes,
             predicted_seconds=own.predicted_seconds + seconds,
-            threads=max(each.threads for each in own.nets),
+            threads=max(own.threads, *(each.threads for each in own.nets)),
             weight_bytes=sum(net.weight_bytes for net in own.nets),
             precision=under.precision,
             scratch_bytes=own.file_bytes + max(net.scratch_bytes for net in own.nets),
+            blended_bytes=4 * job.channels * pixels,
             lacked_disk=under.scratch is not None and stores_nothing,
         )
 
     def runner(self, plan: WholePlan, shape: Sizes, under: Conditions) -> Callable[..., None]:
         job, own, sides = self._planned(shape, under, plan.streamed)
         nets = [net.runner(each) for net, each in zip(self.nets, own.nets, strict=True)]
-        head, tail = (a and b and a.runner(b) for a, b in zip(self.sides, sides, strict=True))
+        head, tail = (
+            a.runner(b) if a and b else None for a, b in zip(self.sides, sides, strict=True)
+        )
         staged = 1, job.channels, self._tail_rows, _TAIL_COLUMNS
         return Sliding(self.style, self.ends, job, own, nets, head, tail, staged, under.scratch)
 

@@ -12,7 +12,7 @@ import numpy as np
 from rowband._graph.axes import Axes, C, Sizes, reshaped, trimmed
 from rowband._graph.ops.elementwise import Cast
 from rowband._graph.ops.movement import Reshape, Transpose
-from rowband._graph.pointwise import ELEMENTWISE, Pointwise, is_pointwise
+from rowband._graph.passes.pointwise import ELEMENTWISE, Pointwise, is_pointwise
 from rowband._graph.values import FLOAT32, Op, Value, in_order
 from rowband.machine.records import record
 from rowband.planner.requests import Conditions
