@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rowband._graph.axes import C, Sizes
+from rowband._graph.bodies import Body, Port
+from rowband._graph.passes.folding import Builder
 from rowband._graph.passes.partition import Partition
 from rowband._graph.passes.pointwise import Pointwise
 from rowband._graph.passes.windows import Ends, Windows
@@ -59,9 +61,18 @@ class _Fixed:
         return Runner(self._sized, plan, self._session.program, ())
 
 
-def _pointwise(body: Pointwise, rows: int, columns: int) -> _Fixed | None:
-    shape = 1, body.channels[0], rows, columns
-    return _Fixed(Session(Compiler(body)), shape) if body.steps else None
+class _PointwiseBody(Body):
+    def __init__(self, run: Pointwise) -> None:
+        self._run, self.inputs = run, [Port("input", [None] * 4)]
+        self.output_names = [str(place) for place in range(len(run.results))]
+
+    def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
+        return self._run.build(inputs[0], builder)
+
+
+def _pointwise(run: Pointwise, rows: int, columns: int) -> _Fixed | None:
+    shape = 1, run.channels[0], rows, columns
+    return _Fixed(Session(Compiler(_PointwiseBody(run))), shape) if run.steps else None
 
 
 def _alone(under: Conditions) -> Conditions:
@@ -119,7 +130,8 @@ class Slide(Windows):
             planes * math.prod(style.patch) + math.prod(span) + 2 * self._buffer_elements
         )
         elements += (channels + 2 * max(self.ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
-        return 4 * elements + sum(p.workspace_bytes + p.output_bytes for p in sides if p)
+        beside: int = sum(plan.workspace_bytes + plan.output_bytes for plan in sides if plan)
+        return 4 * elements + beside
 
     def _plan_nets(self, under: Conditions, streams: bool) -> list[Plan]:
         plans, needs = [], []

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from rowband._graph import images
 from rowband._graph.axes import C, padded
-from rowband._graph.bodies import Body, Port
 from rowband._graph.ops import elementwise, movement, reductions
 from rowband._graph.passes.folding import Builder
 from rowband._graph.values import Array, Op, Value, constant, known
@@ -51,13 +50,13 @@ class _Step(NamedTuple):
     name: str
 
 
-class Pointwise(Body):
+class Pointwise:
     """From one NCHW image. Its results are known by their places, the input's being 0."""
 
     def __init__(self, channels: int) -> None:
-        self.inputs = [Port("input", [1, channels, None, None])]
         self.channels = [channels]
         self.steps: list[_Step] = []
+        self.results: Sequence[int] = ()
 
     def add(self, value: Value, places: dict[Value, int], channels: int) -> int:
         """`places` has those of its inputs that are not constants."""
@@ -68,11 +67,7 @@ class Pointwise(Body):
         self.channels.append(channels)
         return len(self.steps)
 
-    def give(self, places: Sequence[int]) -> None:
-        self.results, self.output_names = places, [str(i) for i in range(len(places))]
-
-    def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
-        (x,) = inputs
+    def build(self, x: Value, builder: Builder) -> list[Value]:
         x.shape = x.resized({C: self.channels[0]})
         made = [images.applied(base.Same(), x, name=x.name)]  # so that all stays on bands
         for op, sources, count, dtype, name in self.steps:

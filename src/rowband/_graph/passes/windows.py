@@ -97,7 +97,7 @@ def _head(x: Value) -> tuple[Value, Axes, Pointwise]:
     head, place = Pointwise(_channels(x, axes)), 0
     for value, source, channels in reversed(chain):
         place = place if channels is None else head.add(value, {source: place}, channels)
-    head.give([place])
+    head.results = [place]
     return x, axes, head
 
 
@@ -122,7 +122,7 @@ def _tail(
         places[value], axes[value] = tail.add(value, places, _channels(value, own)), own
     read = [*outputs, *(x for value in order if value not in places for x in value.inputs)]
     results = {x: axes[x] for x in read if x in places}
-    tail.give([places[x] for x in results])
+    tail.results = [places[x] for x in results]
     return results, tail
 
 
