@@ -123,15 +123,14 @@ class Slide(Windows):
 
     def _fixed_bytes(self, sides: Sequence[Plan | None]) -> int:
         """All that is not a network's, a window's result or the sums."""
-        style, (_, channels, *span) = self.style, self._result_shape
-        # What is read may be of doubles, and is then held as floats.
-        planes = 3 * self.ends.head.channels[0] + 2 * self.nets[0].shape[C]
-        elements: int = (
-            planes * math.prod(style.patch) + math.prod(span) + 2 * self._buffer_elements
-        )
-        elements += (channels + 2 * max(self.ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
-        beside: int = sum(plan.workspace_bytes + plan.output_bytes for plan in sides if plan)
-        return 4 * elements + beside
+        ends: Ends = self.ends
+        (_, channels, *span), pixels = self._result_shape, math.prod(self.style.patch)
+        # A patch is read, perhaps as doubles, and held as floats: raw, prepared and flipped.
+        patches = (3 * ends.head.channels[0] + 2 * self.nets[0].shape[C]) * pixels
+        # Finished pixels are gathered, and then rounded for the arrays that take them.
+        staged = (channels + 2 * max(ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
+        elements = patches + math.prod(span) + 2 * self._buffer_elements + staged
+        return 4 * elements + sum(p.workspace_bytes + p.output_bytes for p in sides if p)
 
     def _plan_nets(self, under: Conditions, streams: bool) -> list[Plan]:
         plans, needs = [], []
