@@ -9,9 +9,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rowband._graph.axes import C, Sizes
+from rowband._graph.bodies import Body, Port
+from rowband._graph.passes.folding import Builder
 from rowband._graph.passes.partition import Partition
+from rowband._graph.passes.pointwise import Pointwise
 from rowband._graph.passes.windows import Ends, Windows
-from rowband._graph.pointwise import Pointwise
 from rowband._graph.values import FLOAT32, Value
 from rowband._session.blending import buffer_elements
 from rowband._session.boxes import upright
@@ -59,9 +61,18 @@ class _Fixed:
         return Runner(self._sized, plan, self._session.program, ())
 
 
-def _pointwise(body: Pointwise, rows: int, columns: int) -> _Fixed | None:
-    shape = 1, body.channels[0], rows, columns
-    return _Fixed(Session(Compiler(body)), shape) if body.steps else None
+class _PointwiseBody(Body):
+    def __init__(self, run: Pointwise) -> None:
+        self._run, self.inputs = run, [Port("input", [None] * 4)]
+        self.output_names = [str(place) for place in range(len(run.results))]
+
+    def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
+        return self._run.build(inputs[0], builder)
+
+
+def _pointwise(run: Pointwise, rows: int, columns: int) -> _Fixed | None:
+    shape = 1, run.channels[0], rows, columns
+    return _Fixed(Session(Compiler(_PointwiseBody(run))), shape) if run.steps else None
 
 
 def _alone(under: Conditions) -> Conditions:
@@ -112,11 +123,13 @@ class Slide(Windows):
 
     def _fixed_bytes(self, sides: Sequence[Plan | None]) -> int:
         """All that is not a network's, a window's result or the sums."""
-        style, (_, channels, *span) = self.style, self._result_shape
-        # What is read may be of doubles, and is then held as floats.
-        planes = 3 * self.ends.head.channels[0] + 2 * self.nets[0].shape[C]
-        elements = planes * math.prod(style.patch) + math.prod(span) + 2 * self._buffer_elements
-        elements += (channels + 2 * max(self.ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
+        ends: Ends = self.ends
+        (_, channels, *span), pixels = self._result_shape, math.prod(self.style.patch)
+        # A patch is read, perhaps as doubles, and held as floats: raw, prepared and flipped.
+        patches = (3 * ends.head.channels[0] + 2 * self.nets[0].shape[C]) * pixels
+        # Finished pixels are gathered, and then rounded for the arrays that take them.
+        staged = (channels + 2 * max(ends.tail.channels)) * self._tail_rows * _TAIL_COLUMNS
+        elements = patches + math.prod(span) + 2 * self._buffer_elements + staged
         return 4 * elements + sum(p.workspace_bytes + p.output_bytes for p in sides if p)
 
     def _plan_nets(self, under: Conditions, streams: bool) -> list[Plan]:
@@ -132,7 +145,7 @@ class Slide(Windows):
 
     def _planned(self, shape: Sizes, under: Conditions, streamed: bool) -> _Planned:
         images, _, *sizes = upright(shape, self.ends.source_axes, len(self._result_shape))
-        sides = [side and side.plan(_alone(under)) for side in self.sides]
+        sides = [side.plan(_alone(under)) if side else None for side in self.sides]
         axes, flips = self._axes(tuple(sizes)), 1 << len(self.style.mirror)
         job = Blending(axes, images, self._result_shape[C], flips, self._fixed_bytes(sides))
         if streamed:
@@ -158,17 +171,20 @@ class Slide(Windows):
             algorithm=" ".join(notes),
             workspace_bytes=own.workspace_bytes,
             predicted_seconds=own.predicted_seconds + seconds,
-            threads=max(each.threads for each in own.nets),
+            threads=max(own.threads, *(each.threads for each in own.nets)),
             weight_bytes=sum(net.weight_bytes for net in own.nets),
             precision=under.precision,
             scratch_bytes=own.file_bytes + max(net.scratch_bytes for net in own.nets),
+            blended_bytes=4 * job.channels * pixels,
             lacked_disk=under.scratch is not None and stores_nothing,
         )
 
     def runner(self, plan: WholePlan, shape: Sizes, under: Conditions) -> Callable[..., None]:
         job, own, sides = self._planned(shape, under, plan.streamed)
         nets = [net.runner(each) for net, each in zip(self.nets, own.nets, strict=True)]
-        head, tail = (a and b and a.runner(b) for a, b in zip(self.sides, sides, strict=True))
+        head, tail = (
+            a.runner(b) if a and b else None for a, b in zip(self.sides, sides, strict=True)
+        )
         staged = 1, job.channels, self._tail_rows, _TAIL_COLUMNS
         return Sliding(self.style, self.ends, job, own, nets, head, tail, staged, under.scratch)
 
