@@ -58,7 +58,6 @@ def models(folder):
     save_voxel_mixer("classes.onnx", CLASSES)
 
 
-@pytest.mark.parametrize("limit", ["", STREAMED])
 @pytest.mark.parametrize(
     ("suffix", "kind", "order"),
     [
@@ -68,9 +67,9 @@ def models(folder):
         ("NII.GZ", nib.Nifti2Image, "<"),
     ],
 )
-def test_labels_keep_both_forms_with_their_codes(suffix, kind, order, limit):
+def test_labels_keep_both_forms_with_their_codes(suffix, kind, order):
     save_scan(f"ct.{suffix}", kind=kind, order=order)
-    said = succeeds(f"run classes.onnx ct.{suffix} --labels -o out.{suffix} {limit}")
+    said = succeeds(f"run classes.onnx ct.{suffix} --labels -o out.{suffix}")
     assert "(20x14x9, uint8)" in said
     before, after = nib.load(f"ct.{suffix}"), nib.load(f"out.{suffix}")
     assert type(after) is kind and after.get_data_dtype() == np.uint8

@@ -1,5 +1,6 @@
 """3-D models on stacks and arrays, and the steps around them."""
 
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -152,6 +153,18 @@ def test_a_gray_model_runs_on_each_channel():
     ramp = save_ramp("ramp.onnx", SIDES)
     succeeds("run ramp.onnx in.tif --gray each -o out.tif")
     assert_array_equal(tifffile.imread("out.tif"), stack + ramp[:, None])
+
+
+@pytest.mark.parametrize("suffix", ["nii.gz", "ome.tif", "zarr"])
+def test_a_volume_that_passes_the_limit_is_streamed(suffix):
+    volume = levels(40, 48, 56).astype(np.float32)
+    np.save("large.npy", volume)
+    save_filter("filter.onnx")
+    succeeds(f"run same.onnx large.npy -o in.{suffix}")
+    succeeds(f"run filter.onnx in.{suffix} -o out.{suffix} --memory-limit {volume.nbytes // 2}")
+    read = {"nii.gz": lambda path: nibabel.load(path).get_fdata().T, "zarr": zarr.load}
+    result = read.get(suffix, tifffile.imread)(f"out.{suffix}")
+    assert_allclose(result, filtered(volume), atol=0.05)
 
 
 def test_a_chain_gives_labels_and_their_probabilities():
