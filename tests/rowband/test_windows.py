@@ -53,15 +53,17 @@ def blended(nets, x, patch, overlap=0.5, blend="gaussian", mirror=(), convention
     return (sums / total)[..., *kept]
 
 
-def normed(inputs=2, classes=5, seed=0):
+def normed(classes=5, seed=0, axes=2):
     """A network whose answer depends on the window, with its function in float64."""
-    weight = noise(classes, inputs, 3, 3, seed=seed)
+    weight = noise(classes, 2, *[3] * axes, seed=seed)
+    sides = tuple(range(2, 2 + axes))
 
     def exact(x):
-        y = reference.conv2d(x, weight, None, padding=1)
-        return (y - y.mean((2, 3), keepdims=True)) / np.sqrt(y.var((2, 3), keepdims=True) + 1e-5)
+        y = reference.conv(x, weight, None, padding=1)
+        return (y - y.mean(sides, keepdims=True)) / np.sqrt(y.var(sides, keepdims=True) + 1e-5)
 
-    return rb.Pipeline([rb.Conv2d(weight, padding=1), rb.InstanceNorm2d()]), exact
+    layer, norm = (getattr(rb, f"{kind}{axes}d") for kind in ("Conv", "InstanceNorm"))
+    return rb.Pipeline([layer(weight, padding=1), norm()]), exact
 
 
 def softmax(x):
@@ -89,10 +91,12 @@ def algorithms(plan):
         ((9, 40), (16, 12), {"overlap": 0.25, "mirror": (0, 1)}),
         ((1, 5), (8, 8), {}),
         ((16, 16), (16, 16), {}),
+        ((19, 14, 25), (8, 9, 12), {}),
+        ((5, 20, 1), (8, 12, 4), {"overlap": 0.25, "mirror": (0, 1, 2)}),
     ],
 )
 def test_windows_agree_with_the_reference(size, patch, options, convention):
-    nets, functions = zip(normed(), normed(seed=1), strict=True)
+    nets, functions = zip(*(normed(5, seed, len(size)) for seed in range(2)), strict=True)
     x, options = noise(2, 2, *size), {**options, "convention": convention}
     y = rb.SlidingWindow(nets, patch, **options)(x)
     assert_close(y, blended(functions, x, patch, **options), 1e-5)
@@ -125,6 +129,20 @@ def test_pointwise_layers_on_both_sides_join_the_windows():
     outs = [np.empty(made.shape), np.empty(made.shape, np.int8), np.empty(labels.shape, np.uint8)]
     model(x, out=outs)
     assert all(map(np.array_equal, outs, [made, doubled.round(), labels]))
+
+
+def test_volumes_become_labels_in_any_order_of_axes():
+    net, exact = normed(axes=3)
+    layers = rb.Normalize([1, 2], [3, 4]), rb.SlidingWindow(net, 8), rb.Softmax(), rb.ArgMax()
+    model, x = rb.Pipeline(layers), noise(2, 13, 9, 20)
+    assert algorithms(model.plan(x.shape)) == ["24 windows"]
+    normal = (x - np.reshape([1, 2], (2, 1, 1, 1))) / np.reshape([3, 4], (2, 1, 1, 1))
+    assert np.array_equal(labels := model(x), blended([exact], normal[None], (8, 8, 8)).argmax(1))
+    target = zarr.zeros((13, 9, 20, 1), chunks=(5, 5, 5, 1), dtype="uint8")
+    model(zarr.array(np.moveaxis(x, 0, -1), chunks=(6, 6, 6, 2)), out=target, channels_last=True)
+    assert np.array_equal(target[..., 0], labels[0])
+    with pytest.raises(rb.GeometryError, match="must be CDHW or NCDHW"):
+        model(x[:, 0])
 
 
 def test_other_layers_run_on_whole_arrays_around_the_windows():
@@ -172,11 +190,21 @@ def test_a_net_may_scale_its_patch(size):
         assert_close(rb.SlidingWindow(smaller, 16)(x), smaller(x), 1e-6)
 
 
-@pytest.mark.parametrize("convention", ["monai", "nnunet"])
+@pytest.mark.parametrize(
+    ("size", "patch", "convention"),
+    [
+        ((70, 150), (32, 24), "monai"),
+        ((70, 150), (32, 24), "nnunet"),
+        ((17, 21, 25), (8, 10, 12), "nnunet"),
+    ],
+)
 @pytest.mark.parametrize("has_scratch", [False, True])
-def test_no_limit_changes_a_bit_and_the_smallest_is_exact(convention, has_scratch, tmp_path):
-    windows = rb.SlidingWindow(normed(classes=20)[0], (32, 24), mirror=[0], convention=convention)
-    model, x = rb.Pipeline([windows, rb.Softmax()]), noise(2, 2, 70, 150)
+def test_no_limit_changes_a_bit_and_the_smallest_is_exact(
+    size, patch, convention, has_scratch, tmp_path
+):
+    net = normed(20, 0, len(size))[0]
+    windows = rb.SlidingWindow(net, patch, mirror=[0], convention=convention)
+    model, x = rb.Pipeline([windows, rb.Softmax()]), noise(2, 2, *size)
     expected, options = model(x, threads=1), {"scratch": tmp_path if has_scratch else None}
     least, most = smallest_limit(model, x.shape, **options), model.plan(x.shape).workspace_bytes
     with pytest.raises(rb.CapacityError, match=f"smallest that works is {least} bytes"):
@@ -193,9 +221,11 @@ def test_no_limit_changes_a_bit_and_the_smallest_is_exact(convention, has_scratc
 
 
 @pytest.mark.parametrize("has_scratch", [False, True])
-def test_a_large_windows_result_comes_in_regions_when_it_does_not_fit(has_scratch, tmp_path):
-    windows, x = rb.SlidingWindow(conv(1, 120), (96, 128), mirror=[1]), noise(1, 1, 100, 130)
-    limit = 120 * 96 * 128 * 4 * (1 if has_scratch else 2)
+@pytest.mark.parametrize("patch", [(96, 128), (24, 16, 32)])
+def test_a_large_windows_result_comes_in_regions_if_it_must(patch, has_scratch, tmp_path):
+    net = conv(1, 120) if len(patch) == 2 else rb.Conv3d(noise(120, 1, 3, 3, 3), padding=1)
+    windows, x = rb.SlidingWindow(net, patch, mirror=[1]), noise(1, *(n + 3 for n in patch))
+    limit = (8 if has_scratch else 12) << 20  # a window's result alone is 5.6 MiB
     y = windows(x, memory_limit=limit, scratch=tmp_path if has_scratch else None)
     assert np.array_equal(y, windows(x))
 

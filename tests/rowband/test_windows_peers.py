@@ -35,7 +35,7 @@ def network(axes, seed=0):
         2, 2, [4, 8], conv, 3, [1, 2], 1, 3, 1, True, norm, {"affine": True},
         nonlin=torch.nn.LeakyReLU, nonlin_kwargs={},
     ).eval()  # fmt: skip
-    return module, rb.from_torch(module, torch.zeros(1, 2, *[16] * axes))
+    return module, rb.from_torch(module, torch.rand(1, 2, *[16] * axes))
 
 
 def monais(module, x, patch, overlap, blend):
