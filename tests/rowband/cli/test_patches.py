@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -137,3 +138,23 @@ def test_what_does_not_suit_windows_is_refused(options, words, folder):
     save_ramp("ramp.onnx", (4, 6, 8)), save_ramp("wide.onnx", (4, 6, 8), 2)
     (folder / "other.npy").write_bytes((folder / "ramp.onnx").read_bytes())
     fails(f"run ramp.onnx volume.npy {options} -o other.npy", words, status=2)
+
+
+@pytest.mark.peers
+def test_a_scan_gets_the_scores_and_labels_of_monais_own_pipeline():
+    import torch
+    import volume_networks
+
+    module = volume_networks.module("MONAI UNet")
+    shutil.copy(volume_networks.exported("MONAI UNet"), "unet.onnx")
+    from monai import inferers, transforms
+
+    nib.save(nib.Nifti1Image(levels(60, 41, 13, dtype=np.int16), np.eye(4)), "ct.nii.gz")
+    options = "--voxel-order xyz --zscore --patch 48x32x16 --softmax --labels --scores p.nii"
+    succeeds(f"run unet.onnx ct.nii.gz {options} -o out.nii.gz")
+    scan = transforms.NormalizeIntensity()(transforms.LoadImage()("ct.nii.gz"))[None, None]
+    with torch.no_grad():
+        scores = inferers.sliding_window_inference(scan, (48, 32, 16), 4, module, 0.5, "gaussian")
+    written = nib.load("p.nii").get_fdata()
+    assert_allclose(written, scores[0].softmax(0).movedim(0, -1), atol=1e-4)
+    assert_array_equal(nib.load("out.nii.gz").dataobj, written.argmax(-1))
