@@ -20,6 +20,17 @@ PLACEMENTS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On patches this small, torch's threads only wait for each other."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @functools.cache
 def network(axes, seed=0):
     """A small nnU-Net, as a module and as a model."""
