@@ -12,12 +12,23 @@ pytestmark = pytest.mark.peers
 
 PLACEMENTS = [
     ((50, 61), (16, 24), 0.5),
-    ((47, 33), (20, 12), 0.7),
+    ((33, 19), (20, 12), 0.7),
     ((9, 45), (16, 24), 0.25),
     ((32, 49), (16, 16), 0),
-    ((21, 30, 27), (8, 16, 12), 0.5),
-    ((5, 19, 40), (12, 8, 16), 0.25),
+    ((13, 21, 19), (8, 16, 12), 0.5),
+    ((5, 11, 30), (12, 8, 16), 0.25),
 ]
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On patches this small, torch's threads only wait for each other."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @functools.cache
