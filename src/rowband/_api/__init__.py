@@ -39,6 +39,7 @@ from rowband._layers.sampling import (
 )
 from rowband._layers.tensors import Input, Tensor, concat, crop_like, maximum, minimum
 from rowband._layers.values import GreaterThan, Normalize
+from rowband._layers.windows import SlidingWindow
 from rowband._recurrent import GRU, LSTM, RNN, Reserve
 from rowband.machine import Machine
 from rowband.machine.errors import (
@@ -99,6 +100,7 @@ __all__ = [
     "Resize",
     "RowbandError",
     "SelectChannels",
+    "SlidingWindow",
     "Softmax",
     "Tensor",
     "UnsupportedError",

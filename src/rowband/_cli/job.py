@@ -74,6 +74,8 @@ def _check_shared(order: Order, source: Image, target: str) -> None:
         raise UsageError("a cluster reads and writes plain zarr arrays, as in: in.zarr -o out.zarr")
     if order.settings.finishing.decides or order.settings.conversion.stretches:
         raise UsageError("a cluster takes no --labels, --threshold, --percentiles or --zscore")
+    if order.options.patch:
+        raise UsageError("a cluster takes no --patch")
 
 
 class Job:
@@ -83,7 +85,7 @@ class Job:
         self, order: Order, images: Mapping[str, Image], targets: Mapping[str, str], watch: Watch
     ) -> None:
         self.order, self.targets, self._watch = order, targets, watch
-        (conversion, finishing, _), last = order.settings, order.models[-1].model
+        (conversion, finishing, _), last = order.settings, order.models[-1]
         self._first = next(iter(images))
         ports = {port.name: port for port in order.models[0].model.get_inputs()}
         self.feeds = {}
@@ -91,7 +93,7 @@ class Job:
             own = conversion if name == self._first or image.metadata else Conversion()
             self.feeds[name] = make_feed(image, ports[name], own)
         planned, self._remarks = planned_network(order.models, self.feeds, order.options)
-        names = [port.name for port in last.get_outputs()]
+        names = [port.name for port in last.model.get_outputs()]
         wanted = [name for name in names if name in targets or scores_output(name) in targets]
         last_steps = {name: last_step(last, name) for name in wanted}
         self.planned, self._results = with_results(planned, last_steps, finishing)
