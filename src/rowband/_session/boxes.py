@@ -94,7 +94,7 @@ class Writer(_Boxes):
     def write(self, image: int, box: Box, values: Array) -> None:
         """It may change the values."""
         values = saturated(values, self.dtype)
-        if not self.chunk:
+        if not self.chunk or max(self.chunk) == 1:  # as in a file that is not stored in chunks
             self._set(image, box, values)
             return
         sides = (
