@@ -21,8 +21,8 @@ from rowband.engine.balance cimport MOST_PARTS, Balance, Report, begin_balance, 
 from rowband.engine.bands cimport Stage
 from rowband.engine.simd cimport KERNEL_MODE, get_mode, set_mode
 from rowband.engine.structs cimport (
-    EXACT_SUM, NUMPY_FUNCTION, WHOLE, Array, Job, Kernel, Step, View, X, Y, ceil_div, element_at,
-    i64, window_taps,
+    EXACT_SUM, NUMPY_FUNCTION, WHOLE, Array, Job, Kernel, Step, View, X, Y, Z, ceil_div,
+    element_at, i64, window_taps,
 )
 
 import os
@@ -127,7 +127,13 @@ cdef inline i64 count_turns(const Job* job, i64 lanes) noexcept nogil:
         terms *= <double>step.input_channels / step.groups
     if terms < TURN_TERMS or step.is_store:
         return 1
-    return 1 + <i64>(terms / TURN_TERMS / job.parts)
+    cdef i64 turns = 1 + <i64>(terms / TURN_TERMS / job.parts), tiles
+    if not step.tile[X]:
+        return turns
+    # A tile saves most of its terms, and every block of tiles takes a pass over the weights.
+    tiles = (job.bottom - job.top) * (job.right - job.left)
+    tiles //= step.tile[Y] * step.tile[X] * step.tile[Z]
+    return max(min(turns // 4, tiles // (2 * step.block_sites * job.parts)), 1)
 
 
 cdef inline const Array* backing_of(const Work* work, const Step* step) noexcept nogil:

@@ -20,6 +20,7 @@ _ROW_POINTS = 8
 _SLOWER_IN_PARTS = 1.1
 _MOST_CHEAP_WEIGHT_BYTES, _WEIGHT_BYTES_PER_TILE = 1 << 20, 64 << 10
 _MOST_SIDE_PARTS, _MOST_PARTS = 24, 64
+_MOST_SLICED_PLANES = 1024  # of all the parts of a tile with slices: more outgrow the caches
 
 # The most terms of a product for which the error stays within its bound with room to spare, by the
 # arithmetic, and then by the planes of a slice and the slices.
@@ -114,7 +115,7 @@ class Winograd(Convolution):
         tiles *= _tiles(step.length, self._line_period, 0, self._tile_length)
         block = 48 if is_row else 12
         if self._is_streamed(prices) and not is_row:
-            block = 30 if self._parts * self.inputs > 64 else 24
+            block = 24 if self._parts * self.inputs <= 64 else 30 if self._slices == 1 else 36
         effort.sites, effort.block_sites = tiles, min(tiles, round_up(block, self.tile_sites))
         effort.panels = self.groups * ceil_div(self.outputs, self.panel_channels)
         effort.scratch_bytes = self._scratch_bytes(step, effort.block_sites)
@@ -179,6 +180,8 @@ def winograd_methods(spec: StepSpec, isa: Isa, arithmetic: int) -> list[Method]:
             fits = fits and spec.integers.sum_bits <= _MOST_SUM_BITS.get(planes, -1)
         else:
             fits = depth <= _DEEPEST[arithmetic].get((planes, along.points), 0)
+        if along != Side():
+            fits = fits and planes * along.points * math.prod(parts) <= _MOST_SLICED_PLANES
         if fits and max(parts) <= _MOST_SIDE_PARTS and math.prod(parts) <= _MOST_PARTS:
             methods.append(Winograd(spec, isa, sides, arithmetic))
     return methods
