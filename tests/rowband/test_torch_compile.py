@@ -3,6 +3,7 @@
 import copy
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import architectures
 import pytest
@@ -43,9 +44,9 @@ class Function(nn.Module):
         return self.function(self, x)
 
 
-def agree(fast, module, *shape):
+def agree(fast, module, *shape, mode=torch.inference_mode):
     x = torch.rand(shape or (1, 3, 12, 16))
-    with torch.inference_mode():
+    with mode():
         ours, theirs = fast(x.clone()), module(x.clone())
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4, check_stride=True)
 
@@ -97,9 +98,10 @@ def test_folds_that_come_round_again_are_exported_once(runs):
 
 
 def test_a_float_that_changes_is_followed(runs):
+    """In inference mode, the dynamo of torch 2.6 gives such a frame to no backend."""
     fast = compiled(module := Function(lambda self, x: self.conv(x) * self.gain))
     for module.gain in 1.5, 1.5, 2.5, 2.5, 3.5, 3.5:
-        agree(fast, module)
+        agree(fast, module, mode=torch.no_grad)
     assert len(runs) == 6
 
 
@@ -275,3 +277,32 @@ def test_monais_sliding_windows(runs):
     with torch.no_grad():
         assert_close(inferer(x, compiled(module)).numpy(), inferer(x, module).numpy(), 1e-4)
     assert len(runs) == 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_nnunets_predictor_loads_each_folds_weights(runs):
+    pytest.importorskip("nnunetv2")
+    architectures.allow_torchvision()
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+
+    def unet():
+        stages = 1, 3, [8, 16, 32], nn.Conv2d, 3, [1, 2, 2], 1, 3, 1, True
+        return PlainConvUNet(
+            *stages,
+            nn.InstanceNorm2d,
+            {"affine": True},
+            nonlin=nn.LeakyReLU,
+            nonlin_kwargs={"inplace": True},
+        )
+
+    predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
+    predictor.list_of_parameters = [unet().state_dict() for _ in range(3)]
+    predictor.allowed_mirroring_axes = 0, 1
+    predictor.configuration_manager = SimpleNamespace(patch_size=[32, 32])
+    predictor.label_manager = SimpleNamespace(num_segmentation_heads=3)
+    x, logits = torch.rand(1, 2, 40, 32), []
+    for predictor.network in compiled(unet()), unet():
+        logits.append(predictor.predict_logits_from_preprocessed_data(x).float().numpy())
+    assert_close(*logits, 5e-3)  # it adds them up in float16
+    assert len(runs) == 3 * 2 * 2 * 4  # folds, slices, windows and mirrors

@@ -6,6 +6,7 @@ They have their published widths. Most have fewer blocks, since those only repea
 import functools
 import importlib
 import importlib.metadata
+import math
 from typing import NamedTuple
 
 import torch
@@ -88,7 +89,7 @@ class Labelling(nn.Sequential):
         return super().forward(x).argmax(1).to(torch.uint8)
 
 
-def _allow_torchvision():
+def allow_torchvision():
     """Its wheel imports beside a CPU build of torch only if two unused operators are declared."""
     if hasattr(torch.ops.torchvision, "nms"):  # as after a checkpoint has been read
         return
@@ -97,15 +98,20 @@ def _allow_torchvision():
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
-def module(name, labels=False):
-    _allow_torchvision()
-    library, maker, options, *_ = (ARCHITECTURES | CLASSIFIERS)[name]
-    torch.manual_seed(0)
-    network = getattr(importlib.import_module(library), maker)(**options)
-    # Biases of attention and gates on residuals begin as zeros, which would hide what they scale.
+def awaken(network):
+    """Biases of attention and gates on residuals begin as zeros, which hide what they scale."""
     for parameter in network.parameters():
         if not parameter.any() or 0.015 < parameter.square().mean().sqrt() < 0.021:
-            nn.init.normal_(parameter, std=min(0.3, (len(parameter) / parameter.numel()) ** 0.5))
+            fan_in = math.prod(parameter.shape[1:])
+            nn.init.normal_(parameter, std=min(0.3, max(fan_in, 1) ** -0.5))
+    return network
+
+
+def module(name, labels=False):
+    allow_torchvision()
+    library, maker, options, *_ = (ARCHITECTURES | CLASSIFIERS)[name]
+    torch.manual_seed(0)
+    network = awaken(getattr(importlib.import_module(library), maker)(**options))
     return (Labelling if labels else nn.Sequential)(network).eval()
 
 

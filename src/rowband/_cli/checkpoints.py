@@ -10,7 +10,9 @@ from typing import Any
 import rowband
 from rowband._cli.guards import Watch
 from rowband._importers.torch.checkpoints import converted
+from rowband._importers.torch.per_size import body_of
 from rowband._io.staging import Staged
+from rowband._layers.model import model_of
 
 _CONVERTERS = "torch", "spandrel", "spandrel_extra_arches", "onnx", "onnxscript"
 
@@ -32,13 +34,13 @@ def load_checkpoint(path: str, may_write: bool) -> Any:
     cached = _cached_path(path)
     with contextlib.suppress(OSError, rowband.FormatError):
         return rowband.load(cached)
-    data = converted(path)
-    if may_write:
+    export = converted(path)
+    if may_write and not export.gap:
         with contextlib.suppress(OSError):
             watch.check()
             cached.parent.mkdir(0o700, parents=True, exist_ok=True)
             with Staged(str(cached)) as staged:
-                staged.unnamed().write(data)
+                staged.unnamed().write(export.data)
                 staged.flush()
                 staged.commit()
-    return rowband.load(data)
+    return model_of(body_of(export))

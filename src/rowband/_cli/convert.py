@@ -24,7 +24,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    from rowband._importers.torch.checkpoints import converted
+    from rowband._importers.torch.checkpoints import onnx_file
 
     os.stat(options.checkpoint)
     output = options.output or str(Path(options.checkpoint).with_suffix(".onnx"))
@@ -35,6 +35,6 @@ def _convert(options: argparse.Namespace) -> None:
     with Staged(output) as staged:
         if sys.stderr.isatty():
             print("exporting, and checking against torch", file=sys.stderr)
-        staged.unnamed().write(converted(options.checkpoint))
+        staged.unnamed().write(onnx_file(options.checkpoint))
         staged.commit()
     print(f"wrote {output}")

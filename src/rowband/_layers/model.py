@@ -103,7 +103,11 @@ class Model(Operator):
             return
         from rowband._importers.onnx.protos import body_from_record
 
-        self._body = body_from_record(state["source"])
+        self._body = body = body_from_record(state["source"])
+        if "module" in state:
+            from rowband._importers.torch.per_size import PerSizeBody
+
+            self._body = PerSizeBody.from_record(body, state)
 
     def __repr__(self) -> str:
         inputs, outputs = self._input_names, self._body.output_names
@@ -117,8 +121,12 @@ def load(source: FilePath | bytes) -> Model:
     """
     from rowband._importers.onnx.protos import read_onnx
 
+    return model_of(read_onnx(source))
+
+
+def model_of(body: Body) -> Model:
     model = Model.__new__(Model)
-    model._body = read_onnx(source)
+    model._body = body
     return model
 
 
@@ -126,11 +134,13 @@ def from_torch(module: Any, example_input: Any) -> Model:
     """A torch module as it is in eval mode, with each axis left open that takes other sizes.
 
     The example is a tensor or an array, or a tuple of them. The model is checked against the
-    module at that size and at others, and an UnsupportedError says where it failed.
+    module at that size and at others. If no export holds for them all, it warns, keeps a copy of
+    the module, and exports that for each size that it meets.
     """
     from rowband._importers.torch.modules import exported
+    from rowband._importers.torch.per_size import body_of
 
-    return load(exported(module, example_input))
+    return model_of(body_of(exported(module, example_input)))
 
 
 class Pipeline(Model):

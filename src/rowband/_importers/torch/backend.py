@@ -15,7 +15,7 @@ import numpy as np
 
 from rowband._calls.requests import Options
 from rowband._importers.onnx.protos import read_onnx
-from rowband._importers.torch import hazards, modules
+from rowband._importers.torch import exports, hazards
 from rowband._importers.torch.hoisting import example_of, is_weight, split
 from rowband._importers.torch.samples import Axis, Sample, Survey, as_array, torch_package
 from rowband._session.compiler import Compiler
@@ -87,7 +87,7 @@ class _Export:
         )
 
     def check(self, sample: Sample) -> None:
-        wrong, refused = modules.faults(self._session, [sample])
+        wrong, refused = exports.faults(self._session, [sample])
         if wrong or refused:
             raise UnsupportedError((wrong + refused)[0])
         for (place, axis), sizes in self._axes.items():
@@ -95,7 +95,7 @@ class _Export:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
         torch = torch_package()
-        feed = modules.feed_of(self._session, inputs)
+        feed = exports.feed_of(self._session, inputs)
         results = self._session.call(feed, Options(torch.get_num_threads()))
         return list(map(torch.from_numpy, results))
 
@@ -186,10 +186,10 @@ class _Compiled:
             warnings.simplefilter("always")
             # The norms there look at sizes only to raise an error.
             warnings.filterwarnings("ignore", module="torch.nn.functional")
-            model = modules.export_at(module, sample, Survey(axes, [], [], {}), False)
+            model = exports.export_at(module, sample, Survey(axes, [], [], {}), False)
         if axes and any(each.category is torch.jit.TracerWarning for each in said):
             raise UnsupportedError("tracing has fixed a size")
-        session = Session(Compiler(read_onnx(modules.held_to_sizes(model, sample.inputs))))
+        session = Session(Compiler(read_onnx(exports.held_to_sizes(model, sample.inputs))))
         export = _Export(session, list(axes))
         export.check(sample)
         export.check(self._sample(held, _noise(sample.inputs)))
@@ -226,11 +226,8 @@ class _Compiled:
         if self._open and not own.may_open and not own.met.find(shapes):
             own.met.keep(shapes, True)
             return None  # nor would a size that comes only once
-        torch = torch_package()
         try:
-            # An export changes the process's state, as dynamo does under this lock.
-            lock = torch._dynamo.convert_frame.compile_lock
-            with lock, torch.inference_mode(False), modules.exporting():
+            with exports.exporting():
                 export = self._checked(own, arguments, inputs, shapes)
         except Exception as error:
             self._is_refused = not self._has_exported
@@ -247,7 +244,7 @@ class _Compiled:
         try:
             made = iter(export(inputs))
         except RowbandError as error:  # torch then takes the size, or has its own words for it
-            _say_once(f"at some sizes, {modules.first_line(error).partition(':')[0]} fails")
+            _say_once(f"at some sizes, {exports.first_line(error).partition(':')[0]} fails")
             return self._graph.forward(*arguments)
         return tuple(
             arguments[form] if isinstance(form, int) else _in_order(next(made), form)

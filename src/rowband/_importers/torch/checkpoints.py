@@ -4,12 +4,16 @@ import contextlib
 import importlib
 import os
 import pickle
+import pickletools
+import re
 import sys
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
-from rowband._importers.torch.modules import exported, first_line
+from rowband._importers.torch.exports import first_line
+from rowband._importers.torch.modules import Exported, exported
 from rowband._importers.torch.samples import torch_package
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, RowbandError, UnsupportedError, import_extra
@@ -21,6 +25,9 @@ _EXAMPLE_SIDES = 32, 48
 
 # A smaller least size is left to the network, since to pad for it costs every picture a copy.
 _LEAST_PADDED_MINIMUM = 5
+
+# These repeat their edges up to a multiple, by sums that no exporter follows. So it is done first.
+_OWN_MULTIPLES = {"FBCNN": 8}
 
 
 def is_checkpoint(path: FilePath) -> bool:
@@ -45,6 +52,27 @@ def _import_spandrel() -> Any:
         return importlib.import_module("spandrel")
 
 
+def _is_intact(path: Path) -> bool:
+    """An archive whose checksums hold, or torch's older format in a newer protocol of pickle's."""
+    with contextlib.suppress(Exception), path.open("rb") as file:  # damage has errors of many kinds
+        if zipfile.is_zipfile(path):
+            return zipfile.ZipFile(file).testzip() is None
+        first = next(operations := pickletools.genops(file))
+        return first[0].name == "PROTO" and first[1] != 2 and bool(list(operations))
+    return False
+
+
+def _why_unread(path: Path, error: Exception) -> str:
+    advice = "if you trust it, load it in torch and save its state_dict() alone"
+    if "TorchScript" in str(error):
+        return f"it is a TorchScript program, and only weights are read; {advice}"
+    if isinstance(error, pickle.UnpicklingError) and re.search("GLOBAL|but got", str(error)):
+        return f"it holds Python objects beside weights, which could run any code; {advice}"
+    if _is_intact(path):
+        return f"it is in a form that torch does not read as weights only; {advice}"
+    return "it is not a checkpoint, or is truncated or corrupt"
+
+
 def _weights(path: Path) -> Any:
     """No code in the file is run."""
     with path.open("rb") as file:
@@ -62,14 +90,7 @@ def _weights(path: Path) -> Any:
     except MemoryError:
         raise
     except Exception as error:  # a damaged file raises errors of many kinds
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            raise FormatError(
-                "it holds Python objects beside weights, and loading those could run any code; "
-                "if you trust it, save its state_dict() alone"
-            ) from None
-        raise FormatError(
-            "it is not a checkpoint of weights only, or is truncated or corrupt"
-        ) from None
+        raise FormatError(_why_unread(path, error)) from None
 
 
 def _described(weights: Any) -> Any:
@@ -106,33 +127,47 @@ def _as_spandrel_calls(described: Any) -> Any:
     """It pads a picture to a size that the network takes, and crops and clamps the result."""
     torch, needs, scale = torch_package(), described.size_requirements, described.scale
     pads = needs.multiple_of > 1 or needs.square or needs.minimum >= _LEAST_PADDED_MINIMUM
-    step, pad = needs.multiple_of, torch.nn.functional.pad
+    own, pad = _OWN_MULTIPLES.get(described.architecture.id), torch.nn.functional.pad
 
-    def forward(self: Any, x: Any) -> Any:
-        if not pads:
-            return described._call_fn(self.model, x).clamp(0, 1)
-        sizes = x.shape[2], x.shape[3]
+    def padded(x: Any, sizes: Any) -> Any:
+        step = needs.multiple_of
         wanted = [(_greater(size, needs.minimum) + step - 1) // step * step for size in sizes]
         wanted = [_greater(*wanted)] * 2 if needs.square else wanted
         rest = [_greater(new - 2 * old + 1, 0) for new, old in zip(wanted, sizes, strict=True)]
         rows, columns = (new - old - n for new, old, n in zip(wanted, sizes, rest, strict=True))
-        x = pad(pad(x, (0, columns, 0, rows), "reflect"), (0, rest[1], 0, rest[0]), "replicate")
+        return pad(pad(x, (0, columns, 0, rows), "reflect"), (0, rest[1], 0, rest[0]), "replicate")
+
+    def forward(self: Any, x: Any) -> Any:
+        sizes = x.shape[2], x.shape[3]
+        x = padded(x, sizes) if pads else x
+        if own:
+            rows, columns = ((own - size % own) % own for size in x.shape[2:])
+            x = pad(x, (0, columns, 0, rows), "replicate")
         y = described._call_fn(self.model, x).clamp(0, 1)
-        return y[..., : sizes[0] * scale, : sizes[1] * scale]
+        return y[..., : sizes[0] * scale, : sizes[1] * scale] if pads or own else y
 
     module = type(described.architecture.name, (torch.nn.Module,), {"forward": forward})()
     module.model = described.model.float()
     return module
 
 
-def converted(path: FilePath) -> bytes:
-    """An ONNX file's bytes. It takes RGB from 0 to 1 in NCHW, at any size."""
+def converted(path: FilePath) -> Exported:
+    """It takes RGB from 0 to 1 in NCHW, at any size. Like spandrel, it may take no batches."""
     path = Path(os.fsdecode(path))
     try:
         described = _described(_weights(path))
         torch = torch_package()
         shape = 1, described.input_channels, *_EXAMPLE_SIDES
         example = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        return exported(_as_spandrel_calls(described), example)
+        return exported(_as_spandrel_calls(described), example, only_spatial=True)
     except RowbandError as error:
         raise type(error)(f"{str(path)!r}: {error}") from None
+
+
+def onnx_file(path: FilePath) -> bytes:
+    if not (export := converted(path)).is_open:
+        raise UnsupportedError(
+            f"{os.fsdecode(path)!r}: no one ONNX file takes every size, but `rowband run` takes "
+            f"the checkpoint itself: {export.gap}"
+        )
+    return export.data

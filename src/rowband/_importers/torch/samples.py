@@ -28,6 +28,7 @@ def torch_package() -> Any:
 class Sample(NamedTuple):
     inputs: tuple[Any, ...]
     outputs: list[Array]
+    module: Any = None
 
     def __str__(self) -> str:
         return " and ".join("x".join(map(str, x.shape)) for x in self.inputs)
@@ -40,6 +41,11 @@ class Survey(NamedTuple):
     others: list[Sample]  # with all of those changed: to aligned sizes, and then to ragged ones
     further: list[Sample]  # at which an export may be refused, but not be wrong
     optional: dict[tuple[Axis, ...], list[Sample]]  # the other axes that change, alone or together
+
+    @property
+    def labels(self) -> dict[Axis, str]:
+        numbered = enumerate(self.optional, 1)
+        return {axis: f"size_{number}" for number, group in numbered for axis in group} | self.names
 
 
 def tensors_in(result: Any) -> list[Any]:
@@ -64,7 +70,7 @@ def intercepting(handler: Callable[[str, Any, Any, Any], Any]) -> Any:
 
 def sample_of(module: Any, inputs: Sequence[Any]) -> Sample:
     outputs = tensors_in(module(*(x.clone() for x in inputs)))
-    return Sample(tuple(inputs), [as_array(y) for y in outputs])
+    return Sample(tuple(inputs), [as_array(y) for y in outputs], module)
 
 
 def as_array(tensor: Any) -> Array:
@@ -73,7 +79,7 @@ def as_array(tensor: Any) -> Array:
     return array
 
 
-def _like(x: Any, sizes: Mapping[int, int]) -> Any:
+def like(x: Any, sizes: Mapping[int, int], seed: int = 0) -> Any:
     """Noise in the example's range, or the example's own integers over again."""
     torch = torch_package()
     if not x.is_floating_point():
@@ -82,7 +88,7 @@ def _like(x: Any, sizes: Mapping[int, int]) -> Any:
         return x
     low, high = (x.min().item(), x.max().item()) if x.min() < x.max() else (0, 1)
     shape = [sizes.get(axis, size) for axis, size in enumerate(x.shape)]
-    return torch.from_numpy(np.random.default_rng(0).uniform(low, high, shape)).to(x)
+    return torch.from_numpy(np.random.default_rng(seed).uniform(low, high, shape)).to(x)
 
 
 def _layouts(inputs: Sequence[Any]) -> Iterator[list[range]]:
@@ -99,6 +105,7 @@ def _layouts(inputs: Sequence[Any]) -> Iterator[list[range]]:
 class _Surveyor(NamedTuple):
     module: Any
     inputs: Sequence[Any]
+    holds_batch: bool
 
     def _size(self, axis: Axis) -> int:
         return int(self.inputs[axis[0]].shape[axis[1]])
@@ -107,7 +114,7 @@ class _Surveyor(NamedTuple):
         """At the first sizes that the module takes, if there are any."""
         for sizes in offers:
             resized = [
-                _like(x, {axis: size for (own, axis), size in sizes.items() if own == place})
+                like(x, {axis: size for (own, axis), size in sizes.items() if own == place})
                 for place, x in enumerate(self.inputs)
             ]
             with contextlib.suppress(Exception):  # whatever the module raises for a size it refuses
@@ -135,7 +142,7 @@ class _Surveyor(NamedTuple):
 
     def _usual(self) -> tuple[dict[Axis, str], list[Sample]]:
         for layout in _layouts(self.inputs):
-            for more in (1, 0) if any(layout) else (1,):
+            for more in ((1, 0) if any(layout) else (1,))[self.holds_batch :]:
                 others = []
                 for steps in [(*_ALIGNED, None), _RAGGED] if any(layout) else [_RAGGED]:
                     others += self._first_taken(self._grown(layout, step, more) for step in steps)
@@ -173,7 +180,8 @@ class _Surveyor(NamedTuple):
                     continue
                 tried.add(group)
                 if samples := self._far(group) + self._changed(group, lambda n: n + 3):
-                    found[group] = samples
+                    is_batch = axis[1] == 0 and self._size(axis) > 1
+                    found[group] = samples + (self._changed(group, lambda _: 1) if is_batch else [])
         return found
 
     def survey(self) -> Survey:
@@ -183,5 +191,6 @@ class _Surveyor(NamedTuple):
         return Survey(names, others, self._further(names), optional)
 
 
-def survey(module: Any, inputs: Sequence[Any]) -> Survey:
-    return _Surveyor(module, inputs).survey()
+def survey(module: Any, inputs: Sequence[Any], holds_batch: bool = False) -> Survey:
+    """A batch that is held counts among the optional axes."""
+    return _Surveyor(module, inputs, holds_batch).survey()

@@ -1,5 +1,7 @@
-"""Other forms of the functions that the tracing exporter refuses or gets wrong."""
+"""Other forms of the functions that an exporter refuses or gets wrong."""
 
+import contextlib
+import inspect
 import warnings
 from typing import Any
 
@@ -7,6 +9,7 @@ from rowband._importers.torch.samples import intercepting, torch_package
 
 _AXES = {"adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 2}
 _FLOOR_DIVISIONS = "__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "floor_divide_"
+_FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
 _MOST_WINDOWS = 32  # along an axis, since each is two nodes
 
 
@@ -27,6 +30,37 @@ def _adaptive_pool(axes: int, input: Any, output_size: Any) -> Any:
     for axis, count in enumerate(counts, input.dim() - axes):
         input = _pooled(input, axis, count) if count else input
     return input
+
+
+def _antialiased(function: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Tracing has no form for it, and the other exporter's forgets the factor that was given."""
+    torch, given = (
+        torch_package(),
+        inspect.signature(function).bind(*arguments, **keywords).arguments,
+    )
+    x, mode, is_sized = given["input"], given.get("mode"), given.get("size") is not None
+    is_other = given.get("align_corners") or given.get("recompute_scale_factor")
+    if not given.get("antialias") or is_other or mode not in _FILTERS:
+        return None
+    pair = given["size" if is_sized else "scale_factor"]
+    pair = pair if isinstance(pair, tuple | list) else [pair] * 2
+    dtype, leading = (torch.int64, x.shape[:2]) if is_sized else (torch.float32, (1, 1))
+    numbers = [n if torch.is_tensor(n) else torch.tensor(n) for n in (*leading, *pair)]
+
+    def symbolic(graph: Any, x: Any, target: Any) -> Any:
+        absent = [graph.op("prim::Constant") for _ in range(1 + is_sized)]
+        for each in absent:
+            each.setType(torch._C.OptionalType.ofTensor())
+        options = {"antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
+        return graph.op("Resize", x, *absent, target, mode_s=_FILTERS[mode], **options)
+
+    def forward(_: Any, x: Any, target: Any) -> Any:
+        own = {"size" if is_sized else "scale_factor": target[2:].tolist()}
+        return function(x, mode=mode, antialias=True, **own)
+
+    methods = {"forward": staticmethod(forward), "symbolic": staticmethod(symbolic)}
+    resize: Any = type("Resize", (torch.autograd.Function,), methods)
+    return resize.apply(x, torch.stack([n.to(dtype) for n in numbers]))
 
 
 def _floor_division(name: str, a: Any, b: Any) -> Any:
@@ -60,6 +94,13 @@ def _is_size(x: Any) -> bool:
     return True
 
 
+def _resume(trace: Any) -> None:
+    """An operator that raises ends the trace, and torch crashes if the module carries on."""
+    torch_package()._C._set_tracing_state(trace)
+    for node in [each for each in trace.graph().nodes() if not each.outputsSize()]:
+        node.destroy()
+
+
 def substitutes(has_open_sizes: bool) -> Any:
     """A context for tracing."""
     torch = torch_package()
@@ -70,6 +111,31 @@ def substitutes(has_open_sizes: bool) -> Any:
             result = _adaptive_pool(_AXES[name], *arguments, **keywords)
         elif name in _FLOOR_DIVISIONS and len(arguments) == 2 and torch.jit.is_tracing():
             result = _floor_division(name, *arguments)
-        return function(*arguments, **keywords) if result is None else result
+        elif name == "interpolate" and torch.jit.is_tracing():
+            result = _antialiased(function, *arguments, **keywords)
+        elif name in ("sort", "argsort"):  # ONNX's is always stable
+            keywords = {key: value for key, value in keywords.items() if key != "stable"}
+        state = torch._C._get_tracing_state()
+        try:
+            return function(*arguments, **keywords) if result is None else result
+        except Exception:
+            if state:
+                _resume(state)
+            raise
 
     return intercepting(call)
+
+
+def _batch_norm(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+    if name != "batch_norm" or keywords.get("training", True):
+        return function(*arguments, **keywords)
+    (x, mean, variance), weight, bias = arguments, keywords["weight"], keywords["bias"]
+    scale = (variance + keywords["eps"]).rsqrt() * (1 if weight is None else weight)
+    shift, shape = (0 if bias is None else bias) - mean * scale, [-1] + [1] * (x.ndim - 2)
+    return x * scale.view(shape) + shift.view(shape)
+
+
+def dynamo_substitutes() -> Any:
+    """A context for the slower exporter, which fails on batch norms before torch 2.7."""
+    is_old = torch_package().__version__ < "2.7"
+    return intercepting(_batch_norm) if is_old else contextlib.nullcontext()
