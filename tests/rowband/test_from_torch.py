@@ -335,9 +335,17 @@ def test_a_module_may_catch_an_operators_error(torch, exports):
 
 
 @pytest.mark.peers
-def test_a_stable_sort_keeps_the_order_of_equal_values(torch, only_tracing):
-    module = function_module(torch, lambda _, x: x.round().sort(dim=2, stable=True).indices)
-    assert_agrees(torch, module, rb.from_torch(module, noise(1, 3, 40)), noise(2, 3, 99))
+@pytest.mark.parametrize("keywords", [{}, {"stable": False}, {"stable": True}])
+def test_a_sort_keeps_the_order_of_equal_values(torch, only_tracing, keywords):
+    module = function_module(torch, lambda _, x: x.long().sort(dim=2, **keywords).indices)
+    model, x = rb.from_torch(module, noise(1, 1, 1500)), noise(2, 1, 999)
+    np.testing.assert_array_equal(model(x), x.astype(int).argsort(2, "stable"))
+
+
+@pytest.mark.peers
+def test_stacks_side_by_side(torch, only_tracing):
+    module = function_module(torch, lambda _, x: torch.dstack([torch.hstack([x, -x])] * 2))
+    assert_agrees(torch, module, rb.from_torch(module, noise(1, 3, 8)), noise(2, 3, 5))
 
 
 @pytest.mark.peers

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import importlib.metadata
 import os
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -43,4 +45,8 @@ def load_checkpoint(path: str, may_write: bool) -> Any:
                 staged.unnamed().write(export.data)
                 staged.flush()
                 staged.commit()
-    return model_of(body_of(export))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        model = model_of(body_of(export))
+    for each in said:
+        print(f"rowband: warning: {each.message}", file=sys.stderr)
+    return model

@@ -27,6 +27,7 @@ from rasterio.enums import ColorInterp
 from scaffold import noise
 
 from rowband._cli import checkpoints
+from rowband._importers.torch.modules import Exported
 from rowband._io import raw
 
 pytestmark = pytest.mark.filterwarnings("ignore:Use `@`")
@@ -338,7 +339,8 @@ def test_a_checkpoint_is_converted_once(folder, monkeypatch):
     save_enlarger("double.onnx")
     conversions, line = [], "run net.pth in.png -o out.png"
     data = (folder / "double.onnx").read_bytes()
-    monkeypatch.setattr(checkpoints, "converted", lambda path: (conversions.append(path), data)[1])
+    made = Exported(data, True, "", None, None)
+    monkeypatch.setattr(checkpoints, "converted", lambda path: (conversions.append(path), made)[1])
     monkeypatch.setitem(sys.modules, "torch", None)
     Image.fromarray(RGB).save("in.png")
     (folder / "net.pth").write_text("weights")

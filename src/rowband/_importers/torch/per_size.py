@@ -129,9 +129,10 @@ def _ports(export: Exported, first: OnnxBody) -> list[list[Any]]:
 
 
 def body_of(export: Exported) -> Body:
-    first, (example, _, module) = read_onnx(export.data), export.example
+    first = read_onnx(export.data)
     if not export.gap:
         return first
+    example, _, module = export.example
     name = type(module).__name__
     try:
         module = copy.deepcopy(module).eval()

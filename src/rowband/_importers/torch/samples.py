@@ -68,8 +68,21 @@ def intercepting(handler: Callable[[str, Any, Any, Any], Any]) -> Any:
     return type("Intercepting", (base,), {"__torch_function__": call})()
 
 
+def sorting_stably() -> Any:
+    """A context. ONNX keeps the order of equal values, which torch leaves to the device."""
+
+    def call(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+        if name not in ("sort", "argsort"):
+            return function(*arguments, **keywords)
+        named = dict(zip(("dim", "descending"), arguments[1:], strict=False))
+        return function(*arguments[:1], **named | keywords | {"stable": True})
+
+    return intercepting(call)
+
+
 def sample_of(module: Any, inputs: Sequence[Any]) -> Sample:
-    outputs = tensors_in(module(*(x.clone() for x in inputs)))
+    with sorting_stably():
+        outputs = tensors_in(module(*(x.clone() for x in inputs)))
     return Sample(tuple(inputs), [as_array(y) for y in outputs], module)
 
 

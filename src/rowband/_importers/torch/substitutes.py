@@ -10,6 +10,7 @@ from rowband._importers.torch.samples import intercepting, torch_package
 _AXES = {"adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 2}
 _FLOOR_DIVISIONS = "__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "floor_divide_"
 _FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
+_STACKS = {"hstack": 1, "dstack": 2}  # their own forms need sequences
 _MOST_WINDOWS = 32  # along an axis, since each is two nodes
 
 
@@ -94,11 +95,21 @@ def _is_size(x: Any) -> bool:
     return True
 
 
-def _resume(trace: Any) -> None:
-    """An operator that raises ends the trace, and torch crashes if the module carries on."""
-    torch_package()._C._set_tracing_state(trace)
-    for node in [each for each in trace.graph().nodes() if not each.outputsSize()]:
-        node.destroy()
+def _keeping_the_trace(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
+    """An operator that raises ends the trace, and torch crashes if the module carries on. Put back,
+    the trace only fails. Modules fall back from one padding to another, so that is tried first."""
+    compiled = torch_package()._C
+    if not (trace := compiled._get_tracing_state()):
+        return function(*arguments, **keywords)
+    try:
+        if name == "pad":
+            compiled._set_tracing_state(None)
+            function(*arguments, **keywords)
+            compiled._set_tracing_state(trace)
+        return function(*arguments, **keywords)
+    except Exception:
+        compiled._set_tracing_state(trace)
+        raise
 
 
 def substitutes(has_open_sizes: bool) -> Any:
@@ -113,15 +124,11 @@ def substitutes(has_open_sizes: bool) -> Any:
             result = _floor_division(name, *arguments)
         elif name == "interpolate" and torch.jit.is_tracing():
             result = _antialiased(function, *arguments, **keywords)
+        elif name in _STACKS and arguments and all(x.dim() > _STACKS[name] for x in arguments[0]):
+            result = torch.cat(arguments[0], _STACKS[name])
         elif name in ("sort", "argsort"):  # ONNX's is always stable
             keywords = {key: value for key, value in keywords.items() if key != "stable"}
-        state = torch._C._get_tracing_state()
-        try:
-            return function(*arguments, **keywords) if result is None else result
-        except Exception:
-            if state:
-                _resume(state)
-            raise
+        return _keeping_the_trace(name, function, arguments, keywords) if result is None else result
 
     return intercepting(call)
 
