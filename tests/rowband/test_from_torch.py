@@ -375,7 +375,7 @@ def test_a_near_tie_in_a_max_pool_is_no_reason_to_refuse(torch, unpools):
 
 @pytest.mark.peers
 def test_a_module_that_is_random_is_told_so(torch, only_tracing):
-    with pytest.raises(rb.UnsupportedError, match="differ from one call to the next"):
+    with pytest.raises(rb.UnsupportedError, match="another result at each call"):
         rb.from_torch(function_module(torch, lambda _, x: x + torch.rand_like(x)), noise(1, 3, 8))
 
 

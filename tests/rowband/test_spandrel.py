@@ -1,4 +1,4 @@
-"""`rowband run` on a checkpoint gives spandrel's result. ROWBAND_ALL_CHECKPOINTS=1 tries them all."""
+"""`rowband run` on a checkpoint gives spandrel's result. ROWBAND_ALL_CHECKPOINTS=1 tries each."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from rowband._importers.torch.samples import sorting_stably
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::UserWarning:torch")]
 
 NAMES = list(checkpoints.OPTIONS) if os.environ.get("ROWBAND_ALL_CHECKPOINTS") else ["SRFormer"]
-PER_SIZE = {"HVICIDNet"}
+PER_SIZE = {"HVICIDNet", "MPRNet", "Uformer"}
 REFUSED = {"LaMa": "needs a mask", "MAT": "needs a mask"}
 
 
@@ -40,7 +40,7 @@ def test_an_architecture(name):
     if name in REFUSED:
         fails("convert net.pth", REFUSED[name])
         return
-    for sides in (37, 43), (70, 50):
+    for sides in (37, 43), (140, 50):
         assert_runs_as_spandrel(sides, "exported again" if name in PER_SIZE else None)
 
 

@@ -54,7 +54,7 @@ OPTIONS = {
     "HAT": SHUFFLED | {"squeeze_factor": 6},
     "HVICIDNet": {"channels": [8, 8, 16, 32]},
     "IPT": {"num_layers": 1, "n_feats": 8, "scale": [2]},
-    "KBNet.KBNet_l": LEVELS | {"dim": 16},
+    "KBNet.KBNet_l": LEVELS | {"dim": 48},
     "KBNet.KBNet_s": UNET,
     "LaMa": {"in_nc": 4},
     "M3SNet": {"enc_blk_nums": [1] * 4},

@@ -26,9 +26,6 @@ _EXAMPLE_SIDES = 32, 48
 # A smaller least size is left to the network, since to pad for it costs every picture a copy.
 _LEAST_PADDED_MINIMUM = 5
 
-# These repeat their edges up to a multiple, by sums that no exporter follows. So it is done first.
-_OWN_MULTIPLES = {"FBCNN": 8}
-
 
 def is_checkpoint(path: FilePath) -> bool:
     return Path(path).suffix.lower() in SUFFIXES
@@ -123,32 +120,61 @@ def _greater(a: Any, b: Any) -> Any:
     return (a + b + abs(a - b)) // 2
 
 
+def _padded(x: Any, reflected: Any, rest: Any, mode: str) -> Any:
+    pad = torch_package().nn.functional.pad
+    return pad(
+        pad(x, (0, reflected[1], 0, reflected[0]), "reflect"), (0, rest[1], 0, rest[0]), mode
+    )
+
+
+def _as_spandrel_pads(x: Any, needs: Any) -> Any:
+    sizes, step = x.shape[2:], needs.multiple_of
+    wanted = [(_greater(size, needs.minimum) + step - 1) // step * step for size in sizes]
+    wanted = [_greater(*wanted)] * 2 if needs.square else wanted
+    rest = [_greater(new - 2 * old + 1, 0) for new, old in zip(wanted, sizes, strict=True)]
+    reflected = [new - old - n for new, old, n in zip(wanted, sizes, rest, strict=True)]
+    return _padded(x, reflected, rest, "replicate")
+
+
+def _own_multiple(described: Any) -> int:
+    """Two networks pad to one in a way that no exporter follows, so that is done for them."""
+    name = described.architecture.id
+    return int(described.model.pad_size) if name == "GRL" else 8 if name == "FBCNN" else 1
+
+
+def _as_it_pads(x: Any, described: Any) -> Any:
+    sizes, step = x.shape[2:], _own_multiple(described)
+    added = [(step - size % step) % step for size in sizes]
+    if described.architecture.id == "FBCNN":
+        return _padded(x, (0, 0), added, "replicate")
+    excess = sum(_greater(n - size + 1, 0) for n, size in zip(added, sizes, strict=True))
+    reflects = 1 // (1 + excess)  # zeros serve if either side is too short
+    return _padded(x, [n * reflects for n in added], [n - n * reflects for n in added], "constant")
+
+
 def _as_spandrel_calls(described: Any) -> Any:
     """It pads a picture to a size that the network takes, and crops and clamps the result."""
     torch, needs, scale = torch_package(), described.size_requirements, described.scale
     pads = needs.multiple_of > 1 or needs.square or needs.minimum >= _LEAST_PADDED_MINIMUM
-    own, pad = _OWN_MULTIPLES.get(described.architecture.id), torch.nn.functional.pad
-
-    def padded(x: Any, sizes: Any) -> Any:
-        step = needs.multiple_of
-        wanted = [(_greater(size, needs.minimum) + step - 1) // step * step for size in sizes]
-        wanted = [_greater(*wanted)] * 2 if needs.square else wanted
-        rest = [_greater(new - 2 * old + 1, 0) for new, old in zip(wanted, sizes, strict=True)]
-        rows, columns = (new - old - n for new, old, n in zip(wanted, sizes, rest, strict=True))
-        return pad(pad(x, (0, columns, 0, rows), "reflect"), (0, rest[1], 0, rest[0]), "replicate")
+    pads_itself = _own_multiple(described) > 1
 
     def forward(self: Any, x: Any) -> Any:
-        sizes = x.shape[2], x.shape[3]
-        x = padded(x, sizes) if pads else x
-        if own:
-            rows, columns = ((own - size % own) % own for size in x.shape[2:])
-            x = pad(x, (0, columns, 0, rows), "replicate")
+        rows, columns = x.shape[2:]
+        x = _as_spandrel_pads(x, needs) if pads else x
+        x = _as_it_pads(x, described) if pads_itself else x
         y = described._call_fn(self.model, x).clamp(0, 1)
-        return y[..., : sizes[0] * scale, : sizes[1] * scale] if pads or own else y
+        return y[..., : rows * scale, : columns * scale] if pads or pads_itself else y
 
     module = type(described.architecture.name, (torch.nn.Module,), {"forward": forward})()
     module.model = described.model.float()
     return module
+
+
+def _example_sides(described: Any) -> tuple[int, int]:
+    """Just under a size that it pads to, or else the checks would all be made at that one."""
+    needs = described.size_requirements
+    unit = max(needs.minimum, needs.multiple_of, _own_multiple(described))
+    return max(_EXAMPLE_SIDES, (unit - 16, unit - 8))
 
 
 def converted(path: FilePath) -> Exported:
@@ -157,7 +183,7 @@ def converted(path: FilePath) -> Exported:
     try:
         described = _described(_weights(path))
         torch = torch_package()
-        shape = 1, described.input_channels, *_EXAMPLE_SIDES
+        shape = 1, described.input_channels, *_example_sides(described)
         example = torch.rand(shape, generator=torch.Generator().manual_seed(0))
         return exported(_as_spandrel_calls(described), example, only_spatial=True)
     except RowbandError as error:

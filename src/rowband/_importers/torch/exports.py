@@ -121,7 +121,7 @@ def _differs(ours: Array, theirs: Array) -> Array:
     return np.asarray(~np.isclose(ours, theirs, 0, tolerance, equal_nan=True))
 
 
-def _share_wrong(results: Sequence[Array], sample: Sample) -> float:
+def share_wrong(results: Sequence[Array], sample: Sample) -> float:
     """A value is excused if the module's own changes with the way that a near-tie falls."""
     masks, others = list(map(_differs, results, sample.outputs)), with_ties_upset(sample)
     # Labels may differ where two scores are within rounding of each other.
@@ -145,7 +145,7 @@ def faults(session: Session, samples: Sequence[Sample]) -> tuple[list[str], list
             continue
         if [y.shape for y in results] != [y.shape for y in sample.outputs]:
             wrong.append(f"at {sample} its results have other shapes than the module's")
-        elif share := _share_wrong(results, sample):
+        elif share := share_wrong(results, sample):
             wrong.append(f"at {sample}, {share:.1%} of a result is not the module's")
     return wrong, refused
 
@@ -158,7 +158,7 @@ def exporting() -> Iterator[None]:
     with torch._dynamo.convert_frame.compile_lock, torch.inference_mode(False), torch.no_grad():
         level = logger.level
         try:
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(logging.CRITICAL)
             with warnings.catch_warnings(action="ignore"):
                 yield
         finally:

@@ -6,7 +6,6 @@ An axis that has not been seen to agree at another size is held to the example's
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,14 @@ import numpy as np
 
 from rowband._importers.onnx.file import onnx_package
 from rowband._importers.onnx.protos import read_onnx
-from rowband._importers.torch.exports import export_at, exporting, faults, first_line, held_to_sizes
+from rowband._importers.torch.exports import (
+    export_at,
+    exporting,
+    faults,
+    first_line,
+    held_to_sizes,
+    share_wrong,
+)
 from rowband._importers.torch.hazards import run_without_lost_writes
 from rowband._importers.torch.reading import reading_of_values
 from rowband._importers.torch.samples import (
@@ -134,14 +140,16 @@ def exported_for(module: Any, inputs: Sequence[Any]) -> bytes:
     for way in (_TRACING, _DYNAMO):
         for usable in search.attempt(way, first, found):
             return usable.data
-    again = sample_of(module, inputs).outputs
-    is_steady = all(map(functools.partial(np.array_equal, equal_nan=True), again, first.outputs))
-    reason = search if is_steady else "its results differ from one call to the next"
-    raise UnsupportedError(f"{type(module).__name__} cannot be exported for {first}: {reason}")
+    raise UnsupportedError(f"{type(module).__name__} cannot be exported for {first}: {search}")
 
 
 def _best_export(first: Sample, only_spatial: bool) -> Exported:
     module, inputs = first.module, first.inputs
+    again = sample_of(module, inputs).outputs
+    if [y.shape for y in again] != [y.shape for y in first.outputs] or share_wrong(again, first):
+        raise UnsupportedError(
+            f"{type(module).__name__} gives another result at each call, so it cannot be checked"
+        )
     found, search = survey(module, inputs), _Search(first)
     usable = search.traced(found)
     if not any(each.takes_ragged for each in usable) and {"batch"} < set(found.names.values()):

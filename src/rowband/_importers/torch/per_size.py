@@ -55,7 +55,7 @@ class PerSizeBody(OnnxBody):
     def _export_for(self, shapes: tuple[Sizes, ...]) -> OnnxBody:
         module, example, *_ = self._recipe
         for port, shape in zip(self.inputs, shapes, strict=True):
-            if len(shape) != len(port.shape):
+            if len(shape) != len(port.shape) or 0 in shape:
                 raise GeometryError(
                     f"{port.name} has shape {shape}, but the model takes {port.shape}"
                 )

@@ -3,9 +3,11 @@
 import contextlib
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from rowband._importers.torch.samples import intercepting, torch_package
+from rowband.machine.errors import UnsupportedError
 
 _AXES = {"adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 2}
 _FLOOR_DIVISIONS = "__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "floor_divide_"
@@ -112,9 +114,10 @@ def _keeping_the_trace(name: str, function: Any, arguments: Any, keywords: Any) 
         raise
 
 
-def substitutes(has_open_sizes: bool) -> Any:
+@contextlib.contextmanager
+def substitutes(has_open_sizes: bool) -> Iterator[None]:
     """A context for tracing."""
-    torch = torch_package()
+    torch, raised = torch_package(), list[str]()
 
     def call(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
         result = None
@@ -128,9 +131,20 @@ def substitutes(has_open_sizes: bool) -> Any:
             result = torch.cat(arguments[0], _STACKS[name])
         elif name in ("sort", "argsort"):  # ONNX's is always stable
             keywords = {key: value for key, value in keywords.items() if key != "stable"}
-        return _keeping_the_trace(name, function, arguments, keywords) if result is None else result
+        try:
+            if result is None:
+                return _keeping_the_trace(name, function, arguments, keywords)
+        except RuntimeError:
+            raised.append(name)
+            raise
+        return result
 
-    return intercepting(call)
+    with intercepting(call):
+        yield
+    if raised and has_open_sizes:
+        raise UnsupportedError(
+            f"it catches an error of {raised[0]}, which other sizes may not raise"
+        )
 
 
 def _batch_norm(name: str, function: Any, arguments: Any, keywords: Any) -> Any:
