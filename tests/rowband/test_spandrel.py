@@ -15,8 +15,8 @@ from rowband._importers.torch.samples import sorting_stably
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::UserWarning:torch")]
 
 NAMES = list(checkpoints.OPTIONS) if os.environ.get("ROWBAND_ALL_CHECKPOINTS") else ["SRFormer"]
-PER_SIZE = {"HVICIDNet", "MPRNet", "Uformer"}
-REFUSED = {"LaMa": "needs a mask", "MAT": "needs a mask"}
+PER_SIZE = {"HVICIDNet", "IPT", "MPRNet", "Uformer"}
+REFUSED = {"LaMa": "needs a mask", "MAT": "needs a mask", "GFPGAN": "at each call"}
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def assert_runs_as_spandrel(sides, warning=None):
     np.save("in.npy", x.numpy())
     succeeds("run net.pth in.npy -o out.npy --threads 1", warning)
     with sorting_stably():
-        np.testing.assert_allclose(np.load("out.npy"), described(x), atol=5e-4)
+        np.testing.assert_allclose(np.load("out.npy"), described(x), atol=5e-4, equal_nan=False)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,7 +3,6 @@
 import copy
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import architectures
 import pytest
@@ -282,27 +281,15 @@ def test_monais_sliding_windows(runs):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_nnunets_predictor_loads_each_folds_weights(runs):
     pytest.importorskip("nnunetv2")
-    architectures.allow_torchvision()
+    architectures._allow_torchvision()
     from dynamic_network_architectures.architectures.unet import PlainConvUNet
-    from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
-    def unet():
-        stages = 1, 3, [8, 16, 32], nn.Conv2d, 3, [1, 2, 2], 1, 3, 1, True
-        return PlainConvUNet(
-            *stages,
-            nn.InstanceNorm2d,
-            {"affine": True},
-            nonlin=nn.LeakyReLU,
-            nonlin_kwargs={"inplace": True},
-        )
-
-    predictor = nnUNetPredictor(device=torch.device("cpu"), allow_tqdm=False)
-    predictor.list_of_parameters = [unet().state_dict() for _ in range(3)]
-    predictor.allowed_mirroring_axes = 0, 1
-    predictor.configuration_manager = SimpleNamespace(patch_size=[32, 32])
-    predictor.label_manager = SimpleNamespace(num_segmentation_heads=3)
+    stages = 1, 3, [8, 16, 32], nn.Conv2d, 3, [1, 2, 2], 1, 3, 1, True
+    ends = {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}}
+    folds = [PlainConvUNet(*stages, nn.InstanceNorm2d, {"affine": True}, **ends) for _ in range(3)]
+    predictor = architectures.nnunet_predictor(folds, (32, 32), 3, mirror=(0, 1))
     x, logits = torch.rand(1, 2, 40, 32), []
-    for predictor.network in compiled(unet()), unet():
+    for predictor.network in compiled(predictor.network), copy.deepcopy(folds[0]):
         logits.append(predictor.predict_logits_from_preprocessed_data(x).float().numpy())
     assert_close(*logits, 5e-3)  # it adds them up in float16
     assert len(runs) == 3 * 2 * 2 * 4  # folds, slices, windows and mirrors

@@ -3,11 +3,15 @@
 They have their published widths. Most have fewer blocks, since those only repeat.
 """
 
+import copy
 import functools
 import importlib
 import importlib.metadata
-import math
+import importlib.util
+import sys
+import types
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -89,7 +93,7 @@ class Labelling(nn.Sequential):
         return super().forward(x).argmax(1).to(torch.uint8)
 
 
-def allow_torchvision():
+def _allow_torchvision():
     """Its wheel imports beside a CPU build of torch only if two unused operators are declared."""
     if hasattr(torch.ops.torchvision, "nms"):  # as after a checkpoint has been read
         return
@@ -102,13 +106,12 @@ def awaken(network):
     """Biases of attention and gates on residuals begin as zeros, which hide what they scale."""
     for parameter in network.parameters():
         if not parameter.any() or 0.015 < parameter.square().mean().sqrt() < 0.021:
-            fan_in = math.prod(parameter.shape[1:])
-            nn.init.normal_(parameter, std=min(0.3, max(fan_in, 1) ** -0.5))
+            nn.init.normal_(parameter, std=min(0.3, max(parameter.shape[1:].numel(), 1) ** -0.5))
     return network
 
 
 def module(name, labels=False):
-    allow_torchvision()
+    _allow_torchvision()
     library, maker, options, *_ = (ARCHITECTURES | CLASSIFIERS)[name]
     torch.manual_seed(0)
     network = awaken(getattr(importlib.import_module(library), maker)(**options))
@@ -121,3 +124,24 @@ def exported(name, labels=False, dynamo=False):
     unit = max(own.multiple, 32)
     make, shape = functools.partial(module, name, labels), (1, 3, 3 * unit, 4 * unit)
     return export(make, name + " labels" * labels, shape, (2, 3), dynamo or own.dynamo)
+
+
+def nnunet_predictor(folds, patch, classes, overlap=0.5, mirror=(), gaussian=True):
+    """nnU-Net's own, for modules of one architecture. The packages that it would read its files
+    with need not be installed."""
+    _allow_torchvision()
+    absent = [n for n in ("SimpleITK", "blosc2", "pandas") if not importlib.util.find_spec(n)]
+    sys.modules.update(dict.fromkeys(absent, mock.MagicMock()))
+    try:
+        from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
+    finally:
+        for name in absent:
+            del sys.modules[name]
+    predictor = nnUNetPredictor(
+        1 - overlap, gaussian, bool(mirror), False, torch.device("cpu"), allow_tqdm=False
+    )
+    predictor.network, predictor.allowed_mirroring_axes = copy.deepcopy(folds[0]), mirror
+    predictor.list_of_parameters = [fold.state_dict() for fold in folds]
+    predictor.configuration_manager = types.SimpleNamespace(patch_size=list(patch))
+    predictor.label_manager = types.SimpleNamespace(num_segmentation_heads=classes)
+    return predictor

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 
 import torch
-from architectures import EXTRA, SPANDREL, allow_torchvision, awaken
+from architectures import EXTRA, SPANDREL, _allow_torchvision, awaken
 
 SWIN = {"embed_dim": 24, "depths": [2], "num_heads": [2], "upscale": 2}
 DIRECT = SWIN | {"window_size": 8, "upsampler": "pixelshuffledirect"}
@@ -92,9 +92,13 @@ OPTIONS = {
 
 
 def save_checkpoint(name, path):
-    allow_torchvision()
+    _allow_torchvision()
     package, maker = name.split(".")[0], name.split(".")[-1]
     library = SPANDREL if importlib.util.find_spec(f"{SPANDREL}.{package}") else EXTRA
     torch.manual_seed(0)
     network = getattr(importlib.import_module(f"{library}.{package}"), maker)(**OPTIONS[name])
-    torch.save(awaken(network).state_dict(), path)
+    for layer in awaken(network).modules():
+        if hasattr(layer, "weight_u"):  # a spectral norm's estimate, which only training refines
+            left, _, right = torch.linalg.svd(layer.weight_orig.detach().flatten(1), False)
+            layer.weight_u, layer.weight_v = left[:, 0].clone(), right[0].clone()
+    torch.save(network.state_dict(), path)
