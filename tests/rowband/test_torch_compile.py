@@ -289,7 +289,7 @@ def test_nnunets_predictor_loads_each_folds_weights(runs):
     folds = [PlainConvUNet(*stages, nn.InstanceNorm2d, {"affine": True}, **ends) for _ in range(3)]
     predictor = architectures.nnunet_predictor(folds, (32, 32), 3, mirror=(0, 1))
     x, logits = torch.rand(1, 2, 40, 32), []
-    for predictor.network in compiled(predictor.network), copy.deepcopy(folds[0]):
+    for predictor.network in compiled(copy.deepcopy(folds[0])), copy.deepcopy(folds[0]):
         logits.append(predictor.predict_logits_from_preprocessed_data(x).float().numpy())
     assert_close(*logits, 5e-3)  # it adds them up in float16
     assert len(runs) == 3 * 2 * 2 * 4  # folds, slices, windows and mirrors

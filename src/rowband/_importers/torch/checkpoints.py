@@ -172,6 +172,8 @@ def _as_spandrel_calls(described: Any) -> Any:
 
 def _example_sides(described: Any) -> tuple[int, int]:
     """Just under a size that it pads to, or else the checks would all be made at that one."""
+    if described.architecture.id == "CodeFormer":  # which takes no other, and is slow to say so
+        return _EXAMPLE_SIDES
     needs = described.size_requirements
     unit = max(needs.minimum, needs.multiple_of, _own_multiple(described))
     return max(_EXAMPLE_SIDES, (unit - 16, unit - 8))
