@@ -15,8 +15,13 @@ from rowband._importers.torch.samples import sorting_stably
 pytestmark = [pytest.mark.peers, pytest.mark.filterwarnings("ignore::UserWarning:torch")]
 
 NAMES = list(checkpoints.OPTIONS) if os.environ.get("ROWBAND_ALL_CHECKPOINTS") else ["SRFormer"]
-PER_SIZE = {"HVICIDNet", "IPT", "MPRNet", "Uformer"}
-REFUSED = {"LaMa": "needs a mask", "MAT": "needs a mask", "GFPGAN": "at each call"}
+PER_SIZE = {"CodeFormer", "HVICIDNet", "IPT", "MPRNet", "Uformer"}
+REFUSED = {
+    "LaMa": "needs a mask",
+    "MAT": "needs a mask",
+    "GFPGAN": "at each call",
+    "AuraSR": "at each call",
+}
 
 
 @pytest.fixture(autouse=True)
