@@ -43,9 +43,9 @@ class Function(nn.Module):
         return self.function(self, x)
 
 
-def agree(fast, module, *shape):
+def agree(fast, module, *shape, mode=torch.inference_mode):
     x = torch.rand(shape or (1, 3, 12, 16))
-    with torch.inference_mode():
+    with mode():
         ours, theirs = fast(x.clone()), module(x.clone())
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4, check_stride=True)
 
@@ -97,9 +97,10 @@ def test_folds_that_come_round_again_are_exported_once(runs):
 
 
 def test_a_float_that_changes_is_followed(runs):
+    """In inference mode, the dynamo of torch 2.6 gives such a frame to no backend."""
     fast = compiled(module := Function(lambda self, x: self.conv(x) * self.gain))
     for module.gain in 1.5, 1.5, 2.5, 2.5, 3.5, 3.5:
-        agree(fast, module)
+        agree(fast, module, mode=torch.no_grad)
     assert len(runs) == 6
 
 
@@ -275,3 +276,20 @@ def test_monais_sliding_windows(runs):
     with torch.no_grad():
         assert_close(inferer(x, compiled(module)).numpy(), inferer(x, module).numpy(), 1e-4)
     assert len(runs) == 3
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_nnunets_predictor_loads_each_folds_weights(runs):
+    pytest.importorskip("nnunetv2")
+    architectures._allow_torchvision()
+    from dynamic_network_architectures.architectures.unet import PlainConvUNet
+
+    stages = 1, 3, [8, 16, 32], nn.Conv2d, 3, [1, 2, 2], 1, 3, 1, True
+    ends = {"nonlin": nn.LeakyReLU, "nonlin_kwargs": {"inplace": True}}
+    folds = [PlainConvUNet(*stages, nn.InstanceNorm2d, {"affine": True}, **ends) for _ in range(3)]
+    predictor = architectures.nnunet_predictor(folds, (32, 32), 3, mirror=(0, 1))
+    x, logits = torch.rand(1, 2, 40, 32), []
+    for predictor.network in compiled(copy.deepcopy(folds[0])), copy.deepcopy(folds[0]):
+        logits.append(predictor.predict_logits_from_preprocessed_data(x).float().numpy())
+    assert_close(*logits, 5e-3)  # it adds them up in float16
+    assert len(runs) == 3 * 2 * 2 * 4  # folds, slices, windows and mirrors

@@ -102,15 +102,19 @@ def _allow_torchvision():
             torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
 
 
+def awaken(network):
+    """Biases of attention and gates on residuals begin as zeros, which hide what they scale."""
+    for parameter in network.parameters():
+        if not parameter.any() or 0.015 < parameter.square().mean().sqrt() < 0.021:
+            nn.init.normal_(parameter, std=min(0.3, max(parameter.shape[1:].numel(), 1) ** -0.5))
+    return network
+
+
 def module(name, labels=False):
     _allow_torchvision()
     library, maker, options, *_ = (ARCHITECTURES | CLASSIFIERS)[name]
     torch.manual_seed(0)
-    network = getattr(importlib.import_module(library), maker)(**options)
-    # Biases of attention and gates on residuals begin as zeros, which would hide what they scale.
-    for parameter in network.parameters():
-        if not parameter.any() or 0.015 < parameter.square().mean().sqrt() < 0.021:
-            nn.init.normal_(parameter, std=min(0.3, (len(parameter) / parameter.numel()) ** 0.5))
+    network = awaken(getattr(importlib.import_module(library), maker)(**options))
     return (Labelling if labels else nn.Sequential)(network).eval()
 
 

@@ -4,13 +4,17 @@ import contextlib
 import hashlib
 import importlib.metadata
 import os
+import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import rowband
 from rowband._cli.guards import Watch
 from rowband._importers.torch.checkpoints import converted
+from rowband._importers.torch.per_size import body_of
 from rowband._io.staging import Staged
+from rowband._layers.model import model_of
 
 _CONVERTERS = "torch", "spandrel", "spandrel_extra_arches", "onnx", "onnxscript"
 
@@ -32,13 +36,17 @@ def load_checkpoint(path: str, may_write: bool) -> Any:
     cached = _cached_path(path)
     with contextlib.suppress(OSError, rowband.FormatError):
         return rowband.load(cached)
-    data = converted(path)
-    if may_write:
+    export = converted(path)
+    if may_write and not export.gap:
         with contextlib.suppress(OSError):
             watch.check()
             cached.parent.mkdir(0o700, parents=True, exist_ok=True)
             with Staged(str(cached)) as staged:
-                staged.unnamed().write(data)
+                staged.unnamed().write(export.data)
                 staged.flush()
                 staged.commit()
-    return rowband.load(data)
+    with warnings.catch_warnings(record=True, action="always") as said:
+        model = model_of(body_of(export))
+    for each in said:
+        print(f"rowband: warning: {each.message}", file=sys.stderr)
+    return model
