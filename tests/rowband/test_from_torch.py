@@ -287,6 +287,18 @@ def test_data_may_steer_a_shape_in_an_export_for_one_size(torch, exports):
 
 
 @pytest.mark.peers
+def test_padding_to_fit_exports_only_the_size_that_it_chooses(torch, exports):
+    def forward(self, x):
+        return by_count(self.body(x), 2) + torch.pixel_unshuffle(x, 4).mean()
+
+    model = per_size(module := module_of(torch, forward).eval(), noise(1, 3, 8, 8))
+    x = noise(1, 3, 10, 17)
+    expected = module(torch.nn.functional.pad(torch.tensor(x), (0, 3, 0, 2), "reflect")).detach()
+    np.testing.assert_allclose(model(x, pad_to_fit="reflect"), expected[..., :10, :17], atol=1e-5)
+    assert exports == [(1, 3, 12, 20)]
+
+
+@pytest.mark.peers
 def test_a_pickle_holds_the_module(torch, exports):
     nn = torch.nn
     module = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.AdaptiveMaxPool2d(2))

@@ -56,8 +56,10 @@ class _Survey:
                 Value(INPUT, (), tuple(sides.get(n, n) for n in shape), dtype, name=port.name)  # type: ignore[arg-type]
                 for port, (shape, dtype) in zip(self._body.inputs, self._forms, strict=True)
             ]
+            builder = Builder()
+            builder.only_shapes = True
             with contextlib.suppress(RowbandError, UnknownValueError):
-                return [y.shape for y in self._body.build(inputs, Builder())], trace
+                return [y.shape for y in self._body.build(inputs, builder)], trace
         return None, trace
 
     def outputs(self, size: Sizes) -> list[_Output | None] | None:

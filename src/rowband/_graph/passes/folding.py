@@ -58,6 +58,8 @@ class Frame(NamedTuple):
 
 
 class Builder:
+    only_shapes = False  # the graph will not be run
+
     def __init__(self, earlier: Sequence[Formula | None] = ()) -> None:
         """After a fork, `earlier` has the formula of each slot that the trace goes on from."""
         self.earlier, self._folded_bytes = earlier, 0

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 from rowband._graph.axes import Sizes
 from rowband._graph.bodies import Body, Port
 from rowband._graph.passes.folding import Builder
-from rowband._graph.values import Array, Value
+from rowband._graph.values import INPUT, Array, Value
 from rowband._importers.onnx.protos import read_onnx
 from rowband._importers.onnx.translator import OnnxBody
 from rowband._importers.torch.exports import exporting, first_line, numbered
 from rowband._importers.torch.modules import Exported, exported_for
-from rowband._importers.torch.samples import as_array, like
-from rowband.machine.caching import LRU
+from rowband._importers.torch.samples import as_array, like, tensors_in, torch_package
+from rowband.machine.caching import LRU, CachedProperty
 from rowband.machine.errors import GeometryError, UnsupportedError
 
 _MOST_SIZES = 8
@@ -68,6 +68,24 @@ class PerSizeBody(OnnxBody):
                 raise GeometryError(f"at {shapes}, the module has another number of results")
             return self._exports.keep(shapes, self._share_constants(export))
 
+    def _shapes_made(self, shapes: tuple[Sizes, ...]) -> list[Sizes]:
+        """From tensors without data, since `pad_to_fit` tries many sizes, and huge ones."""
+        torch, example, module = torch_package(), self._recipe.example, self._stand_in
+        try:
+            with exporting(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+                inputs = [
+                    torch.empty(n, dtype=x.dtype) for x, n in zip(example, shapes, strict=True)
+                ]
+                return [tuple(map(int, y.shape)) for y in tensors_in(module(*inputs))]
+        except Exception as error:  # whatever the module raises for a size it refuses
+            raise GeometryError(f"the module refuses {shapes}: {first_line(error)}") from error
+
+    @CachedProperty
+    def _stand_in(self) -> Any:
+        """A copy with the same tensors, since a module may keep what it has worked out."""
+        module = self._recipe.module
+        return copy.deepcopy(module, {id(x): x for x in (*module.parameters(), *module.buffers())})
+
     def build(self, inputs: Sequence[Value], builder: Builder, path: str = "") -> list[Value]:
         """An export leaves out the inputs that it does not read, if only at its own size."""
         given = {port.name: x for port, x in zip(self.inputs, inputs, strict=True)}
@@ -80,6 +98,9 @@ class PerSizeBody(OnnxBody):
             with contextlib.suppress(GeometryError):
                 return built(self._first, path)
         shapes = tuple(tuple(map(int, x.shape)) for x in inputs)  # which pins them
+        if builder.only_shapes:
+            made = zip(self._shapes_made(shapes), self.outputs, strict=True)
+            return [Value(INPUT, (), shape, port.dtype, name=port.name) for shape, port in made]
         # Its checks are calls of their own, and no part of this trace.
         export = self._exports.find(shapes) or contextvars.Context().run(self._export_for, shapes)
         return built(export, own_path)
