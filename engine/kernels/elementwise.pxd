@@ -7,8 +7,8 @@ from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.shares cimport share_box
 from rowband.engine.simd cimport (
-    LANES, fmadd, inlined, load, load_first, maximum, outlined, splat, store, store_first, vec,
-    where_equal, where_less,
+    LANES, fmadd, inlined, load, load_first, maximum, outlined, prefetch_far, splat, store,
+    store_first, vec, where_equal, where_less,
 )
 from rowband.engine.structs cimport (
     Box, Job, Mode, Step, View, element_at, i64, input_view, pixel,
@@ -160,6 +160,7 @@ cdef inline inlined _normalise_stretch(bint ramped, const Job* job, const Box* p
             scale, shift = scale * load(step.weights + c), load(step.bias + c)
         slopes = ramp_slopes(step, c)
         for x in range(part.right - part.left):
+            prefetch_far(given + x * pitch + c + CACHED_FLOATS)
             value = fmadd(load(given + x * pitch + c) - mean, scale, shift)
             value = ramp(value, slopes, low, high) if ramped else value
             store(target + x * target_pitch + c, value)

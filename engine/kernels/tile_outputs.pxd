@@ -19,16 +19,16 @@ from rowband.engine.structs cimport (
 
 
 cdef struct Shape:
-    # Constants. A tile is square, or else one row. `exact` products are int32.
-    int points, size
+    # Constants. A slice's points are a square, or else one row. `exact` products are int32.
+    int points, height, size
     bint flat, exact
 
 
-cdef inline inlined _gather_line(Shape s, const vec* line, vec* result) noexcept nogil:
+cdef inline inlined _gather_line(Shape s, int outputs, const vec* line, vec* result) noexcept nogil:
     if s.exact:
-        gather_integers(s.points, s.size, line, result)
+        gather_integers(s.points, outputs, line, result)
     else:
-        gather(s.points, s.size, line, result)
+        gather(s.points, outputs, line, result)
 
 
 cdef inline inlined _gather_slice(
@@ -39,7 +39,7 @@ cdef inline inlined _gather_slice(
     A whole tile may be `ramped`: it then gets all of its epilogue here.
     """
     cdef const Job* job = b.job
-    cdef int points = s.points, size = s.size, height = 1 if s.flat else size
+    cdef int points = s.points, size = s.size, height = s.height
     cdef const float* bias = job.step.bias + b.first_output
     cdef const float* products
     cdef float* rows[6]
@@ -79,8 +79,8 @@ cdef inline inlined _gather_slice(
             for j in range(points):
                 line[j] = load(products)
                 products = bump(products, plane)
-            _gather_line(s, line, result)
-            for j in range(size):
+            _gather_line(s, height, line, result)
+            for j in range(height):
                 half[j][i] = result[j]
             i = rolled(i + 1)
         shift = load(bias + c)
@@ -90,7 +90,7 @@ cdef inline inlined _gather_slice(
             slopes = ramp_slopes(job.step, b.first_output + c)
         i = 0
         while i < height:
-            _gather_line(s, half[i], result)
+            _gather_line(s, size, half[i], result)
             for j in range(size if s.exact else 0):
                 result[j] = add_integers(whole_sums(points, result[j]), shift)
                 result[j] = from_integers(result[j]) * factors
@@ -171,12 +171,12 @@ cdef inline inlined _write_slice(
 
 
 cdef inline inlined _gather_tiles(
-    int points, int size, bint flat, bint exact, const Block* b
+    int points, int height, int size, bint exact, const Block* b
 ) noexcept nogil:
     cdef const Job* job = b.job
     cdef Shape s
-    s.points, s.size, s.flat, s.exact = points, size, flat, exact
-    cdef i64 last_y = job.bottom - (0 if flat else size - 1) * b.sides[Y].spacing
+    s.points, s.height, s.size, s.flat, s.exact = points, height, size, height == 1, exact
+    cdef i64 last_y = job.bottom - (height - 1) * b.sides[Y].spacing
     cdef i64 last_x = job.last_column - (size - 1) * b.sides[X].spacing, tile, k
     cdef Corner corner
     cdef bint whole
@@ -199,50 +199,55 @@ cdef inline outlined _gather_odd(const Block* b) noexcept nogil:
     """Tiles of 3 and of 5 taps."""
     cdef i64 points = b.sides[X].points, size = b.sides[X].outputs
     if points == 4:
-        _gather_tiles(4, 2, False, False, b)
+        _gather_tiles(4, 2, 2, False, b)
     elif points == 6 and size == 4:
-        _gather_tiles(6, 4, False, False, b)
+        _gather_tiles(6, 4, 4, False, b)
     elif points == 6:
-        _gather_tiles(6, 2, False, False, b)
+        _gather_tiles(6, 2, 2, False, b)
     elif size == 6:
-        _gather_tiles(8, 6, False, False, b)
+        _gather_tiles(8, 6, 6, False, b)
     else:
-        _gather_tiles(8, 4, False, False, b)
+        _gather_tiles(8, 4, 4, False, b)
 
 
 cdef inline outlined _gather_exact(const Block* b) noexcept nogil:
     cdef i64 size = b.sides[X].outputs
     if size == 2:
-        _gather_tiles(4, 2, False, True, b)
+        _gather_tiles(4, 2, 2, True, b)
     elif size == 3:
-        _gather_tiles(4, 3, False, True, b)
+        _gather_tiles(4, 3, 3, True, b)
     elif size == 4:
-        _gather_tiles(6, 4, False, True, b)
+        _gather_tiles(6, 4, 4, True, b)
     else:
-        _gather_tiles(6, 5, False, True, b)
+        _gather_tiles(6, 5, 5, True, b)
 
 
 cdef inline outlined _gather_even(const Block* b) noexcept nogil:
     """Tiles of 2 and of 4 taps."""
     cdef i64 points = b.sides[X].points
     if points == 4:
-        _gather_tiles(4, 3, False, False, b)
+        _gather_tiles(4, 3, 3, False, b)
     elif points == 6:
-        _gather_tiles(6, 5, False, False, b)
+        _gather_tiles(6, 5, 5, False, b)
     else:
-        _gather_tiles(8, 5, False, False, b)
+        _gather_tiles(8, 5, 5, False, b)
 
 
 cdef inline outlined _gather_flat(const Block* b) noexcept nogil:
     cdef i64 size = b.sides[X].outputs
     if size == 4:
-        _gather_tiles(8, 4, True, False, b)
+        _gather_tiles(8, 1, 4, False, b)
     elif size == 5:
-        _gather_tiles(8, 5, True, False, b)
+        _gather_tiles(8, 1, 5, False, b)
     elif size == 6:
-        _gather_tiles(8, 6, True, False, b)
+        _gather_tiles(8, 1, 6, False, b)
     else:
-        _gather_tiles(8, 7, True, False, b)
+        _gather_tiles(8, 1, 7, False, b)
+
+
+cdef inline outlined _gather_oblong(const Block* b) noexcept nogil:
+    """Of 3 taps down, and 2 across."""
+    _gather_tiles(6, 4, 5, False, b)
 
 
 cdef inline void gather_block(const Block* b) noexcept nogil:
@@ -250,6 +255,8 @@ cdef inline void gather_block(const Block* b) noexcept nogil:
         _gather_flat(b)
     elif b.job.step.arithmetic == INTEGERS:
         _gather_exact(b)
+    elif b.sides[Y].taps != b.sides[X].taps:
+        _gather_oblong(b)
     elif b.sides[X].taps % 2:
         _gather_odd(b)
     else:

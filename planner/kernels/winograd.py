@@ -56,13 +56,17 @@ class Side(NamedTuple):
         return (self.points - 1) * self.parts(window) + complete
 
 
+# For a volume that is halved within its planes alone.
+_OBLONG_SLICE = Side(4, 3), Side(5, 2)
+
+
 def _tiles(extent: int, period: int, phase: int, outputs: int) -> int:
     covered, spacing = extent + (period - phase if phase else 0), period // outputs
     return covered // period * spacing + min(spacing, covered % period)
 
 
 class Winograd(Convolution):
-    """A tile's slices are square, or else a single row."""
+    """A tile's slices have a square of points, or else a single row."""
 
     def __init__(self, spec: StepSpec, isa: Isa, sides: tuple[Side, ...], arithmetic: int) -> None:
         Convolution.__init__(self, "winograd", spec, isa, INTERLEAVED, INTERLEAVED)
@@ -76,8 +80,9 @@ class Winograd(Convolution):
         self._products = math.prod([side.products(window) for side, window in pairs])
         self._slices, self.hides_traffic = along.points, True
         self.planes = down.points * across.points * along.points
-        self.label = f"winograd F({across.outputs},{across.taps})" + " by rows" * (down == Side())
-        self.label += f" x F({along.outputs},{along.taps})" * (along != Side())
+        named = [down] * (down not in (Side(), across)) + [across] + [along] * (along != Side())
+        self.label = "winograd " + " x ".join([f"F({each.outputs},{each.taps})" for each in named])
+        self.label += " by rows" * (down == Side())
         self.label += f" in {self._parts} parts" * (self._parts > 1)
         if arithmetic == FLOATS:
             self._pack(panel_channels_for(self.outputs, isa), round_up(self.outputs, isa.lanes))
@@ -160,11 +165,14 @@ def _tile_shapes(windows: tuple[Window, ...]) -> list[tuple[Side, ...]]:
     rows, columns, lines = windows
     is_flat = (rows.size, rows.stride) != (columns.size, columns.stride)
     in_rows = [Side(_ROW_POINTS + 1 - taps, taps) for taps in _SQUARE_TILES]
-    return [
-        (Side() if is_flat else across, across, along)
+    slices = [
+        (Side() if is_flat else across, across)
         for across in _best_sides(columns, in_rows if is_flat else _sides_of(_SQUARE_TILES))
-        for along in (Side(), *_best_sides(lines, _sides_of(_LINE_TILES)))
     ]
+    if (rows.size, rows.stride, columns.stride, lines.stride) == (3, 1, 2, 2):
+        slices.append(_OBLONG_SLICE)
+    alongs = Side(), *_best_sides(lines, _sides_of(_LINE_TILES))
+    return [(*each, along) for each in slices for along in alongs]
 
 
 def winograd_methods(spec: StepSpec, isa: Isa, arithmetic: int) -> list[Method]:
@@ -176,7 +184,7 @@ def winograd_methods(spec: StepSpec, isa: Isa, arithmetic: int) -> list[Method]:
         depth, planes = inputs * math.prod(parts), down.points * across.points
         depth *= 2 if across.taps == 2 and arithmetic == ROUNDED else 1  # more outputs
         if spec.integers:
-            fits = across.taps <= 3 and along == Side()
+            fits = across.taps <= 3 and along == Side() and down == across
             fits = fits and spec.integers.sum_bits <= _MOST_SUM_BITS.get(planes, -1)
         else:
             fits = depth <= _DEEPEST[arithmetic].get((planes, along.points), 0)

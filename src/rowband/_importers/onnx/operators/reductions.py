@@ -19,7 +19,7 @@ from rowband._graph.ops.elementwise import (
 )
 from rowband._graph.ops.integer_products import dequantised_product
 from rowband._graph.ops.movement import Span, pad, reshape, sliced, squeeze, transpose
-from rowband._graph.ops.normalisation import is_far
+from rowband._graph.ops.normalisation import is_far, standardise_instances
 from rowband._graph.ops.products import product
 from rowband._graph.ops.reductions import across, reduce, standardise
 from rowband._graph.values import FLOAT32, Value, integers
@@ -150,7 +150,7 @@ def _batch_norm(
 
 @operator("InstanceNormalization")
 def _instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
-    return _scaled(standardise(x, range(2, x.rank), epsilon)[0], scale, bias)
+    return _scaled(standardise_instances(x, epsilon), scale, bias)
 
 
 @operator("GroupNormalization")
@@ -158,7 +158,7 @@ def _group_norm(
     x: Value, scale: Value, bias: Value, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Value:
     groups = reshape(x, (x.shape[0], num_groups, math.prod(x.shape[1:]) // num_groups))
-    groups = standardise(groups, [2], epsilon)[0]
+    groups = standardise_instances(groups, epsilon)
     if scale.size != x.shape[1]:  # before opset 21 there is one for each group
         return reshape(_scaled(groups, scale, bias), x.shape)
     return _scaled(reshape(groups, x.shape), scale, bias)
