@@ -10,8 +10,8 @@ from rowband.engine.kernels.tile_blocks cimport Block, tile_of
 from rowband.engine.kernels.tolerance cimport Energies, floor_squared
 from rowband.engine.kernels.transforms cimport spread
 from rowband.engine.simd cimport (
-    LANES, at_least, bump, first_of, fmadd, inlined, load, magnitude, outlined, rolled, splat,
-    store, vec, where_equal, where_less,
+    LANES, at_least, bump, first_of, fmadd, inlined, load, magnitude, outlined, prefetch_far,
+    rolled, splat, store, vec, where_equal, where_less,
 )
 from rowband.engine.structs cimport (
     INTEGERS, View, X, Y, Z, i64, input_view, line_pitch, round_up, voxel,
@@ -34,6 +34,7 @@ cdef struct Points:
     const float* rows[MOST_POINTS][MOST_POINTS]  # by slice
     i64 offsets[MOST_POINTS]  # of the columns, unless the window is whole
     i64 pitch  # of them, if it is
+    i64 ahead  # to the same point of a volume's next tile, or 0
 
 
 cdef inline inlined _spread_slice(
@@ -49,6 +50,8 @@ cdef inline inlined _spread_slice(
     cdef i64 i = 0, j, pitch = p.pitch
     while i < down:
         start = p.rows[k][i] + c
+        for j in range(across if p.ahead else 0):
+            prefetch_far(start + p.ahead + (j * pitch if reading == WHOLE else p.offsets[j]))
         for j in range(across):
             if reading == WHOLE:
                 line[j], start = load(start), bump(start, pitch)
@@ -86,6 +89,7 @@ cdef inline inlined _spread_part(
     cdef i64 x = point_position(side, b.corners[tile].x, part[X], 0), i, k, y, z
     cdef i64 slices = b.planes.slices
     p.pitch = line_pitch(source) * side.window.dilation * side.window.stride
+    p.ahead = b.sides[Z].outputs * b.sides[Z].window.stride * source.pixel_stride * (slices > 1)
     for k in range(slices):
         z = point_position(&b.sides[Z], b.corners[tile].z, part[Z], k)
         for i in range(down):
