@@ -71,11 +71,13 @@ lint: build .venv/extra-lint
 
 # These go without their dependencies, which keeps out OpenVINO's telemetry package, and a second
 # OpenCV or torch.
-bench: build .venv/extra-bench
+bench: build .venv/extra-bench .venv/nnunet
 	$(PIP) --no-deps openvino rapidocr-onnxruntime ddddocr silero-vad piper-tts
 	$(BIN)/python benches/race.py
 	$(BIN)/python benches/recurrent.py
 	$(BIN)/python benches/models.py
+	$(BIN)/python benches/volumes.py
+	$(BIN)/python benches/scan.py
 	$(BIN)/python benches/precision.py
 	$(BIN)/python benches/quantised.py
 	$(BIN)/python benches/threads.py

@@ -74,6 +74,7 @@ def limited(case: Case, threads: int) -> Runner:
 
 
 def _measure(engine: Callable[..., Runner], case: Case, threads: int) -> tuple[float, int]:
+    Path("/proc/self/oom_score_adj").write_text("1000")  # so that no other process is killed
     run, feed, times = engine(case, threads), case.input(), []
     for _ in range(2):
         start = time.perf_counter()

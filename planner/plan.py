@@ -89,6 +89,7 @@ class Plan:
     _held_bytes: Sequence[int]
     sharding: "Sharding | None" = None
     _pad_to_fit: str | None = None
+    _measured: Sequence[float] | None = None  # seconds, for each line of the report
 
     @property
     def output_shape(self) -> Any:
@@ -136,6 +137,11 @@ class Plan:
         return sum([part.predicted_seconds for part in self._parts])
 
     @property
+    def measured_seconds(self) -> float | None:
+        """Of all its steps, if it comes from `profile()`."""
+        return None if self._measured is None else sum(self._measured)
+
+    @property
     def threads(self) -> int:
         return max(part.threads for part in self._parts)
 
@@ -155,11 +161,11 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """The whole report, in JSON's types."""
-        from rowband.planner.report.summary import summarise_parts
+        from rowband.planner.report.summary import add_measured, summarise_parts
 
         shapes = [list(shape) for shape in self.output_shapes.values()]
         passes = (part.outcome.pass_images for part in self._parts if isinstance(part, Schedule))
-        return {
+        summary = {
             "inputs": {name: list(shape) for name, shape in self.input_shapes.items()},
             "outputs": dict(zip(self.output_shapes, shapes, strict=True)),
             "output_shape": shapes[0] if len(shapes) == 1 else shapes,
@@ -179,6 +185,7 @@ class Plan:
             "stages": list(summarise_parts(self._parts, self._held_bytes)),
             **({"sharding": self.sharding.to_dict()} if self.sharding else {}),
         }
+        return summary if self._measured is None else add_measured(summary, self._measured)
 
     def to_svg(self, path: FilePath | None = None) -> str:
         """A picture of the stages, bands and memory. It is also written to `path`, if given."""

@@ -161,3 +161,13 @@ def summarise_parts(
             yield _whole_stage(list(group))
         for schedule, held in () if whole else group:
             yield from _band_stages(schedule, held)
+
+
+def add_measured(plan: dict[str, Any], seconds: Sequence[float]) -> dict[str, Any]:
+    """`seconds` are those of its stages' layers, in order."""
+    each = iter(seconds)
+    for stage in plan["stages"]:
+        for layer in stage["layers"]:
+            layer["measured_seconds"] = next(each)
+        stage["measured_seconds"] = sum(layer["measured_seconds"] for layer in stage["layers"])
+    return plan | {"measured_seconds": sum(seconds)}

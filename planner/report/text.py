@@ -6,8 +6,8 @@ from rowband.machine.limits import Machine
 from rowband.machine.sizes import format_bytes
 from rowband.planner.wording import Summary, aligned, count, format_seconds, format_shape, printable
 
-_HEADINGS = ("layer", "output", "algorithm", "band", "halo", "bytes", "time", "notes")
-_RIGHT_ALIGNED = range(3, 7)
+_HEADINGS = ("layer", "output", "algorithm", "band", "halo", "bytes")
+_TIMES = "predicted_seconds", "measured_seconds"  # only a profile has both
 _MOST_NAMES = 6
 
 # A report of more lines is folded to its slowest stages, and to the slowest layers of those.
@@ -15,7 +15,7 @@ _MOST_LINES, _SHOWN_STAGES, _SHOWN_LAYERS = 60, 3, 6
 
 
 def _price(part: Summary) -> str:
-    return f"{format_seconds(part['predicted_seconds'])}, {format_bytes(part['workspace_bytes'])}"
+    return f"{_seconds([part])}, {format_bytes(part['workspace_bytes'])}"
 
 
 def describe_bands(layout: Summary) -> str:
@@ -65,13 +65,19 @@ def _notes(layer: Summary) -> str:
 
 def _slowest(parts: Sequence[Summary], shown: int | None) -> tuple[list[int], list[Summary]]:
     """The places of so many, in order, and the other parts."""
-    places = sorted(range(len(parts)), key=lambda place: -parts[place]["predicted_seconds"])
+    places = sorted(range(len(parts)), key=lambda place: -_times([parts[place]])[-1])
     kept = places[:shown]
     return sorted(kept), [parts[place] for place in places[len(kept) :]]
 
 
+def _times(parts: Sequence[Summary]) -> list[float]:
+    return [sum(part[key] for part in parts) for key in _TIMES if key in parts[0]]
+
+
 def _seconds(parts: Sequence[Summary]) -> str:
-    return format_seconds(sum(part["predicted_seconds"] for part in parts))
+    return " predicted, ".join(map(format_seconds, times := _times(parts))) + " measured" * len(
+        times[1:]
+    )
 
 
 def _row(layer: Summary) -> tuple[str, ...]:
@@ -82,17 +88,18 @@ def _row(layer: Summary) -> tuple[str, ...]:
         str(layer["band_rows"]),
         str(layer["halo_rows"]),
         format_bytes(layer["band_bytes"] + layer["halo_bytes"]),
-        format_seconds(layer["predicted_seconds"]),
+        *map(format_seconds, _times([layer])),
         _notes(layer),
     )
 
 
 def _table(layers: Sequence[Summary], full: bool) -> Iterator[str]:
     places, rest = _slowest(layers, None if full else _SHOWN_LAYERS)
-    rows = [_HEADINGS, *(_row(layers[place]) for place in places)]
+    times = ("predicted", "measured") if _TIMES[1] in layers[0] else ("time",)
+    rows = [(*_HEADINGS, *times, "notes"), *(_row(layers[place]) for place in places)]
     if rest:
-        rows.append((f"... {len(rest)} more", *[""] * 5, _seconds(rest), ""))
-    return aligned(rows, _RIGHT_ALIGNED)
+        rows.append((f"... {len(rest)} more", *[""] * 5, *map(format_seconds, _times(rest)), ""))
+    return aligned(rows, range(3, len(_HEADINGS) + len(times)))
 
 
 def _stage(stage: Summary, full: bool) -> Iterator[str]:
@@ -146,6 +153,8 @@ def format_report(plan: Summary, sharding: str, full: bool) -> str:
         f"predicted  {format_seconds(plan['predicted_seconds'])} on "
         f"{count(plan['threads'], 'thread')}, bound by {plan['binding_limit']}",
     ]
+    if "measured_seconds" in plan:
+        lines.append(f"measured   {format_seconds(plan['measured_seconds'])}")
     if plan["scratch_bytes"]:
         lines.insert(3, f"scratch    {format_bytes(plan['scratch_bytes'])} on disk")
     if plan["precision"] == "fast":

@@ -51,6 +51,7 @@ CALLS = {
     "integer product": "onnx_product(*[np.ones((3000, 3000), np.int32)] * 2)",
     "float64 product": "lambda: numpy_matmul(*[np.zeros((9000, 9000))] * 2)",
     "large filter": "lambda: rb.conv2d(ones(1, 1010, 90000), np.ones((1, 1, 999, 999)), threads=2)",
+    "large volume": "lambda: rb.conv3d(ones(48, 400, 400, 400), noise(1, 48, 5, 5, 5), threads=2)",
     "large pool": "lambda: rb.MaxPool2d(700, 1)(ones(1, 704, 20000), threads=2)",
 }
 

@@ -48,3 +48,29 @@ def test_an_architecture(name, labels, tmp_path):
     assert plan.workspace_bytes <= plan.memory_limit
     for size in ((256, 384), (704, 1088)):
         model.plan((1, 3, *size), 2, "64MiB", scratch=tmp_path)
+
+
+NETWORKS_OF_VOLUMES = [
+    *("nnU-Net", "nnU-Net, anisotropic", "nnU-Net, residual", "video ResNet-18"),
+    *(f"MONAI {name}" for name in ("UNet", "BasicUNet", "DynUNet", "SegResNet")),
+]
+
+
+@pytest.mark.parametrize("name", NETWORKS_OF_VOLUMES)
+def test_a_network_for_volumes(name, tmp_path):
+    import torch
+    import volume_networks
+    from zoo import export
+
+    module, channels = volume_networks.module(name, True), volume_networks.NETWORKS[name][1][0]
+    shape = 1, channels, 16, 32, 48
+    if name == "nnU-Net":  # whose norms make a blank example hard to check
+        model = rb.from_torch(module, torch.zeros(shape))
+    else:
+        model = rb.load(export(lambda: module, f"{name} shallow", shape, (2, 3, 4), False))
+    x = np.random.default_rng(0).random((1, channels, 32, 48, 32), np.float32)
+    with torch.no_grad():
+        assert_close(y := model(x), module(torch.from_numpy(x)).numpy(), 2e-4)
+    assert_same_bits(model(x, 1, "24MiB", scratch=tmp_path), y)
+    plan = model.plan((1, channels, 256, 256, 256), 2, "512MiB", scratch=tmp_path, streamed=True)
+    assert plan.workspace_bytes <= plan.memory_limit

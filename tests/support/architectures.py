@@ -130,6 +130,7 @@ def nnunet_predictor(folds, patch, classes, overlap=0.5, mirror=(), gaussian=Tru
     """nnU-Net's own, for modules of one architecture. The packages that it would read its files
     with need not be installed."""
     _allow_torchvision()
+    importlib.import_module("torch._dynamo")  # which would ask the stand-ins where they are from
     absent = [n for n in ("SimpleITK", "blosc2", "pandas") if not importlib.util.find_spec(n)]
     sys.modules.update(dict.fromkeys(absent, mock.MagicMock()))
     try:

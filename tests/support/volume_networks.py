@@ -74,10 +74,12 @@ NETWORKS = {
 }
 
 
-def module(name):
+def module(name, shallow=False):
+    """A `shallow` nnU-Net has only its first three stages."""
     architectures._allow_torchvision()
     torch.manual_seed(0)
-    return NETWORKS[name][0]().eval()
+    options = {"features": NNUNET_FEATURES[:3]} if shallow and "nnU-Net" in name else {}
+    return NETWORKS[name][0](**options).eval()
 
 
 def exported(name):

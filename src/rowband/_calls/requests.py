@@ -51,6 +51,8 @@ class Options(NamedTuple):
     plan: Any = None
     scratch: Any = None
     precision: Any = None
+    # Given a list, each leg of the call is timed, and adds its plan and its runner to that.
+    timed: list[Any] | None = None
 
     def limits(self) -> "Options":
         """Those that any work for the call must keep to."""

@@ -74,8 +74,8 @@ def _check_shared(order: Order, source: Image, target: str) -> None:
         raise UsageError("a cluster reads and writes plain zarr arrays, as in: in.zarr -o out.zarr")
     if order.settings.finishing.decides or order.settings.conversion.stretches:
         raise UsageError("a cluster takes no --labels, --threshold, --percentiles or --zscore")
-    if order.options.patch:
-        raise UsageError("a cluster takes no --patch")
+    if order.options.patch or order.options.profile:
+        raise UsageError("a cluster takes no --patch or --profile")
 
 
 class Job:
@@ -164,6 +164,7 @@ class Job:
                 self.order.spread(planned.network, feed.values, target, console.progress())
             else:
                 keywords = self._with_room(free_before - self._free_bytes())
+                planned.profiles = [] if self.order.options.profile else None
                 planned.fill(arrays, keywords, console.progress())
             notes = [note for output in outputs for note in output.review()]
             for output in outputs:
@@ -171,6 +172,8 @@ class Job:
             self._watch.check()
         for note in notes:
             console.say("warning", note)
+        for profile in planned.profiles or ():
+            print(profile)
 
     def run(self, console: Console) -> str:
         """Returns a description of what was written."""

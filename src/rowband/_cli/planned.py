@@ -45,6 +45,7 @@ class Planned:
         self._described = {name: _for_planning(feeds[name], ports[name].dtype) for name in ports}
         name, first = next(iter(feeds.items()))
         self.calls = 1
+        self.profiles: list[Plan] | None = None  # given a list, the first call adds its own
         if first.picture and (count := first.shape[0]) > 1:
             batch = (ports[name].shape or [None])[0]
             is_apart = batch != count and (batch == 1 or first.picture.metadata.stack)
@@ -120,12 +121,15 @@ class Planned:
     def _call(
         self, inputs: Mapping[str, Any], arrays: Mapping[str, Any], keywords: Mapping[str, Any]
     ) -> None:
-        if not self.held_bytes(keywords["memory_limit"]):
+        is_timed = self.profiles is not None and not self.profiles
+        if is_timed or not self.held_bytes(keywords["memory_limit"]):
             unwanted = {
                 name: Lazy(shape, self.dtypes[name], write=lambda *_: None)
                 for name, shape in self.own_shapes.items()
             }
-            self.network(inputs, **keywords, out={**unwanted, **arrays})
+            call = self.network.profile if is_timed else self.network
+            made = call(inputs, **keywords, out={**unwanted, **arrays})
+            self.profiles = [made] if is_timed else self.profiles
             return
         held = {name: np.asarray(values[...]) for name, values in inputs.items()}
         results = self.network(held, **keywords)

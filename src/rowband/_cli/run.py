@@ -259,6 +259,9 @@ def add_parser(subparsers: Subparsers) -> None:
         action="store_true",
         help="print the time, memory and disk; write nothing",
     )
+    parser.add_argument(
+        "--profile", action="store_true", help="print the plan with each step's measured time"
+    )
     arguments.add_limits(parser)
     arguments.add_padding(parser)
     parser.add_argument(

@@ -20,6 +20,8 @@ from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs
 from rowband.planner.plan import Plan
 
+_SHORT_RUN_SECONDS = 2.0
+
 
 def _is_symbolic(x: Any) -> bool:
     if type(x) is dict or isinstance(x, Mapping):
@@ -116,6 +118,32 @@ class Operator(ABC):
         )
         results = self._session.call(x, options, self._lazy, key)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def profile(
+        self,
+        x: Any,
+        threads: int | None = None,
+        memory_limit: int | str | None = None,
+        out: Any = None,
+        channels_last: bool = False,
+        progress: Callable[[int, int], object] | None = None,
+        *,
+        scratch: FilePath | None = None,
+        pad_to_fit: str | None = None,
+        precision: str | None = None,
+    ) -> Plan:
+        """Run as a call does, and give the plan with each step's measured time.
+
+        A short run that has no `out` is made twice, so that it is measured warm.
+        """
+        session = (self if pad_to_fit is None else self._fitted(pad_to_fit))._session
+        options = Options(
+            threads, memory_limit, out, channels_last, progress, None, scratch, precision
+        )
+        plan = session.profile(x, options)
+        if out is None and (plan.measured_seconds or 0) < _SHORT_RUN_SECONDS:
+            plan = session.profile(x, options._replace(progress=None))
+        return dataclasses.replace(plan, _pad_to_fit=pad_to_fit)
 
     def plan(
         self,

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
@@ -202,6 +203,22 @@ class Runner:
             check = functools.partial(_check_room, plan._under.scratch, plan.scratch_bytes)
             self._actions[0].insert(0, check)
         self._flat = [action for actions in self._actions for action in actions]
+        self._clocks: list[list[tuple[Any, int]]] = []
+
+    def start_timing(self) -> None:
+        """For one watched run of its own schedules."""
+        for actions in self._actions:
+            bands = next((each for each in actions if isinstance(each, _Bands)), None)
+            if bands and bands.schedule:
+                teams = [stage.tiling.teams for stage in bands.schedule.outcome.stages]
+                self._clocks.append(list(zip(bands.program.start_timing(), teams, strict=True)))
+            else:
+                self._clocks.append([(np.zeros(1, np.int64), 1)])
+
+    def measured_seconds(self) -> list[float]:
+        """Of every step and every other part, in order. Teams work side by side."""
+        stages = (each for part in self._clocks for each in part)
+        return [int(spent) / 1e9 / teams for steps, teams in stages for spent in steps]
 
     @property
     def shortcut(self) -> Shortcut | None:
@@ -247,7 +264,8 @@ class Runner:
                 progress(reported := now, total)
 
         alone = len(shares) == 1 and isinstance(partition.parts[0], Pipeline)
-        for actions, share, held in zip(self._actions, shares, self._held, strict=True):
+        for number, (share, held) in enumerate(zip(shares, self._held, strict=True)):
+            actions, started = self._actions[number], time.perf_counter_ns()
             for action in actions:
                 if isinstance(action, _Bands | _Windows):
                     action.run_watched(
@@ -256,6 +274,8 @@ class Runner:
                 else:
                     with np.errstate(all="ignore"):
                         action(arrays)
+            if self._clocks and not isinstance(partition.parts[number], Pipeline):
+                self._clocks[number][0][0][0] = time.perf_counter_ns() - started
             if not alone:
                 report(1, 1)
             finished += share

@@ -10,6 +10,7 @@ import numpy as np
 from rowband._calls.arguments import whole
 from rowband._calls.arrays import as_array, as_input, is_dask, mapping_of
 from rowband._calls.requests import Options, by_name
+from rowband._graph.axes import Sizes
 from rowband._graph.passes.partition import Partition
 from rowband._graph.passes.pipelines import Pipeline
 from rowband._graph.values import Array
@@ -72,6 +73,15 @@ class _Steering:
         return self.signature._replace(turns=(*self.signature.turns, turn))
 
 
+def _joined(legs: list[Plan], input_shapes: dict[str, Sizes]) -> Plan:
+    return dataclasses.replace(
+        legs[-1],
+        input_shapes=input_shapes,
+        _parts=[part for plan in legs for part in plan._parts],
+        _held_bytes=[held for plan in legs for held in plan._held_bytes],
+    )
+
+
 def _is_plain(array: Any) -> bool:
     """In memory, and in need of no check or conversion."""
     if type(array) is not np.ndarray or array.dtype.char not in _PLAIN_TYPES:
@@ -129,6 +139,8 @@ class Session:
         copied_out = bool(job.outs) and not partition.written_directly.issuperset(
             partition.outputs.values()
         )
+        if options.timed is not None:
+            return sized.plan(under, job.streamed, copied_out, "explained")
         if self.compiler.plans and not copied_out:
             plan = self._dry_run(_plan_key(sized, signature, under, job.streamed), under)
         return plan or sized.plan(under, job.streamed, copied_out, effort, loans)
@@ -142,6 +154,9 @@ class Session:
         call.start(Runner(sized, plan, self.program, {loan.schedule for loan in loans}))
         for loan in loans:
             loan.give_back()
+        if job.options.timed is not None:
+            call.runner.start_timing()
+            job.options.timed.append((plan, call.runner))
         return call
 
     def _found(self, key: Hashable, job: _Job, passed: int, at: Callable[[], Any]) -> Any:
@@ -170,7 +185,7 @@ class Session:
         fork, arrays, plan = at.fork, job.arrays, job.options.plan
         if fork.probe is None:
             return read_whole(arrays[fork.reads[0]]), arrays
-        limits = job.options.limits()
+        limits = job.options.limits()._replace(timed=job.options.timed)
         if plan:
             limit, scratch = plan._under.memory_limit, plan._under.scratch
             limits = Options(plan.threads, limit, scratch=scratch, precision=plan.precision)
@@ -217,7 +232,8 @@ class Session:
                 isinstance(array, np.ndarray) or hasattr(array, "__dlpack__")
                 for array in (*arrays, *outs)
             )
-        job = _Job(arrays, outs, options, streamed, plain and options.progress is None)
+        is_watched = options.progress is not None or options.timed is not None
+        job = _Job(arrays, outs, options, streamed, plain and not is_watched)
         forms = tuple([(tuple(array.shape), array.dtype) for array in arrays])
         key: Any = (
             forms,
@@ -231,6 +247,7 @@ class Session:
             hash(key)
         except TypeError:  # then an option is about to be refused
             key = None
+        key = key if options.timed is None else None
         call = self._found(key, job, 0, lambda: self._traced(signature_of(arrays, options)))
         while type(call) is _Steering:
             (call, job), shortcut_key = self._past(call, job), None
@@ -238,6 +255,14 @@ class Session:
         if shortcut_key and job.is_plain and (shortcut := call.shortcut):
             self.calls.shortcuts.keep(shortcut_key, shortcut)
         return outs or results
+
+    def profile(self, x: Any, options: Options) -> Plan:
+        """Of one call, whose programs are its own."""
+        legs: list[tuple[Plan, Runner]] = []
+        self.call(x, options._replace(timed=legs))
+        measured = [seconds for _, runner in legs for seconds in runner.measured_seconds()]
+        plans = [plan for plan, _ in legs]
+        return dataclasses.replace(_joined(plans, plans[0].input_shapes), _measured=measured)
 
     def sized(
         self, shape: Any, channels_last: bool, precision: str | None = None
@@ -296,11 +321,5 @@ class Session:
             key = _plan_key(own, upto, under, streamed)
             plan = self._dry_run(key, under) or own.plan(under, streamed, False, "explained")
             plans.append(self.compiler.plans.keep(key, plan))
-        if not legs:
-            return plans[0]
-        return dataclasses.replace(
-            plans[-1],
-            input_shapes=dict(zip(self.input_names, signature.shapes, strict=True)),
-            _parts=[part for plan in plans for part in plan._parts],
-            _held_bytes=[held for plan in plans for held in plan._held_bytes],
-        )
+        shapes = dict(zip(self.input_names, signature.shapes, strict=True))
+        return _joined(plans, shapes) if legs else plans[0]

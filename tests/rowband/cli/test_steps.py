@@ -357,3 +357,9 @@ def test_a_checkpoint_is_converted_once(folder, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "in.png"))
     succeeds(line)
     assert len(conversions) == 5
+
+
+def test_a_profile_is_printed_beside_the_result():
+    np.save("in.npy", x := noise(1, 1, 9, 9))
+    assert "measured" in succeeds("run same1.onnx in.npy -o out.npy --profile")
+    assert_array_equal(np.load("out.npy"), x)

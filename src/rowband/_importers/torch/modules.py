@@ -167,6 +167,15 @@ def _best_export(first: Sample, only_spatial: bool) -> Exported:
     return Exported(best.data, True, "" if is_enough(best) else best.gap, first, found)
 
 
+def _with_contrast(first: Sample) -> Sample:
+    """With noise for a blank image, of which a norm would leave only the rounding errors."""
+    is_blank = [x.ndim > 3 and not x.min() < x.max() for x in first.inputs]
+    noise = [like(x, {}, 2) if own else x for x, own in zip(first.inputs, is_blank, strict=True)]
+    with contextlib.suppress(GeometryError):  # it may take only values of some form
+        return _sample(first.module, noise, "noise") if any(is_blank) else first
+    return first
+
+
 @contextlib.contextmanager
 def _in_eval_mode(module: Any) -> Iterator[None]:
     """The module is left in the modes that it had."""
@@ -198,4 +207,4 @@ def exported(module: Any, example: Any, only_spatial: bool = False) -> Exported:
             raise GeometryError("example must not be empty")
         if not (first := _sample(module, inputs, "the example")).outputs:
             raise TypeError("the module must return a tensor, or a list, tuple or dict of tensors")
-        return _best_export(first, only_spatial)
+        return _best_export(_with_contrast(first), only_spatial)
