@@ -236,3 +236,19 @@ def test_a_quantised_convolution_is_exact():
     x = draft.input(rng.integers(0, 256, (1, 12, 5, 6, 7), np.uint8))
     weight = rng.integers(-127, 128, (9, 12, 3, 2, 3), np.int8)
     draft.check(draft("ConvInteger", x, weight, np.uint8(7), pads=[1] * 6), tolerance=0)
+
+
+@pytest.mark.parametrize("axis", [1, 2, 3, 4])
+def test_what_comes_before_a_convolution_ignores_the_batch(axis):
+    draft, x = Draft(), noise(2, 8, 5, 6, 7)
+    net = draft.load(_convolve(draft, draft("Softmax", draft.input(x), axis=axis), None), free=True)
+    assert_same_bits(net(x[1:]), net(x)[1:])
+
+
+@pytest.mark.parametrize(
+    "layer", [rb.InstanceNorm3d(), rb.Upsample(2, mode="trilinear"), rb.ReduceChannels("mean")]
+)
+def test_a_lone_layer_keeps_a_batch_of_volumes_on_bands(layer):
+    x = noise(2, 4, 6, 10, 12)
+    assert_same_bits(layer(x[1:]), layer(x)[1:])
+    assert "NumPy" not in layer.plan((2, 4, 200, 200, 200), memory_limit="1GiB").report(full=True)

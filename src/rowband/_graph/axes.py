@@ -20,7 +20,7 @@ FLAT = W, H, N  # where a batch may lie whose images are to share one pass
 
 
 def is_image_rank(rank: int) -> bool:
-    """Tensors of five axes are volumes only in a graph that has operators for those."""
+    """Tensors of five axes are volumes only in a graph that is for those."""
     return rank == 4 or (rank == 5 and active_trace().has_volumes)
 
 
@@ -45,6 +45,8 @@ def completed(
     if batch and (rest := completed(axes, (1, *shape[1:]), order)) and N not in rest:
         choices = trimmed(axes, shape)[0], *batch
         return next(axis for axis in choices if axis is not None and axis not in rest), *rest[1:]
+    if len(shape) == 5 and is_image_rank(5):  # or one volume would take N, and several could not
+        order = (*order[: order.index(W)], Z, *order[order.index(W) :])
     found = list(trimmed(axes, shape))
     upright = is_image_rank(len(shape)) and all(axis in (None, i) for i, axis in enumerate(found))
     for place in reversed(range(len(shape))):

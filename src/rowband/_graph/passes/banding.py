@@ -53,7 +53,7 @@ from rowband._graph.ops.movement import (
 from rowband._graph.ops.products import Product
 from rowband._graph.passes.strictness import strict_values
 from rowband._graph.tables import check_tables
-from rowband._graph.values import FLOAT32, INPUT, OffBandsError, Op, Placed, Value, in_order
+from rowband._graph.values import FLOAT32, INPUT, Input, OffBandsError, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
 from rowband.machine.records import record
 from rowband.planner.sizes import active_trace
@@ -143,7 +143,9 @@ class Banding:
         order = in_order(outputs, lambda value: value.inputs)
         self.store, kinds = store, {type(value.op) for value in order}
         active_trace().is_flat = Product in kinds and Band not in kinds
-        active_trace().has_volumes = any(isinstance(x.op, Band) and x.rank == 5 for x in order)
+        # With no operator that could tell, the inputs do.
+        telling = Band if {Band, Product} & kinds else Input
+        active_trace().has_volumes = any(isinstance(x.op, telling) and x.rank == 5 for x in order)
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
         self.strict = strict_values(order)
         self.placed: dict[Value, Placed] = {}
