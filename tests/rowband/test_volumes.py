@@ -252,3 +252,13 @@ def test_a_lone_layer_keeps_a_batch_of_volumes_on_bands(layer):
     x = noise(2, 4, 6, 10, 12)
     assert_same_bits(layer(x[1:]), layer(x)[1:])
     assert "NumPy" not in layer.plan((2, 4, 200, 200, 200), memory_limit="1GiB").report(full=True)
+
+
+@pytest.mark.parametrize("amounts", [(4, 4), (0, 3)])
+def test_a_pad_of_channels_stays_on_bands(amounts):
+    draft = Draft()
+    x = _convolve(draft, draft.input(noise(2, 3, 5, 6, 7)), None)
+    pads = np.int64([[0, count, 0, 0, 0] for count in amounts]).ravel()
+    model = draft.check(_convolve(draft, draft("Pad", x, pads, np.float32(2)), None))
+    used = algorithms(model, {name: each.shape for name, each in draft.feed.items()})
+    assert not any("NumPy" in each for each in used), used

@@ -374,6 +374,17 @@ class Pad(SameRank):
         options: Any = {"constant_values": self.fill} if self.mode == "constant" else {}
         return np.pad(arrays[0], self.amounts, self.mode, **options)  # type: ignore[call-overload]
 
+    def on_bands(self, value: Value, bands: Bands) -> Placed | None:
+        """Channels of a constant are joined on, as in the shortcuts of some residual networks."""
+        x, padded = value.inputs[0], [i for i, pair in enumerate(self.amounts) if any(pair)]
+        if self.mode != "constant" or padded != [C] or x not in bands.placed:
+            return super().on_bands(value, bands)
+        fill = constant(self.fill, x.dtype)
+        before, after = (expand(fill, x.resized({C: count})) for count in self.amounts[C])
+        return bands.like(value, concatenate([before, x, after], C)) or super().on_bands(
+            value, bands
+        )
+
     def image(self, value: Value, layout: Layout, bands: Bands) -> Value | None:
         sides: dict[int | None, Pair] = dict.fromkeys(SPATIAL, (0, 0))
         for place, pair in enumerate(self.amounts):
