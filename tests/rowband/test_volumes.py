@@ -262,3 +262,13 @@ def test_a_pad_of_channels_stays_on_bands(amounts):
     model = draft.check(_convolve(draft, draft("Pad", x, pads, np.float32(2)), None))
     used = algorithms(model, {name: each.shape for name, each in draft.feed.items()})
     assert not any("NumPy" in each for each in used), used
+
+
+def test_channels_last_changes_no_bit_of_a_shuffled_result():
+    draft, x = Draft(), noise(1, 16, 3, 1, 2)
+    y = draft("Conv", draft.input(x), noise(3, 16, 3, 3, 1), noise(3), pads=[1, 1, 0] * 2)
+    y = draft("Reshape", draft("Conv", y, noise(4, 3, 1, 1, 1)), np.int64([1, 2, 2, 3, 1, 2]))
+    y = draft("Reshape", draft("Transpose", y, perm=[0, 1, 3, 4, 2, 5]), np.int64([1, 2, 3, 2, 2]))
+    net = draft.load(draft("BatchNormalization", y, *[noise(2)] * 3, abs(noise(2)) + 1))
+    last = net(np.moveaxis(x, 1, -1).copy(), channels_last=True)
+    assert_same_bits(np.moveaxis(last, -1, 1), net(x))

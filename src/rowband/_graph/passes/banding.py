@@ -271,6 +271,12 @@ class Banding:
             return self.placed[value]
         if axes_of(flat := _flattened(layout)) is not None:
             whole = reshape(self._spill(image, flat, value), value.shape)
+        elif isinstance(value.op, ChannelOrder):
+            # It leaves as its source would: other steps could sway the kernels, and so the bits.
+            if self.exit(value.inputs[0]) and (placed := value.op.on_bands(value, self)):
+                self.placed[value] = placed
+                return placed
+            whole = Value(value.op, value.inputs, value.shape, value.dtype)
         else:
             if is_image_rank(value.rank):
                 plain = fitted(upright(value.shape), value.shape)
