@@ -82,7 +82,7 @@ cdef inline i64 _block_channels(const Job* job, const Box* box) noexcept nogil:
     cdef const Window* across = &job.step.window[X]
     cdef i64 inputs = (down.size + down.stride) * (TILE_PIXELS * across.stride + across.size)
     cdef i64 held = (inputs + down.size * across.size) * job.step.window[Z].size
-    cdef i64 most = max(BLOCK_BYTES // (4 * LANES * held), 1)
+    cdef i64 most = max(BLOCK_BYTES // (4 * LANES * max(held, 1)), 1)  # a phase may have no taps
     cdef i64 vectors = ceil_div(box.last_channel - box.first_channel, LANES)
     return LANES * ceil_div(vectors, max(ceil_div(vectors, max(most, CACHE_LINE // 4 // LANES)), 1))
 

@@ -15,7 +15,7 @@ _GRID_SAMPLE = Kernel("grid_sample", ONLY_INTERLEAVED, whole_pixels=True, finds_
 @record
 class Remap(BandOp):
     """A table for each of three axes names the input's place for each that is `made`. The tables
-    repeat, and have these `lengths`."""
+    repeat, and have these `lengths`. A picture's third is one zero."""
 
     made: tuple[int, ...]
     lengths: tuple[int, ...]

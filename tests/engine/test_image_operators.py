@@ -90,7 +90,7 @@ CASES = {
         lambda x: x,
     ),
     "remap": (
-        lambda x: applied(Remap((20, 33), (12, 7)), x, places=np.int32([*ROWS, *COLUMNS])),
+        lambda x: applied(Remap((20, 33), (12, 7)), x, places=np.int32([*ROWS, *COLUMNS, 0])),
         lambda x: x[:, :, np.resize(ROWS, 20)][..., np.resize(COLUMNS, 33)],
     ),
     "grid sample": (

@@ -83,6 +83,14 @@ def test_a_transposed_convolution(shape, size, stride, padding, extra):
     check(rb.ConvTranspose3d(*arguments), x, reference.conv_transpose(x, *arguments))
 
 
+@pytest.mark.parametrize("groups", [1, 4, 20])
+@pytest.mark.parametrize("stride", [(3, 1, 1), (1, 3, 1), (1, 1, 3), (3, 3, 3)])
+def test_phases_that_no_tap_reaches(stride, groups):
+    x, weight, bias = noise(1, 20, 4, 5, 6), noise(20, 20 // groups, 2, 2, 2), noise(20)
+    expected = reference.conv_transpose(x, weight, bias, stride, groups=groups)
+    check(rb.ConvTranspose3d(weight, bias, stride, groups=groups), x, expected)
+
+
 @given(SHAPES, triples(1, 2, 2, 3), triples(1, 2), st.booleans(), st.booleans(), st.booleans())
 def test_pools(shape, size, stride, pads, ceil, counts):
     assume(all(n >= k for n, k in zip(shape[2:], size, strict=True)))
