@@ -189,6 +189,31 @@ def _prepared(feed: Feed, port: Port, conversion: Conversion) -> Feed:
     )
 
 
+def prepared_as_read(feed: Feed) -> Feed:
+    """For sliding windows, which read one array by regions. Layers that took further inputs would
+    leave the whole of their result before them."""
+    if not (own := feed.preparation) or not own.roles:
+        return feed
+    extras = {role: feed.extra(role).values for role in own.roles}
+
+    def read(image: Any, window: Window) -> Array:
+        values = image[window]  # which is a copy
+        if own.white is None:
+            values -= extras["offset"][window[:2]]
+            values /= extras["spread"][window[:2]]
+        own.scale(values, window[1])
+        for block in blocks(image, window) if "mask" in extras else ():
+            values[within(block, window)] *= extras["mask"][block[0], ALL, *block[2:]]
+        return values
+
+    values, spread = (
+        x and Lazy(x.shape, x.dtype, functools.partial(read, x), chunks=x.chunks)
+        for x in (feed.values, feed.bled)
+    )
+    plain = Preparation(own.channels, 1, (0, 1), (0,), (1,), False)
+    return dataclasses.replace(feed, values=values, bled=spread, preparation=plain)
+
+
 def luma(values: Array) -> Array:
     return np.asarray((values[:, :3] * LUMA).sum(axis=1, keepdims=True))
 

@@ -11,7 +11,7 @@ from rowband._calls.requests import SharedFolder, scratch_folder
 from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
 from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
-from rowband._cli.inputs import make_feed
+from rowband._cli.inputs import make_feed, prepared_as_read
 from rowband._cli.models import Loaded, call_keywords, last_step
 from rowband._cli.network import planned_network
 from rowband._cli.opening import further_paths, open_inputs
@@ -91,7 +91,8 @@ class Job:
         self.feeds = {}
         for name, image in images.items():
             own = conversion if name == self._first or image.metadata else Conversion()
-            self.feeds[name] = make_feed(image, ports[name], own)
+            feed = make_feed(image, ports[name], own)
+            self.feeds[name] = prepared_as_read(feed) if order.models[0].folds else feed
         planned, self._remarks = planned_network(order.models, self.feeds, order.options)
         names = [port.name for port in last.model.get_outputs()]
         wanted = [name for name in names if name in targets or scores_output(name) in targets]

@@ -16,7 +16,7 @@ from rowband._graph.ops.elementwise import activate, cast
 from rowband._graph.ops.masking import at_size_of
 from rowband._graph.ops.movement import Span, reshape, sliced, transpose
 from rowband._graph.values import Value
-from rowband._io.arrays import arranged_shape
+from rowband._io.arrays import Array, arranged_shape
 from rowband._layers.chains import Chain, Link, whole
 
 _KEPT = 8
@@ -86,6 +86,14 @@ class Preparation(NamedTuple):
         return ["offset", "spread"] * (self.white is None) + ["mask"] * bool(
             self.is_masked and shifts
         )
+
+    def scale(self, values: Array, channels: slice) -> None:
+        """What `model` does beside its extra inputs, in place, to some channels of images."""
+        low, high = self.range
+        mean, std = (np.broadcast_to(x, self.channels)[channels] for x in (self.mean, self.std))
+        values = np.moveaxis(values, 1, -1)
+        values *= ((high - low) / (self.white or 1) / std).astype(np.float32)
+        values += ((low - mean) / std).astype(np.float32)
 
     def model(self) -> Any:
         (low, high), extras = self.range, {role: rb.Input(name=role) for role in self.roles}
