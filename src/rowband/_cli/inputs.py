@@ -197,7 +197,7 @@ def prepared_as_read(feed: Feed) -> Feed:
     extras = {role: feed.extra(role).values for role in own.roles}
 
     def read(image: Any, window: Window) -> Array:
-        values = image[window]  # which is a copy
+        values: Array = image[window]  # which is a copy
         if own.white is None:
             values -= extras["offset"][window[:2]]
             values /= extras["spread"][window[:2]]

@@ -108,6 +108,11 @@ class Sized(NamedTuple):
             name = partition.parts[number].name
             if len(partition.parts) == 1 and isinstance(partition.parts[0], Windowed):
                 return f"one window of {name!r}"
+            if windows := [part for part in partition.parts if isinstance(part, Windowed)]:
+                return (
+                    f"the whole arrays between {windows[0].name!r} and layers that do not treat "
+                    "each pixel alone, which never go to scratch; run those in a call of their own"
+                )
             return f"the whole arrays around {name!r}" * (len(partition.parts) > 1)
         part = next((each for each in large if not isinstance(each.op, Move)), large[0])
         return f"{part.name!r} ({part.op.label}), which runs on whole arrays"

@@ -12,6 +12,7 @@ from commands import (
     command,
     fails,
     levels,
+    save_convolution,
     save_model,
     save_ramp,
     save_voxel_mixer,
@@ -77,6 +78,33 @@ def test_the_scores_behind_labels_are_never_whole(more):
     succeeds(f"run many.onnx ct.nii.gz --patch 8x24x32 --labels {more} {limit} -o out.nii.gz")
     labels, gap = nib.load("out.nii.gz").get_fdata(), scan - scan.mean() * bool(more)
     assert_array_equal(labels, 99 * (gap > 0)[..., : labels.shape[2]])
+
+
+@pytest.mark.parametrize("stretch", ["--zscore", "--percentiles 1,99"])
+def test_a_stretched_input_is_never_whole(stretch):
+    np.save("large.npy", levels(2, 2, 64, 128, 128))
+    save_voxel_mixer("two.onnx", np.eye(2))
+    line = f"run two.onnx large.npy {stretch} --range -1 1 --mean 0.1,0.2 --std 2,3"
+    succeeds(f"{line} -o whole.npy")
+    succeeds(f"{line} --patch 32x32x32 --overlap 0 --memory-limit 8MiB -o out.npy")
+    assert_allclose(np.load("out.npy"), np.load("whole.npy"), atol=1e-6)
+
+
+@pytest.mark.parametrize("shift", ["--zscore", "--mean 2 --std 3"])
+def test_missing_pixels_are_zero_after_a_shift(shift):
+    heights = np.where(VOLUME[:1] > 1, -9999, VOLUME[:1])
+    save_map("dem.tif", heights, nodata=-9999)
+    save_convolution("sum.onnx", np.ones((1, 1, 3, 3)), pads=[1] * 4)
+    succeeds(f"run sum.onnx dem.tif {shift} -o whole.tif")
+    succeeds(f"run sum.onnx dem.tif {shift} --patch 12x16 -o out.tif", "count as 0")
+    assert_allclose(tifffile.imread("out.tif"), tifffile.imread("whole.tif"), atol=1e-5)
+
+
+def test_a_refusal_says_why_the_scores_are_whole():
+    np.save("large.npy", levels(64, 64, 64, dtype=np.int16))
+    save_voxel_mixer("many.onnx", np.ones((16, 1)))
+    line = "run many.onnx large.npy --patch 8x8x8 --labels --scale 0.5 --memory-limit 8MiB"
+    fails(f"{line} -o out.npy", "each pixel alone", "never go to scratch")
 
 
 def test_a_nan_gives_no_class():
