@@ -15,6 +15,7 @@ from rowband.machine.errors import FormatError
 
 # A last axis this short holds a pixel's samples, which cost less to move together than apart.
 _SHORT_AXIS = 16
+_PLANES_TOGETHER = 32  # of an array in Fortran's order
 
 
 class _Stored:
@@ -103,7 +104,10 @@ def open_npy(file: IO[bytes]) -> Any:
     if not fortran_order:
         return in_file(file, file.tell(), shape, dtype)
     axes = string.printable[: len(shape)]
-    return arranged(in_file(file, file.tell(), shape[::-1], dtype), axes[::-1], axes)
+    turned = in_file(file, file.tell(), shape[::-1], dtype)
+    if len(shape) > 2:  # a plane that is read alone would be read value by value
+        turned.chunks = *turned.chunks[:-1], min(shape[0], _PLANES_TOGETHER) or 1
+    return arranged(turned, axes[::-1], axes)
 
 
 def create_npy(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[Any]) -> Lazy:

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import shutil
+from unittest import mock
 
 import nibabel as nib
 import numpy as np
@@ -105,6 +107,15 @@ def test_a_refusal_says_why_the_scores_are_whole():
     save_voxel_mixer("many.onnx", np.ones((16, 1)))
     line = "run many.onnx large.npy --patch 8x8x8 --labels --scale 0.5 --memory-limit 8MiB"
     fails(f"{line} -o out.npy", "each pixel alone", "never go to scratch")
+
+
+def test_a_volume_in_fortrans_order_is_read_in_runs():
+    np.save("turned.npy", np.asfortranarray(volume := levels(32, 24, 20)))
+    save_voxel_mixer("same.onnx", [[1]])
+    with mock.patch("os.preadv", wraps=os.preadv) as reading:
+        succeeds("run same.onnx turned.npy --white 2 --patch 16x8x8 -o out.npy")
+    assert reading.call_count < volume.size / 8
+    assert_allclose(np.load("out.npy"), volume / 2, rtol=1e-5)
 
 
 def test_a_nan_gives_no_class():
