@@ -87,6 +87,10 @@ class WindowsPlan(NamedTuple):
     predicted_seconds: float = 0.0
 
     @property
+    def scratch_bytes(self) -> int:
+        return self.file_bytes + max(net.scratch_bytes for net in self.nets)
+
+    @property
     def windows(self) -> int:
         """That are run for each image."""
         return math.prod(cut.windows for cut in self.cuts)

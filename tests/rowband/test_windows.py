@@ -1,8 +1,11 @@
 """Sliding windows against a float64 reference, and the promises that they keep."""
 
+import errno
 import itertools
+import os
 import pickle
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ import zarr
 from drafting import Draft
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import assert_close
+from reference import assert_close, assert_same_bits
 from scaffold import conv, machine, noise, run_python
 
 import rowband as rb
@@ -292,6 +295,21 @@ def test_zarr_arrays_are_moved_by_chunks():
     limit = smallest_limit(model, x.shape, channels_last=True, streamed=True)
     model(source, out=target, channels_last=True, memory_limit=limit)
     assert np.array_equal(target.array[...], expected)
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_chunks_beyond_the_limit_wait_in_scratch(is_full, tmp_path):
+    windows = rb.SlidingWindow(rb.Conv3d(noise(1, 1, 3, 3, 3), padding=1), (4, 64, 64), 0.25)
+    x, chunks = noise(2, 1, 9, 150, 170), (1, 1, 2, 150, 160)
+    source = Counting(zarr.array(x, chunks=chunks))
+    target = Counting(zarr.zeros(x.shape, chunks=chunks, dtype="float32"))
+    limit = smallest_limit(windows, x.shape, streamed=True, scratch=tmp_path)
+    full = OSError(errno.ENOSPC, "full") if is_full else None
+    with mock.patch("os.posix_fallocate", wraps=os.posix_fallocate, side_effect=full):
+        windows(source, out=target, memory_limit=limit, scratch=tmp_path)
+    assert_same_bits(target.array[...], windows(x))
+    for moves in (source.keys, target.keys):
+        assert len(moves) > 20 if is_full else len(moves) == 20
 
 
 def test_dask_arrays_give_a_lazy_result():

@@ -17,16 +17,16 @@ from rowband._graph.axes import Sizes
 from rowband._graph.passes.windows import Ends
 from rowband._graph.values import FLOAT32, Array
 from rowband._session.blending import Sums, window_weights
-from rowband._session.boxes import Reader, Writer, within
+from rowband._session.boxes import Reader, Room, Writer, within
 from rowband._session.progress import Progress, Watcher
 from rowband._session.runner import Runner
+from rowband.engine.scratch import free_bytes
 from rowband.engine.streaming import Box
 from rowband.machine.records import record
 from rowband.planner.sharding.mesh import box_shape, overlap
 from rowband.planner.window_plans import Blending, WindowsPlan
 
 _STEPS = 1000  # of progress, in one run of a network
-_MOST_CHUNK_BYTES = 256 << 20  # that are held of one sliced array
 _LONG_SECONDS = 0.1  # a run that is longer reports its own progress
 
 
@@ -101,15 +101,14 @@ class Sliding:
         self, source: Any, results: Sequence[Any], progress: Progress | None, limit_bytes: int
     ) -> None:
         job, plan, rank = self.job, self.plan, 2 + len(self.job.axes)
-        sliced = sum(not isinstance(array, np.ndarray) for array in (source, *results))
-        budget = min(max(limit_bytes - plan.workspace_bytes, 0) // (sliced or 1), _MOST_CHUNK_BYTES)
-        reader = Reader(source, self.ends.source_axes, rank, budget, False)
-        pairs = zip(results, self.ends.result_axes, strict=True)
-        writers = [Writer(array, axes, rank, budget, True) for array, axes in pairs]
         runs = job.images * plan.windows * job.flips * len(self.nets)
         watcher = Watcher(runs * _STEPS, [source, *results], progress)
-        finisher = _Finisher(self.tail, self.staged_shape, writers)
         with ExitStack() as stack, np.errstate(all="ignore"):
+            room = self._room_for_chunks([source, *results], limit_bytes, stack)
+            reader = Reader(source, self.ends.source_axes, rank, room)
+            pairs = zip(results, self.ends.result_axes, strict=True)
+            writers = [Writer(array, axes, rank, room) for array, axes in pairs]
+            finisher = _Finisher(self.tail, self.staged_shape, writers)
             sums = Sums(job, plan, stack, self.scratch)
             run = _Run(self, reader, sums, watcher.on_pause)
             for image, block, window in self._windows():
@@ -120,6 +119,17 @@ class Sliding:
                     del own  # which may be all that keeps a cell
             finisher.flush()
         watcher.finish()
+
+    def _room_for_chunks(self, arrays: Sequence[Any], limit_bytes: int, stack: ExitStack) -> Room:
+        """They share what the plan leaves of the limit, and half of what it leaves of the disk."""
+        sliced, spare_bytes = sum(not isinstance(array, np.ndarray) for array in arrays), 0
+        if sliced and self.scratch is not None:
+            spare_bytes = (free_bytes(self.scratch) - self.plan.scratch_bytes) // 2
+        memory_bytes, disk_bytes = (
+            max(size, 0) // (sliced or 1)
+            for size in (limit_bytes - self.plan.workspace_bytes, spare_bytes)
+        )
+        return Room(memory_bytes, self.scratch, disk_bytes, stack)
 
     def _windows(self) -> Iterator[tuple[int, Box, Sizes]]:
         spans = [list(itertools.pairwise(cut.edges)) for cut in self.plan.cuts]

@@ -174,7 +174,7 @@ class Slide(Windows):
             threads=max(own.threads, *(each.threads for each in own.nets)),
             weight_bytes=sum(net.weight_bytes for net in own.nets),
             precision=under.precision,
-            scratch_bytes=own.file_bytes + max(net.scratch_bytes for net in own.nets),
+            scratch_bytes=own.scratch_bytes,
             blended_bytes=4 * job.channels * pixels,
             lacked_disk=under.scratch is not None and stores_nothing,
         )
