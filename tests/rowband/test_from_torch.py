@@ -143,6 +143,19 @@ def test_an_adaptive_pool_takes_any_size(torch, only_tracing, counts):
 
 
 @pytest.mark.peers
+def test_an_adaptive_pool_takes_any_volume(torch, only_tracing):
+    module = torch.nn.Sequential(torch.nn.Conv3d(3, 4, 1), torch.nn.AdaptiveAvgPool3d((1, 2, 3)))
+    model = rb.from_torch(module, noise(1, 3, 8, 10, 12))
+    assert_agrees(torch, module, model, noise(2, 3, 9, 13, 11))
+
+
+@pytest.mark.peers
+def test_a_tensors_data_is_no_constant(torch, only_tracing):
+    module = function_module(torch, lambda _, x: torch.cat([x.relu().data, x], 1))
+    assert_agrees(torch, module, rb.from_torch(module, noise(1, 3, 8, 8)), noise(1, 3, 9, 7))
+
+
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("shape", "axis"),
     [((1, 4000), 1), ((2, 3, 8, 8), 1), ((2, 5, 6), 1), ((2, 2, 3, 4, 5, 6), 5)],

@@ -9,7 +9,7 @@ from typing import Any
 from rowband._importers.torch.samples import intercepting, torch_package
 from rowband.machine.errors import UnsupportedError
 
-_AXES = {"adaptive_avg_pool1d": 1, "adaptive_avg_pool2d": 2}
+_AXES = {f"adaptive_avg_pool{axes}d": axes for axes in (1, 2, 3)}
 _FLOOR_DIVISIONS = "__floordiv__", "__rfloordiv__", "__ifloordiv__", "floor_divide", "floor_divide_"
 _FILTERS = {"bilinear": "linear", "bicubic": "cubic"}
 _STACKS = {"hstack": 1, "dstack": 2}  # their own forms need sequences
@@ -129,6 +129,8 @@ def substitutes(has_open_sizes: bool) -> Iterator[None]:
             result = _antialiased(function, *arguments, **keywords)
         elif name in _STACKS and arguments and all(x.dim() > _STACKS[name] for x in arguments[0]):
             result = torch.cat(arguments[0], _STACKS[name])
+        elif name == "__get__" and function.__self__ is torch.Tensor.data:
+            result = arguments[0].detach()  # the trace would take it for a constant
         elif name in ("sort", "argsort"):  # ONNX's is always stable
             keywords = {key: value for key, value in keywords.items() if key != "stable"}
         try:
