@@ -41,6 +41,7 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_ignore_collect(collection_path, config):
-    """That file imports torch to define its modules, which the other runs do without."""
+    """These files import torch to define their modules, which the other runs do without."""
     is_of_peers = config.option.markexpr == "peers"
-    return (collection_path.name == "test_torch_compile.py" and not is_of_peers) or None
+    needs_torch = collection_path.name in ("test_torch_compile.py", "test_spandrel.py")
+    return (needs_torch and not is_of_peers) or None

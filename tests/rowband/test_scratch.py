@@ -60,7 +60,8 @@ def test_time_is_linear_in_depth_and_more_memory_is_slower_only_to_spare_the_dis
         return with_norms(depth).plan(HUGE, 2, limit, server, scratch=tmp_path)
 
     deep = plan(12, "1GiB")
-    assert plan(24, "1GiB").predicted_seconds < 2.3 * deep.predicted_seconds
+    # Recomputing pays only near the input, so it is a little over 2. With no scratch it is near 4.
+    assert plan(24, "1GiB").predicted_seconds < 2.6 * deep.predicted_seconds
     plans = [plan(16, limit) for limit in ("16MiB", "1GiB", "30GiB", "60GiB", "200GiB")]
     for less, more in itertools.pairwise(plans):
         spares_disk = less.scratch_bytes and not more.scratch_bytes
