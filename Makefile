@@ -10,7 +10,7 @@ export CCACHE_NOHASHDIR := 1
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --no-compile
 TYPED := $(wildcard planner/*.pxd planner/*/*.pxd)
-COMPILED := setup.py engine/simd.h $(wildcard engine/*.pyx engine/*.pxd engine/*/*.pxd) \
+COMPILED := setup.py $(wildcard engine/*.h machine/*.pyx engine/*.pyx engine/*.pxd engine/*/*.pxd) \
 	$(TYPED) $(TYPED:.pxd=.py)
 
 # Installs the packages of one extra of pyproject.toml, without building rowband again.
@@ -19,10 +19,10 @@ EXTRA = $(BIN)/python -c "import tomllib; \
 
 # The longest first, which is the order in which they start.
 QUICK := test test-peers test-package lint demo
-SLOW := test-sanitizers test-cross test-cpus test-clang test-soak test-huge
+SLOW := $(addprefix test-,sanitizers windows lowest cross cpus lanes clang macos soak huge)
 SUMMARY := build/summary.txt
 
-.PHONY: build $(QUICK) $(SLOW) test-quick test-due test-all slow-checks bench clean
+.PHONY: build $(QUICK) $(SLOW) test-quick test-due test-all slow-checks wheels bench clean
 .PRECIOUS: .venv/extra-%
 
 build: .venv/built
@@ -41,7 +41,7 @@ test-peers: build .venv/extra-test .venv/extra-peers .venv/nnunet
 test-package: build .venv/extra-test
 	$(BIN)/pytest -q -m package tests/test_package.py
 
-$(SLOW) test-due: test-%: build .venv/extra-test
+$(SLOW) test-due: test-%: build .venv/extra-test .venv/extra-wheels
 	$(BIN)/python tests/hardening/slow_checks.py $*
 
 # Two installations into one .venv may not overlap, so they come first. Every target then runs, so
@@ -59,8 +59,11 @@ timed-%:
 test-all:
 	@$(MAKE) -j1 --keep-going test-quick slow-checks
 
-slow-checks: build .venv/extra-test
+slow-checks: build .venv/extra-test .venv/extra-wheels
 	$(BIN)/python tests/hardening/slow_checks.py all
+
+wheels: .venv/extra-wheels
+	$(BIN)/python .ci/wheels.py linux windows
 
 lint: build .venv/extra-lint
 	$(BIN)/ruff check .
@@ -68,6 +71,8 @@ lint: build .venv/extra-lint
 	$(BIN)/cython-lint $(filter %.pyx %.pxd,$(COMPILED))
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports silent --cache-dir .mypy_cache/win32 \
+		src/rowband/machine/system/windows.py
 
 # These go without their dependencies, which keeps out OpenVINO's telemetry package, and a second
 # OpenCV or torch.
@@ -93,7 +98,7 @@ bench: build .venv/extra-bench .venv/nnunet
 	$(BIN)/python benches/imports.py
 
 clean:
-	rm -rf .venv build dist out *.egg-info engine/*.so planner/*.so planner/*/*.so
+	rm -rf .venv build dist out *.egg-info engine/*.so machine/*.so planner/*.so planner/*/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

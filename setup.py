@@ -3,16 +3,25 @@ module of the planner that has a .pxd file beside it."""
 
 import os
 import platform
+import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 STAGING = Path("build/pxd")
 KERNEL_MODULES = ["_kernels", "_recurrence"]
-RUNTIME_MODULES = ["_executor", "_memory", "_pool", "_program", "_taps"]
+RUNTIME_MODULES = ["_executor", "_files", "_memory", "_pool", "_program", "_taps"]
 LIMITED_API = [("Py_LIMITED_API", "0x030B0000")]
+
+# The kernels are compiled for one architecture, which a universal Python would make two.
+if sys.platform == "darwin":
+    os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}")
+# A cross build names it in _PYTHON_HOST_PLATFORM.
+TARGET = sysconfig.get_platform().replace("universal2", platform.machine())
 
 # A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
 # because the kernels spell out each fused multiply-add: no bit depends on the optimiser.
@@ -45,6 +54,7 @@ def stage_declarations(top: str) -> list[Path]:
 
 def engine_extensions() -> list[Extension]:
     declarations, planned = stage_declarations("engine"), stage_declarations("planner")
+    headers = sorted(Path("engine").glob("*.h"))
     changed = max((STAGING / "rowband" / path).stat().st_mtime for path in declarations)
 
     def extension(name: str, source: str, flags: list[str]) -> Extension:
@@ -56,7 +66,7 @@ def engine_extensions() -> list[Extension]:
             f"rowband.engine.{name}",
             [staged],
             include_dirs=["engine"],
-            depends=["engine/simd.h", *map(str, declarations + planned * (name == "_program"))],
+            depends=[*map(str, headers + declarations + planned * (name == "_program"))],
             define_macros=LIMITED_API,
             py_limited_api=True,
             extra_compile_args=[*FLAGS, *flags, "-pthread"],
@@ -64,9 +74,7 @@ def engine_extensions() -> list[Extension]:
         )
 
     kernel_sets: dict[str, list[str]] = {"baseline": []}
-    # The platform is the target's, where a cross build sets _PYTHON_HOST_PLATFORM.
-    target = sysconfig.get_platform().replace("universal2", platform.machine())
-    if target.endswith(("x86_64", "amd64")):
+    if TARGET.endswith(("x86_64", "amd64")):
         kernel_sets |= X86_FLAGS
     return [
         *(
@@ -76,6 +84,12 @@ def engine_extensions() -> list[Extension]:
         ),
         *(extension(name, f"{name}.pyx", []) for name in RUNTIME_MODULES),
     ]
+
+
+def machine_extensions() -> list[Extension]:
+    source = stage(Path("machine/_cpuid.pyx"), STAGING / "rowband/machine/_cpuid.pyx")
+    name = "rowband.machine._cpuid"
+    return [Extension(name, [source], define_macros=LIMITED_API, py_limited_api=True)]
 
 
 def planner_extensions() -> list[Extension]:
@@ -101,6 +115,31 @@ def translated(extensions: list[Extension], **directives: bool) -> list[Extensio
     )
 
 
+class BuildForWindows(build_ext):
+    """With Zig's clang, since MSVC has no vector extensions and MinGW's GCC misaligns AVX's spills.
+
+    It links the C runtime that Python uses, so that the two mean the same by a file descriptor.
+    """
+
+    def get_ext_filename(self, name: str) -> str:
+        return os.path.join(*name.split(".")) + ".pyd"
+
+    def build_extension(self, extension: Extension) -> None:
+        module = Path(self.get_ext_fullpath(extension.name))
+        linked = Path(self.build_temp, extension.name, module.name)  # beside what is not shipped
+        for path in (module, linked):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        python = Path(os.environ.get("ROWBAND_WINDOWS_PYTHON", sys.base_prefix))
+        command = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"]
+        command += ["-shared", "-s", "-DMS_WIN64", *extension.extra_compile_args]
+        command += [f"-D{name}={value}" for name, value in extension.define_macros]
+        command += [f"-I{folder}" for folder in (python / "include", *extension.include_dirs)]
+        subprocess.run(
+            [*command, *extension.sources, python / "libs/python3.lib", "-o", linked], check=True
+        )
+        self.copy_file(str(linked), str(module))
+
+
 def packages() -> list[str]:
     """src/rowband links to the top-level folders for the type checker; the build needs no link."""
     linked = ["engine", "planner", "machine"]
@@ -118,10 +157,11 @@ setup(
         "rowband.planner": "planner",
         "rowband.machine": "machine",
     },
-    package_data={"rowband": ["py.typed"], "rowband.engine": ["*.pyi"], "": ["standard.json"]},
+    package_data={"rowband": ["py.typed"], "": ["*.pyi", "standard.json"]},
     include_package_data=False,
     ext_modules=[
         *translated(engine_extensions(), boundscheck=False, cdivision=True, auto_pickle=False),
+        *translated(machine_extensions()),
         *translated(
             planner_extensions(),
             annotation_typing=False,
@@ -130,6 +170,7 @@ setup(
             auto_pickle=True,
         ),
     ],
+    cmdclass={"build_ext": BuildForWindows} if TARGET == "win-amd64" else {},
     options={
         "bdist_wheel": {"py_limited_api": "cp311"},
         "build_ext": {"parallel": os.cpu_count() or 1},

@@ -13,7 +13,7 @@ from libc.string cimport memset
 
 from rowband.engine cimport bands
 from rowband.engine._memory cimport Block, BlockCache
-from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
+from rowband.engine._pool cimport recruit_again, run_parts
 from rowband.engine._program cimport Program, Stored
 from rowband.engine.arrays cimport Form, acquire
 from rowband.engine.atomics cimport atomic_add, atomic_get, atomic_swap
@@ -24,6 +24,7 @@ from rowband.engine.structs cimport (
     EXACT_SUM, NUMPY_FUNCTION, WHOLE, Array, Job, Kernel, Step, View, X, Y, Z, ceil_div,
     element_at, i64, window_taps,
 )
+from rowband.engine.system cimport nanoseconds
 
 import os
 

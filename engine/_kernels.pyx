@@ -17,13 +17,16 @@ from rowband.engine.kernels.tolerance cimport coherence_of
 from rowband.engine.kernels.unfolded cimport convolve_unfolded, unfolded_scratch_bytes
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
 from rowband.engine.simd cimport (
-    KERNEL_MODE, LANES, REGISTERS, cpu_has_vnni, get_mode, has_vnni, set_mode,
+    BYTE_OFFSET, KERNEL_MODE, LANES, REGISTERS, get_mode, has_vnni, set_mode,
 )
 from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, i64
 
 import math
 
-has_vnni = cpu_has_vnni()
+from rowband.machine.limits import this_isa
+
+has_vnni = this_isa().has_dot_products
+byte_offset = BYTE_OFFSET
 lanes = LANES
 registers = REGISTERS
 

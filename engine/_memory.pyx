@@ -2,68 +2,41 @@
 light kernel's work on it. The GIL guards the caches."""
 cimport cython
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdlib cimport free
 from libc.string cimport memset
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.stdlib cimport posix_memalign
+
+from rowband.engine cimport system
+from rowband.engine.system cimport HUGE_PAGE
 
 from rowband.machine.errors import CapacityError
 
 
 cdef extern from *:
     """
-    #include <sys/mman.h>
-    #ifdef MADV_HUGEPAGE
-    #define ask_for_huge_pages(data, size) madvise(data, size, MADV_HUGEPAGE)
-    #else
-    #define ask_for_huge_pages(data, size)
-    #endif
-    #ifdef MADV_FREE
-    #define offer_back(data, size) (madvise(data, size, MADV_FREE) == 0)
-    #else
-    #define offer_back(data, size) 0
-    #endif
     #ifdef __SANITIZE_ADDRESS__
     #define SANITIZED 1
     #else
     #define SANITIZED 0
     #endif
     """
-    void ask_for_huge_pages(void* data, size_t size)
-    # The system may take the pages whenever it is short of memory, until they are written again.
-    bint offer_back(void* data, size_t size)
     # Under AddressSanitizer a block is new, full of NaN, and ends where the size asked for does.
     const bint SANITIZED
 
 cdef enum:
     MOST_SPARES = 4
-    HUGE_PAGE = 2 << 20
     MAPPED_BYTES = 512 << 10  # blocks from here up are whole huge pages of their own
 
 
 cdef char* allocate(Py_ssize_t capacity) noexcept:
-    cdef void* data = NULL
-    cdef size_t skipped
     if SANITIZED or capacity < MAPPED_BYTES:
-        return <char*>data if posix_memalign(&data, 64, capacity) == 0 else NULL
-    data = mmap(
-        NULL, capacity + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
-    )
-    if data == MAP_FAILED:
-        return NULL
-    skipped = -<size_t>data % HUGE_PAGE
-    if skipped:
-        munmap(data, skipped)
-    munmap(<char*>data + skipped + capacity, HUGE_PAGE - skipped)
-    ask_for_huge_pages(<char*>data + skipped, capacity)
-    return <char*>data + skipped
+        return <char*>system.allocate_lines(capacity)
+    return <char*>system.map_pages(capacity)
 
 
 cdef void release(char* data, Py_ssize_t capacity) noexcept:
     if SANITIZED or capacity < MAPPED_BYTES:
-        free(data)
+        system.free_lines(data)
     else:
-        munmap(data, capacity)
+        system.unmap_pages(data, capacity)
 
 
 @cython.no_gc
@@ -133,7 +106,7 @@ cdef class BlockCache:
     cdef void put(self, char* data, Py_ssize_t capacity) noexcept:
         cdef Py_ssize_t held = capacity, index, oldest
         cdef bint is_large = capacity > self.most_bytes
-        if SANITIZED or is_large and (self.snug or not offer_back(data, capacity)):
+        if SANITIZED or is_large and (self.snug or not system.offer_back(data, capacity)):
             release(data, capacity)
             return
         for index in range(self.count):

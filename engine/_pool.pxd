@@ -6,4 +6,3 @@ ctypedef void (*Waiting)(void* context) noexcept nogil
 
 cdef void run_parts(Task task, Waiting waiting, void* context, i64 parts) noexcept nogil
 cdef void recruit_again() noexcept nogil
-cdef i64 nanoseconds() noexcept nogil

@@ -6,40 +6,18 @@ part that nobody has begun. So a call never waits for a thread to wake or to exi
 their workers together keep to the cores, so under a full load each caller does its own parts.
 """
 from libc.string cimport memset
-from posix.signal cimport SIG_SETMASK, sigfillset, sigset_t
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 
+from rowband.engine cimport system
 from rowband.engine.atomics cimport atomic_add, atomic_claim, atomic_get, atomic_set, atomic_swap
-from rowband.engine.placement cimport current_core, leave_core
 from rowband.engine.simd cimport KERNEL_MODE, prefetch_far, set_mode, spin_pause
 from rowband.engine.structs cimport CACHE_LINE
+from rowband.engine.system cimport current_core, leave_core, nanoseconds
 
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_t:
-        pass
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
-    int pthread_detach(pthread_t)
-    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
-    int pthread_sigmask(int, const sigset_t*, sigset_t*)
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    int pthread_cond_init(pthread_cond_t*, void*)
-    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
-    int pthread_cond_signal(pthread_cond_t*)
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef extern from *:
     """
     /* Exported, because threadpoolctl knows a library by its file name and by a symbol. */
-    __attribute__((visibility("default"))) int64_t rowband_thread_limit;
+    EXPORTED int64_t rowband_thread_limit;
     static __thread int rowband_counted, rowband_sharing;
     static __thread void *rowband_own_slot;
     """
@@ -66,8 +44,7 @@ cdef struct Worker:
     bint started  # only its owner looks
     i64 post  # its slot's number times MOST_THREADS, plus its first part
     i64 context  # the address of that slot's, only to be prefetched
-    pthread_mutex_t mutex
-    pthread_cond_t wake
+    system.Bell bell
     char apart[128]
 
 
@@ -99,12 +76,6 @@ cdef Pool pool
 cdef i64 cores = 1
 
 
-cdef i64 nanoseconds() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return <i64>now.tv_sec * 1_000_000_000 + now.tv_nsec
-
-
 cdef void take_parts(Slot* slot, i64 first, bint on_caller) noexcept nogil:
     # The task is read only once a part is claimed: until then it may be the next call's.
     cdef i64 parts = atomic_get(&slot.parts), turn
@@ -122,7 +93,7 @@ cdef inline void spin(i64 waited) noexcept nogil:
     if waited < PAUSE_NANOSECONDS:
         spin_pause()
     else:
-        sched_yield()
+        system.yield_core()
 
 
 cdef void await_call(Worker* worker, Slot* slot, i64 seen) noexcept nogil:
@@ -134,12 +105,12 @@ cdef void await_call(Worker* worker, Slot* slot, i64 seen) noexcept nogil:
         if now - active < IDLE_NANOSECONDS and now - started < BUSY_NANOSECONDS:
             spin(now - started)
             continue
-        pthread_mutex_lock(&worker.mutex)
+        system.lock_bell(&worker.bell)
         atomic_swap(&worker.sleeping, 1)
         while atomic_get(&worker.calls) == seen:
-            pthread_cond_wait(&worker.wake, &worker.mutex)
+            system.await_bell(&worker.bell)
         atomic_swap(&worker.sleeping, 0)
-        pthread_mutex_unlock(&worker.mutex)
+        system.unlock_bell(&worker.bell)
 
 
 cdef void* work(void* number) noexcept nogil:
@@ -163,28 +134,20 @@ cdef void* work(void* number) noexcept nogil:
         await_call(worker, slot, seen)
 
 
-cdef bint start_thread(i64 number) noexcept nogil:
-    """If the system allows. It blocks signals, which are the interpreter's to handle."""
-    cdef sigset_t everything, before
-    cdef pthread_t thread
+cdef bint start_worker(i64 number) noexcept nogil:
+    """If the system allows."""
     cdef Worker* worker = &pool.workers[number]
-    sigfillset(&everything)
-    pthread_sigmask(SIG_SETMASK, &everything, &before)
-    pthread_mutex_init(&worker.mutex, NULL)
-    pthread_cond_init(&worker.wake, NULL)
-    worker.started = pthread_create(&thread, NULL, work, <void*><size_t>number) == 0
-    if worker.started:
-        pthread_detach(thread)
-    pthread_sigmask(SIG_SETMASK, &before, NULL)
+    system.init_bell(&worker.bell)
+    worker.started = system.start_thread(work, <void*><size_t>number)
     return worker.started
 
 
 cdef void call(Worker* worker) noexcept nogil:
     atomic_add(&worker.calls, 1)
     if atomic_get(&worker.sleeping):
-        pthread_mutex_lock(&worker.mutex)
-        pthread_mutex_unlock(&worker.mutex)
-        pthread_cond_signal(&worker.wake)
+        system.lock_bell(&worker.bell)
+        system.unlock_bell(&worker.bell)
+        system.ring_bell(&worker.bell)
 
 
 cdef void recruit(Slot* slot) noexcept nogil:
@@ -199,7 +162,7 @@ cdef void recruit(Slot* slot) noexcept nogil:
         atomic_add(&pool.running, 1)
         atomic_set(&pool.workers[number].post, (owner - 1) * MOST_THREADS + slot.recruited)
         atomic_set(&pool.workers[number].context, <i64>slot.context)
-        if not pool.workers[number].started and not start_thread(number):
+        if not pool.workers[number].started and not start_worker(number):
             slot.wanted = slot.recruited
             return
         call(&pool.workers[number])
@@ -224,14 +187,12 @@ cdef void recruit_again() noexcept nogil:
 
 cdef void await_parts(Slot* slot, Waiting waiting, void* context) noexcept nogil:
     cdef i64 started = nanoseconds(), waited
-    cdef timespec nap
-    nap.tv_sec, nap.tv_nsec = 0, NAP_NANOSECONDS
     while atomic_get(&slot.unfinished):
         waited = nanoseconds() - started
         if waited < BUSY_NANOSECONDS:
             spin(waited)
         else:
-            nanosleep(&nap, NULL)
+            system.nap(NAP_NANOSECONDS)
             if waiting != NULL:
                 waiting(context)
 
@@ -310,6 +271,6 @@ def limit_threads(count):
     atomic_swap(&limit, min(count, MOST_THREADS))
 
 
-pthread_atfork(NULL, NULL, forget_threads)
+system.after_fork(forget_threads)
 
 most_threads = MOST_THREADS

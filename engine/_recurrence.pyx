@@ -13,7 +13,7 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
 from rowband.engine._memory cimport Block, BlockCache
-from rowband.engine._pool cimport nanoseconds, recruit_again, run_parts
+from rowband.engine._pool cimport recruit_again, run_parts
 from rowband.engine.arrays cimport Form, acquire, address_of
 from rowband.engine.atomics cimport atomic_get, atomic_swap
 from rowband.engine.recurrent cimport layout
@@ -23,20 +23,23 @@ from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
 from rowband.engine.recurrent.matrices cimport Whole, dense_part, pause_whole, stack_part
 from rowband.engine.recurrent.product cimport Packed, panel_columns, product
 from rowband.engine.recurrent.rounded cimport round_packed, round_rows, rounded_floats
+from rowband.engine.recurrent.stepped cimport Stepping, run_steps
 from rowband.engine.recurrent.watch cimport Watch, pack_watched
 from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
-from rowband.engine.simd cimport KERNEL_MODE, LANES, cpu_has_vnni, get_mode, has_vnni, set_mode
+from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, has_vnni, set_mode
 from rowband.engine.structs cimport FLOATS, Arithmetic, Array, ceil_div, i64
+from rowband.engine.system cimport nanoseconds
 
 import numpy as np
 
 from rowband.engine import _memory
+from rowband.machine.limits import this_isa
 from rowband.planner.recurrent import memory
 
 cdef enum:
     PAUSE_NANOSECONDS = 40_000_000
 
-has_vnni = cpu_has_vnni()
+has_vnni = this_isa().has_dot_products
 
 cdef BlockCache workspaces = _memory.workspaces
 cdef object ndarray = np.ndarray, FLOAT32 = np.dtype(np.float32)
@@ -187,6 +190,53 @@ def multiply_stacks(lefts, left_offsets, rights, right_offsets, out, i64 threads
 cdef void place(Packed* target, Matrix matrix) noexcept:
     if matrix is not None:
         target[0] = matrix.packed
+
+
+@cython.final
+cdef class SteppedCell:
+    """See recurrent/stepped.pxd. `functions` has each one's kind and two numbers."""
+
+    cdef Stepping stepping
+    cdef tuple owners
+
+    def __init__(
+        self, cell, functions, Matrix recurrent, Matrix candidate, candidate_bias, peepholes,
+        column_scales,
+    ):
+        cdef Stepping* s = &self.stepping
+        self.owners = recurrent, candidate, candidate_bias, peepholes, column_scales
+        place(&s.recurrent, recurrent)
+        place(&s.candidate, candidate)
+        s.hidden = s.recurrent.depth
+        s.gates = (s.recurrent.columns + s.candidate.columns) // s.hidden
+        s.reset_after, s.couples_gates = cell.reset_after, cell.couples_gates
+        s.clip = INFINITY if cell.clip is None else cell.clip
+        for index, (kind, a, b) in enumerate(functions):
+            s.functions[index].kind, s.functions[index].a, s.functions[index].b = kind, a, b
+        s.candidate_bias = <const float*>address_of(candidate_bias)
+        s.peepholes = <const float*>address_of(peepholes)
+        s.column_scales = <const float*>address_of(column_scales)
+        s.rounded_pitch = memory.rounded_pitch(s.hidden)
+
+    def run(self, sums, y, states, lengths, bint reverse, i64 threads):
+        """From the inputs' sums to `y`, whose rows may lie apart. The states change in place."""
+        cdef Stepping s = self.stepping
+        cdef Caller caller
+        cdef i64 steps = len(sums), y_stride = y.strides[1] // 4
+        s.samples, s.threads, s.lengths = sums.shape[1], threads, <const i64*>address_of(lengths)
+        s.state, s.cells = <float*>address_of(states[0]), <float*>address_of(states[-1])
+        cdef i64 floats = s.samples * s.hidden
+        cdef Block scratch = workspaces.take(
+            4 * ((s.gates + 1) * floats + s.samples * s.rounded_pitch)
+        )
+        s.left = <float*>scratch.data
+        s.sums, s.rounded = s.left + floats, s.left + (s.gates + 1) * floats
+        cdef const float* source = <const float*>address_of(sums)
+        cdef float* target = <float*>address_of(y)
+        s.watch = enter(&caller)
+        with nogil:
+            run_steps(&s, source, steps, reverse, target, y_stride)
+        leave(&caller)
 
 
 @cython.final

@@ -14,6 +14,7 @@ class KernelSet(Protocol):
 
     lanes: int
     registers: int
+    byte_offset: int
 
     def fma_seconds(self) -> float: ...
 

@@ -26,7 +26,6 @@
 #endif
 
 #ifdef X86
-#include <cpuid.h>
 #include <immintrin.h>
 #else
 #include <arm_neon.h>
@@ -345,15 +344,32 @@ HELPER void store_shorts(int16_t *p, vec v) {
 #endif
 }
 
-/* sum + a[0] * b[0] + a[1] * b[1], in each lane. With `vnni`, a constant, it is one instruction,
- * which is spelled out since the module must also run on CPUs that lack it. */
+/* An instruction of VNNI. It is spelled out, since the module must also run on CPUs that lack it.
+ * GNU's assembler knows the short forms only from 2.36 on, so it is given their bytes. */
+#if defined(VNNI_SUM)
+#elif LANES == 16
+#define VNNI_SUM(name, code, sum, a, b) __asm__(#name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif LANES == 8 && defined(__clang__)
+#define VNNI_SUM(name, code, sum, a, b) __asm__("%{vex%} " #name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#elif LANES == 8
+__asm__(".macro number_of symbol, register\n"
+        ".irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15\n"
+        ".ifc \\register, %ymm\\n\n.set \\symbol, \\n\n.endif\n.endr\n.endm\n"
+        ".macro vex_0f38 code, b, a, sum\n"
+        "number_of .Lb, \\b\nnumber_of .La, \\a\nnumber_of .Lsum, \\sum\n"
+        ".byte 0xc4, 0xe2 - (.Lsum & 8) * 16 - (.Lb & 8) * 4, 0x7d - .La * 8\n"
+        ".byte \\code, 0xc0 + (.Lsum & 7) * 8 + (.Lb & 7)\n.endm");
+#define VNNI_SUM(name, code, sum, a, b) __asm__("vex_0f38 " #code ", %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
+
+/* sum + a[0] * b[0] + a[1] * b[1], in each lane. With `vnni`, a constant, it is one instruction. */
 HELPER vec dot_pairs(int vnni, vec a, vec b, vec sum) {
 #if LANES == 16
     if (!vnni) return add_integers(sum, (vec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    VNNI_SUM(vpdpwssd, 0x52, sum, a, b);
 #elif LANES == 8
     if (!vnni) return add_integers(sum, (vec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
-    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    VNNI_SUM(vpdpwssd, 0x52, sum, a, b);
 #elif defined(X86)
     sum = add_integers(sum, (vec)_mm_madd_epi16((__m128i)a, (__m128i)b));
 #else
@@ -363,37 +379,34 @@ HELPER vec dot_pairs(int vnni, vec a, vec b, vec sum) {
     return sum;
 }
 
-/* Writes LANES uint8, from whole numbers in their range. */
+/* x86 multiplies unsigned bytes by signed ones, and NEON two signed ones. */
+#ifdef X86
+#define BYTE_OFFSET 0
+#else
+#define BYTE_OFFSET 128
+#endif
+
+/* Writes LANES bytes, from whole numbers from 0 to 255, less BYTE_OFFSET. */
 HELPER void store_bytes(uint8_t *p, vec v) {
     typedef uint8_t bytes __attribute__((vector_size(LANES)));
-    bytes narrow = __builtin_convertvector(__builtin_convertvector(v, mask), bytes);
+    bytes narrow = __builtin_convertvector(__builtin_convertvector(v, mask), bytes) ^ BYTE_OFFSET;
     memcpy(p, &narrow, LANES);
 }
 
-/* The same as dot_pairs for four uint8 times four int8. On AVX-512 it needs VNNI. */
+/* The same as dot_pairs for four such bytes times four int8. It needs VNNI, or NEON's sdot. */
 HELPER vec dot_quads(vec a, vec b, vec sum) {
-#if LANES == 16
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
+#if LANES > 4
+    VNNI_SUM(vpdpbusd, 0x50, sum, a, b);
+#elif defined(X86)
+    __builtin_trap();
+#elif defined(__ARM_FEATURE_DOTPROD)
+    sum = (vec)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
 #else
-    typedef uint16_t halves __attribute__((vector_size(LANES * 4)));
-    typedef int16_t shorts __attribute__((vector_size(LANES * 4)));
-    sum = dot_pairs(0, (vec)((halves)a & 255), (vec)((shorts)((halves)b << 8) >> 8), sum);
-    return dot_pairs(0, (vec)((halves)a >> 8), (vec)((shorts)b >> 8), sum);
+    __asm__(".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
 #endif
+    return sum;
 }
 
-/* Slow under a hypervisor, so it is asked once. */
-HELPER int cpu_has_vnni(void) {
-#if LANES > 4
-    unsigned a, b, c, d;
-    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return 0;
-    if (LANES == 16) return c >> 11 & 1;
-    return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
-#else
-    return 0;
-#endif
-}
 static int has_vnni __attribute__((unused));
 
 /* The vector unit's mode. KERNEL_MODE rounds to nearest, traps nothing and flushes denormals. */

@@ -10,6 +10,7 @@ cdef extern from "simd.h" nogil:
 
     const int LANES
     const int REGISTERS
+    const int BYTE_OFFSET
     const uint64_t KERNEL_MODE
 
     vec splat(float x)
@@ -56,7 +57,6 @@ cdef extern from "simd.h" nogil:
     vec dot_pairs(bint vnni, vec a, vec b, vec sum)
     void store_bytes(uint8_t* p, vec v)
     vec dot_quads(vec a, vec b, vec sum)
-    bint cpu_has_vnni()
     bint has_vnni
 
     uint64_t get_mode()

@@ -137,7 +137,7 @@ class Parameters:
             factors, whole = _per_channel(self.factors, channels), np.zeros(channels, np.int64)
             whole[:] = 0 if self.bias is None else self.bias
             if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
-                whole -= int(step.fill) * filters.sum(
+                whole -= (int(step.fill) - kernels.byte_offset) * filters.sum(
                     tuple(range(1, filters.ndim)), np.float64
                 ).astype(np.int64)
             bias = _per_channel(whole.astype(np.int32), channels, np.int32)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 from rowband.machine.errors import FormatError
+from rowband.machine.system import system
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
@@ -67,7 +68,7 @@ def write_text(path: FilePath, text: str) -> None:
     try:
         with open(temporary, "x", encoding="utf-8") as file:
             file.write(text)
-        os.replace(temporary, target)
+        system.replace(temporary, target)
     finally:
         if os.path.exists(temporary):
             os.unlink(temporary)

@@ -5,7 +5,9 @@ import importlib
 import os
 from typing import NamedTuple
 
+from rowband.machine import _cpuid
 from rowband.machine.errors import UnsupportedError
+from rowband.machine.system import system
 
 
 class Isa(NamedTuple):
@@ -16,17 +18,24 @@ class Isa(NamedTuple):
     features: tuple[str, ...]
     # The time of a product of 16-bit integers, over that of one in float32.
     integer_share: float = 1.0
-    multiplies_bytes: bool = False  # exactly, and twice as fast again
+    # The feature that sums products of bytes in one instruction, exactly and twice as fast again.
+    dot_products: str = ""
+    has_dot_products: bool = False
 
 
 # Best first.
 _ISAS = {
     ("x86_64", "avx512"): Isa(
-        16, 32, ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL"), 0.55, True
+        16,
+        32,
+        ("AVX2", "FMA3", "AVX512F", "AVX512DQ", "AVX512BW", "AVX512VL"),
+        0.55,
+        "AVX512VNNI",
+        True,
     ),
-    ("x86_64", "avx2"): Isa(8, 16, ("AVX2", "FMA3"), 0.62),
+    ("x86_64", "avx2"): Isa(8, 16, ("AVX2", "FMA3"), 0.62, "AVXVNNI"),
     ("x86_64", "baseline"): Isa(4, 16, ()),
-    ("aarch64", "baseline"): Isa(4, 32, ()),
+    ("aarch64", "baseline"): Isa(4, 32, (), 1.0, "ASIMDDP"),
 }
 
 
@@ -36,10 +45,13 @@ _SHARE_WITHOUT_VNNI = 0.95
 
 @functools.cache
 def describe_isa(architecture: str, name: str) -> Isa | None:
+    """As this CPU has it. One that it cannot run is described as most such CPUs have it."""
     isa, features = _ISAS.get((architecture, name)), _cpu_features()
-    if isa and name == "avx512" and features.get("AVX512F") and not features.get("AVX512VNNI"):
-        return isa._replace(integer_share=_SHARE_WITHOUT_VNNI, multiplies_bytes=False)
-    return isa
+    if isa is None or architecture != this_architecture() or name not in supported_isas():
+        return isa
+    isa = isa._replace(has_dot_products=features.get(isa.dot_products, False))
+    is_slow = name == "avx512" and not isa.has_dot_products
+    return isa._replace(integer_share=_SHARE_WITHOUT_VNNI) if is_slow else isa
 
 
 def every_isa() -> list[tuple[str, str]]:
@@ -52,7 +64,7 @@ def isa_names(architecture: str) -> list[str]:
 
 
 def this_architecture() -> str:
-    name = os.uname().machine.lower()
+    name = system.architecture().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
 
 
@@ -60,7 +72,8 @@ def _cpu_features() -> dict[str, bool]:
     # NumPy asks the CPU and the OS itself. /proc/cpuinfo describes the host under an emulator.
     for package in ("numpy._core", "numpy.core"):
         try:
-            return dict(importlib.import_module(f"{package}._multiarray_umath").__cpu_features__)
+            module = importlib.import_module(f"{package}._multiarray_umath")
+            return {**module.__cpu_features__, "AVXVNNI": _cpuid.has_avx_vnni}
         except (ImportError, AttributeError):
             continue
     return {}

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-import os
 import sys
 from typing import Any
 
-from rowband.machine import system
 from rowband.machine.documents import FilePath, fields_of, read_document, write_document
 from rowband.machine.errors import FormatError, GeometryError
 from rowband.machine.isa import Isa, choose_isa, describe_isa, isa_names, this_architecture
 from rowband.machine.sizes import format_bytes
+from rowband.machine.system import system
 
 _FORMAT = "rowband-machine"
 _VERSION = 1
@@ -96,10 +95,16 @@ def loaded_isa() -> str:
     return choose_isa()
 
 
+def this_isa() -> Isa:
+    isa = describe_isa(this_architecture(), loaded_isa())
+    assert isa is not None
+    return isa
+
+
 @functools.cache
 def this_machine() -> Machine:
     """Detected once in each process, so that calls read no system files."""
     return Machine.detect()
 
 
-os.register_at_fork(after_in_child=this_machine.cache_clear)
+system.at_fork(after_in_child=this_machine.cache_clear)

@@ -1,11 +1,12 @@
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from rowband.engine.kernel_set import kernels
-from rowband.machine.system import usable_cores
+from rowband.machine.system import system
 
 for variable in ("ROWBAND_COSTS", "ROWBAND_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.pop(variable, None)
@@ -37,7 +38,15 @@ def pytest_sessionstart():
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """xdist heeds no CPU quota. Past eight workers, starting them takes what they save."""
-    return min(usable_cores(), 8)
+    return min(system.usable_cores(), 8)
+
+
+def pytest_runtest_setup(item):
+    markers = {marker.name for marker in item.iter_markers()}
+    if "linux" in markers and sys.platform != "linux":
+        pytest.skip("only for Linux")
+    if markers & {"posix", "forks"} and os.name != "posix":
+        pytest.skip("only for POSIX systems")
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -1,7 +1,7 @@
 # The time of one vector multiply-add on this core, from which the default prices follow.
-from rowband.engine._pool cimport nanoseconds
 from rowband.engine.simd cimport fmadd, outlined, rolled, splat, store, vec
 from rowband.engine.structs cimport i64
+from rowband.engine.system cimport nanoseconds
 
 cdef enum:
     SUMS = 12  # enough to hide the latency on two units

@@ -2,12 +2,12 @@
 #
 # The file is read and written, never mapped. So none of it counts as the process's memory, and a
 # full disk is an error that stops the run, not a signal.
-from libc.errno cimport EINTR, EIO, errno
+from libc.errno cimport EIO
 from libc.string cimport memset
-from posix.unistd cimport pread, pwrite
 
 from rowband.engine.atomics cimport atomic_swap
 from rowband.engine.structs cimport Array, Job, element_at, i64, offset_of
+from rowband.engine.system cimport handle_of, move_at
 
 # planner/schedule/buffers.py sizes each thread's scratch memory by these.
 cdef enum:
@@ -20,17 +20,9 @@ cdef enum:
 cdef inline void move_bytes(
     const Array* array, char* data, i64 size, i64 offset, bint writing
 ) noexcept nogil:
-    cdef i64 done
-    while size:
-        if writing:
-            done = pwrite(array.file, data, size, offset)
-        else:
-            done = pread(array.file, data, size, offset)
-        if done > 0:
-            data, size, offset = data + done, size - done, offset + done
-        elif done == 0 or errno != EINTR:
-            atomic_swap(array.stopped, -(errno if done else EIO))
-            return
+    cdef i64 done = move_at(handle_of(array.file), data, size, offset, writing)
+    if done < size:
+        atomic_swap(array.stopped, done if done < 0 else -EIO)
 
 
 cdef struct Reader:
@@ -60,7 +52,7 @@ cdef inline const float* fetch(const Reader* reader, i64 y, i64 x, i64* run) noe
         return <const float*>element_at(array, reader.image, 0, y, x)
     cdef i64 first = x - x % reader.block_pixels, tag = y * array.width + first + 1
     cdef i64 count = min(reader.block_pixels, array.width - first)
-    cdef i64 slot = <size_t>tag * 0x9e3779b97f4a7c15UL >> (64 - BLOCK_BITS)
+    cdef i64 slot = <size_t>tag * 0x9e3779b97f4a7c15ULL >> (64 - BLOCK_BITS)
     cdef char* block = reader.blocks + slot * reader.block_pixels * array.pixel_stride
     if reader.tags[slot] != tag:
         reader.tags[slot] = tag

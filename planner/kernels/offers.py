@@ -31,7 +31,7 @@ _MOST_STENCIL_ROWS = 8
 def convolution_methods(spec: StepSpec, isa: Isa) -> list[Method]:
     """Each that can compute the step."""
     if spec.integers:
-        of_bytes = isa.multiplies_bytes and spec.integers.zero_point is not None
+        of_bytes = isa.has_dot_products and spec.integers.zero_point is not None
         direct = Unfolded(spec, isa, BYTES if of_bytes else INTEGERS)
         return [direct, *winograd_methods(spec, isa, INTEGERS)]
     (rows, columns, lines), taps = spec.windows, spec.window_taps

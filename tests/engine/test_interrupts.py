@@ -7,7 +7,7 @@ would take from ten seconds to hours.
 import pytest
 from scaffold import run_python
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.posix]
 
 PRELUDE = """
 import signal, time

@@ -1,6 +1,5 @@
 """What a call does to its process: threads, fork, signals, floating-point mode and memory."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,8 +8,6 @@ from reference import assert_same_bits
 from scaffold import chain, conv, machine, noise, run_python, squeeze_excite
 
 import rowband as rb
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 @pytest.mark.parametrize("net", [conv(3, 16), chain(32), squeeze_excite()])
@@ -31,7 +28,6 @@ def test_callers_on_many_threads_share_a_new_model():
             assert_same_bits(y, expected[i % 5])
 
 
-@linux
 @pytest.mark.parametrize(("cores", "workers"), [(4, 2), (3, 1)])
 def test_a_second_caller_gets_a_worker_if_there_is_a_core_for_it(cores, workers):
     code = """
@@ -47,11 +43,12 @@ def test_a_second_caller_gets_a_worker_if_there_is_a_core_for_it(cores, workers)
         def call_meanwhile(done, total):
             if not counts and 0 < done < total:
                 assert np.array_equal(other.submit(net, x, plan=plan).result(), expected)
-                counts.append(len(os.listdir("/proc/self/task")))
+                counts.append(thread_count() - before)
 
+        before = thread_count()
         with ThreadPoolExecutor(1) as other:
             assert np.array_equal(net(x, plan=plan, progress=call_meanwhile), expected)
-        print(counts[0] - 2)
+        print(counts[0] - 1)
     """
     assert int(run_python(code, cores, OPENBLAS_NUM_THREADS="1")) == workers
 
@@ -86,12 +83,12 @@ def test_children_forked_during_calls_finish_with_the_same_bits():
     """)
 
 
-@linux
 def test_threads_start_lazily_and_sleep_when_idle():
     run_python(
         """
-        import os, time
-        count = lambda: len(os.listdir("/proc/self/task"))
+        import time
+        others = thread_count() - 1
+        count = lambda: thread_count() - others
         layer, x = conv(64, 64), noise(64, 100, 100)
         layer(x, threads=1)
         assert count() == 1
@@ -143,7 +140,7 @@ def test_ctrl_c_stops_a_long_run_and_leaves_the_model_usable(split):
         expected, x = net(small), np.broadcast_to(np.float32(1), (1, 9000, 9000))
         out = np.zeros(x.shape, np.float32)
         plan = net.plan(x.shape, machine={split})
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
         try:
             net(x, plan=plan, out=out)
         except KeyboardInterrupt:
@@ -154,7 +151,6 @@ def test_ctrl_c_stops_a_long_run_and_leaves_the_model_usable(split):
     """)
 
 
-@linux
 @pytest.mark.resident
 def test_memory_levels_off_over_many_shapes():
     run_python("""
@@ -171,7 +167,6 @@ def test_memory_levels_off_over_many_shapes():
     """)
 
 
-@linux
 @pytest.mark.resident
 @pytest.mark.parametrize(
     ("net", "limit"),
@@ -193,7 +188,6 @@ def test_growth_stays_within_the_promise(net, limit):
     """)
 
 
-@linux
 @pytest.mark.resident
 @pytest.mark.parametrize("channels", [range(3, 9), range(8, 2, -1), [7, 1, 6, 2, 5, 3]])
 def test_what_the_parts_of_a_model_free_does_not_add_up(channels):
@@ -214,7 +208,6 @@ def test_what_the_parts_of_a_model_free_does_not_add_up(channels):
     """)
 
 
-@linux
 @pytest.mark.resident
 def test_making_room_keeps_only_the_spares_that_are_wanted_or_fit():
     run_python("""

@@ -9,23 +9,17 @@ import platform
 import subprocess
 import sys
 import sysconfig
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import records
+from installed import lowest, macos, windows
+from sessions import BUILD, HERE, KERNEL_TESTS, ROOT, Session, build, on_each_isa, output
 
 from rowband.machine.isa import supported_isas
-from rowband.machine.system import usable_cores
+from rowband.machine.system import system
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-BUILD = ROOT / "build"
-
-KERNEL_TESTS = "@tests/support/kernel_tests.txt"
 SANITIZERS = "-O1 -g1 -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover"
 # These are slow, and reach no compiled code that the others miss.
 NOT_SANITIZED = [
@@ -37,63 +31,19 @@ NOT_SANITIZED = [
 # Each emulated CPU, with the kernels that it must be given.
 CPUS = {
     "x86_64": {"Haswell": "avx2", "Nehalem": "baseline", "SandyBridge": "baseline"},
-    "aarch64": {"cortex-a53": "baseline"},
+    "aarch64": {"cortex-a53": "baseline", "cortex-a76": "baseline"},
 }
 SUBSETS = {
     # QEMU 7.2 faults on the lanes that a masked load leaves out, which a real CPU does not.
     "Haswell": "not no_byte_beyond_an_array",
     # It runs Nehalem's code. What is in question is only that it is not given Haswell's.
     "SandyBridge": "exact_on_small_integers or test_forward",
+    # It differs from the A53 only in its dot products.
+    "cortex-a76": "bytes or quantised",
 }
 
 # With one of these set, a check may test less than it should, so its pass is not recorded.
 OVERRIDES = ("ROWBAND_TEST_EXAMPLES", "ROWBAND_SOAK_SECONDS", "ROWBAND_ISA", "PYTEST_ADDOPTS")
-
-# The builds share the C that Cython writes, and each uses every core.
-BUILDING = threading.Lock()
-
-
-class Session(NamedTuple):
-    """One run of pytest."""
-
-    title: str
-    arguments: list[str]
-    environment: dict[str, str]
-    examples: int = 40  # for each property test, unless ROWBAND_TEST_EXAMPLES is set
-    python: tuple[str, ...] = (sys.executable,)
-
-    def passes(self):
-        # A sanitizer's report would die with the process if pytest captured the descriptors.
-        options = ["-q", "--tb=short", "--capture=sys", "-p", "no:cacheprovider"]
-        result = subprocess.run(
-            [*self.python, "-m", "pytest", *options, *self.arguments],
-            cwd=ROOT,
-            env={"ROWBAND_TEST_EXAMPLES": str(self.examples), **os.environ, **self.environment},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        print(f"== {self.title}: exit status {result.returncode}\n{result.stdout}", flush=True)
-        return result.returncode == 0
-
-
-def output(*command, **environment):
-    return subprocess.check_output(command, env=os.environ | environment, text=True).strip()
-
-
-def build(name, *options, **environment):
-    """Returns the environment in which tests use this build, and refuse any other."""
-    with BUILDING:
-        output(sys.executable, HERE / "build_variant.py", name, *options, **environment)
-    folder = str(BUILD / name / "lib")
-    return {"PYTHONPATH": folder, "ROWBAND_TEST_BUILD": folder}
-
-
-def on_each_isa(title, isas, arguments, environment, examples):
-    return [
-        Session(f"{title}, {isa}", arguments, environment | {"ROWBAND_ISA": isa}, examples)
-        for isa in isas
-    ]
 
 
 def emulated(architecture, python, environment, *qemu_options):
@@ -149,12 +99,37 @@ def cpus():
     ]
 
 
+def lanes():
+    """The kernels for AVX-512 and VNNI, whatever this CPU has beyond AVX2."""
+    flags = f"-O1 -mno-avx512f -fno-strict-aliasing -Wno-psabi -include '{HERE}/emulated_cpu.h'"
+    wide = build("lanes-16", f"--flags={flags} -DWITH_16_LANES", "--isas", "avx512", CC="gcc")
+    narrow = build("lanes-8", f"--flags={flags}", "--isas", "avx2", CC="gcc")
+    avx512, integers = "AVX512F AVX512DQ AVX512BW AVX512VL", "test_products or quantised"
+    return [
+        Session(
+            f"emulated {features}",
+            ["-p", "emulated_cpu", KERNEL_TESTS, "-m", "not heavy", "-k", subset],
+            environment
+            | {
+                "PYTHONPATH": os.pathsep.join([environment["PYTHONPATH"], str(HERE)]),
+                "ROWBAND_TEST_FEATURES": f"AVX2 FMA3 {features}",
+            },
+            10,
+        )
+        for environment, features, subset in [
+            (wide, f"{avx512} AVX512VNNI", ""),
+            (wide, avx512, integers),
+            (narrow, "AVXVNNI", integers),
+        ]
+    ]
+
+
 def cross():
     (architecture,) = CPUS.keys() - {platform.machine()}
-    system = BUILD / f"python-{architecture}"
-    if not system.exists():
-        output(HERE / "foreign_python.sh", architecture, system, PYTHON=sys.executable)
-    python = (system / "usr/bin/python3").resolve()
+    foreign = BUILD / f"python-{architecture}"
+    if not foreign.exists():
+        output(HERE / "foreign_python.sh", architecture, foreign, PYTHON=sys.executable)
+    python = (foreign / "usr/bin/python3").resolve()
     compiler = f"{architecture}-linux-gnu-gcc"
     environment = build(
         "cross",
@@ -163,9 +138,9 @@ def cross():
         _PYTHON_HOST_PLATFORM=f"linux-{architecture}",
         CC=compiler,
         LDSHARED=f"{compiler} -shared",
-        CFLAGS=f"-I'{system}/usr/include/{python.name}' -idirafter '{system}/usr/include'",
+        CFLAGS=f"-I'{foreign}/usr/include/{python.name}' -idirafter '{foreign}/usr/include'",
     )
-    return emulated(architecture, str(python), environment, "-L", str(system))
+    return emulated(architecture, str(python), environment, "-L", str(foreign))
 
 
 def soak():
@@ -179,7 +154,8 @@ def huge():
 def run(checks, root=ROOT):
     """Run the checks, given by name as functions that prepare their sessions, and record each one
     as it ends. Returns the names of those that failed."""
-    fingerprint, started = records.fingerprint(root), time.monotonic()
+    fingerprints = {name: records.fingerprint(name, root) for name in checks}
+    started = time.monotonic()
     whole = not any(map(os.environ.get, OVERRIDES))
 
     def conclude(name):
@@ -189,12 +165,15 @@ def run(checks, root=ROOT):
             print(f"== {name} could not be prepared: {error}", flush=True)
             passed = False
         if whole or not passed:
-            records.record(name, fingerprint if passed else None, root)
+            records.record(name, fingerprints[name] if passed else None, root)
         outcome = ("passed" if whole else "passed, not recorded") if passed else "FAILED"
         return passed, f"test-{name}: {outcome} after {time.monotonic() - started:.0f} s"
 
     # One queue for the sessions of all the checks, so that no core waits for a check to end.
-    with ThreadPoolExecutor(usable_cores()) as sessions, ThreadPoolExecutor() as preparations:
+    with (
+        ThreadPoolExecutor(system.usable_cores()) as sessions,
+        ThreadPoolExecutor() as preparations,
+    ):
         try:
             outcomes = dict(zip(checks, preparations.map(conclude, checks), strict=True))
         finally:
@@ -205,7 +184,8 @@ def run(checks, root=ROOT):
 
 
 def main():
-    known = {check.__name__: check for check in (sanitizers, cross, cpus, clang, soak, huge)}
+    checks = sanitizers, windows, lowest, cross, cpus, lanes, clang, macos, soak, huge
+    known = {check.__name__: check for check in checks}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=[*records.CHECKS, "due", "all"])
     chosen = parser.parse_args().check

@@ -23,9 +23,11 @@ def write(root, name, text=""):
 def root(tmp_path, monkeypatch):
     for variable in slow_checks.OVERRIDES:
         monkeypatch.delenv(variable, raising=False)
-    for name in records._WATCHED:
+    for name in set(records._ALWAYS).union(*records.CHECKS.values()):
         write(tmp_path, f"{name}/file" if (ROOT / name).is_dir() else name)
     write(tmp_path, "pyproject.toml", PROJECT)
+    write(tmp_path, records._KERNEL_TESTS, "tests/test_kernel.py\n")
+    write(tmp_path, "tests/test_kernel.py")
     return tmp_path
 
 
@@ -35,34 +37,42 @@ def exiting(*statuses):
 
 
 def test_the_watched_files_exist():
-    assert len(records.fingerprint()) == 64
+    assert {len(records.fingerprint(check)) for check in records.CHECKS} == {64}
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "matters"),
+    ("name", "text", "due"),
     [
-        ("engine/file", "changed", True),
-        ("engine/kernels/new.pxd", "", True),
-        ("setup.py", "changed", True),
-        ("pyproject.toml", PROJECT.replace("Cython", "Cython>=4"), True),
-        ("pyproject.toml", PROJECT + 'version = "2"', False),
-        ("engine/_pool.abi3.so", "", False),
-        ("engine/__pycache__/weights.pyc", "", False),
-        ("docs/api.md", "", False),
+        ("engine/file", "changed", records.CHECKS),
+        ("engine/kernels/new.pxd", "", records.CHECKS),
+        ("setup.py", "changed", records.CHECKS),
+        ("pyproject.toml", PROJECT.replace("Cython", "Cython>=4"), records.CHECKS),
+        ("pyproject.toml", PROJECT + 'version = "2"', []),
+        ("engine/_pool.abi3.so", "", []),
+        ("engine/__pycache__/weights.pyc", "", []),
+        ("docs/api.md", "", []),
+        ("planner/schedule/buffers.py", "changed", ["sanitizers"]),
+        ("machine/system/file", "changed", ["windows"]),
+        ("pyproject.toml", PROJECT + 'dependencies = ["numpy>=2"]', ["lowest"]),
+        (
+            "tests/test_kernel.py",
+            "new",
+            ["sanitizers", "windows", "cross", "cpus", "lanes", "clang"],
+        ),
     ],
 )
-def test_a_change_to_the_engine_or_the_build_makes_all_due(root, name, text, matters):
+def test_a_change_makes_the_checks_due_that_it_bears_on(root, name, text, due):
     for check in records.CHECKS:
-        records.record(check, records.fingerprint(root), root)
+        records.record(check, records.fingerprint(check, root), root)
     write(root, name, text)
-    assert records.due(root) == list(records.CHECKS) * matters
+    assert records.due(root) == list(due)
 
 
 def test_only_a_check_whose_sessions_all_pass_is_recorded(root):
     def unbuilt():
         raise subprocess.CalledProcessError(1, "cc")
 
-    records.record("cpus", records.fingerprint(root), root)
+    records.record("cpus", records.fingerprint("cpus", root), root)
     checks = {"cross": unbuilt, "cpus": exiting(0, 1), "soak": exiting(0, 0)}
     assert slow_checks.run(checks, root) == ["cross", "cpus"]
     assert set(records.CHECKS) - set(records.due(root)) == {"soak"}

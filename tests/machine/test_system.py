@@ -3,7 +3,8 @@ import os
 import pytest
 
 import rowband as rb
-from rowband.machine import system
+from rowband.machine.system import threads_from_environment
+from rowband.machine.system.linux import Linux
 
 GIB = 1 << 30
 
@@ -52,12 +53,12 @@ def root(tmp_path, monkeypatch):
     ],
 )
 def test_cores_follow_the_quota(root, files, cores):
-    assert system.usable_cores(root(files)) == cores
+    assert Linux(root(files)).usable_cores() == cores
 
 
 def test_cores_follow_the_affinity_mask(root, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {3, 9})
-    assert system.usable_cores(root({"CG/cpu.max": "800000 100000"})) == 2
+    assert Linux(root({"CG/cpu.max": "800000 100000"})).usable_cores() == 2
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_cores_follow_the_affinity_mask(root, monkeypatch):
 )
 def test_memory_follows_the_cgroup_limit(root, files, available):
     meminfo = {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {8 << 20} kB"}
-    assert system.available_memory(root(meminfo | files)) == available
+    assert Linux(root(meminfo | files)).available_memory() == available
 
 
 def mounted(top, folder, kind="cgroup", options="rw"):
@@ -160,7 +161,7 @@ HEADROOMS = {
 def test_memory_follows_the_limits_that_bind_this_process(root, name):
     files, gibibytes = HEADROOMS[name]
     meminfo = {"proc/meminfo": f"MemAvailable: {8 << 20} kB"}
-    assert system.available_memory(root(meminfo | files)) == gibibytes * GIB
+    assert Linux(root(meminfo | files)).available_memory() == gibibytes * GIB
 
 
 @pytest.mark.parametrize(("group", "cores"), [("job", 3), ("docker", 32), ("", 3)])
@@ -172,7 +173,7 @@ def test_the_quota_is_found_through_the_mounts(root, group, cores):
         f"time/{group}/cpu.cfs_quota_us": 300000,
         f"time/{group}/cpu.cfs_period_us": 100000,
     }
-    assert system.usable_cores(root(files)) == cores
+    assert Linux(root(files)).usable_cores() == cores
 
 
 def test_caches_are_read_by_level(root):
@@ -187,12 +188,12 @@ def test_caches_are_read_by_level(root):
         for index, cache in enumerate(caches)
         for name, value in zip(("type", "level", "size"), cache, strict=True)
     }
-    assert system.cache_bytes(root(files)) == (48 << 10, 2 << 20, 2 << 20)
+    assert Linux(root(files)).cache_bytes() == (48 << 10, 2 << 20, 2 << 20)
 
 
 def test_a_system_that_tells_nothing_gets_fallbacks(root):
-    assert system.cache_bytes(root({})) == (32 << 10, 512 << 10, 8 << 20)
-    assert system.available_memory(root({})) > 64 << 20
+    assert Linux(root({})).cache_bytes() == (32 << 10, 512 << 10, 8 << 20)
+    assert Linux(root({})).available_memory() > 64 << 20
 
 
 @pytest.mark.parametrize(
@@ -202,10 +203,10 @@ def test_a_system_that_tells_nothing_gets_fallbacks(root):
 def test_threads_from_the_environment(monkeypatch, own, openmp, threads):
     monkeypatch.setenv("ROWBAND_NUM_THREADS", own)
     monkeypatch.setenv("OMP_NUM_THREADS", openmp)
-    assert system.threads_from_environment() == threads
+    assert threads_from_environment() == threads
 
 
 def test_a_bad_thread_variable_is_named(monkeypatch):
     monkeypatch.setenv("ROWBAND_NUM_THREADS", "0")
     with pytest.raises(rb.GeometryError, match="ROWBAND_NUM_THREADS='0'"):
-        system.threads_from_environment()
+        threads_from_environment()

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -120,8 +121,8 @@ def only_methods(choose, of_bytes=False):
     offered = networks.convolution_methods
 
     def methods(spec, isa):
-        runs_bytes = of_bytes and (isa.multiplies_bytes or isa.lanes < 16)
-        return choose(offered(spec, isa._replace(integer_share=0.5, multiplies_bytes=runs_bytes)))
+        runs_bytes = of_bytes and isa.has_dot_products
+        return choose(offered(spec, isa._replace(integer_share=0.5, has_dot_products=runs_bytes)))
 
     shared_compiler.cache_clear()
     _recent_layers.clear()
@@ -150,14 +151,40 @@ def run_python(code, *arguments, succeed=True, prelude=PRELUDE, timeout=300, **e
     return result.stdout if succeed else result.stderr
 
 
+def _process():
+    import psutil
+
+    return psutil.Process()
+
+
+def thread_count():
+    return _process().num_threads()
+
+
 def resident_bytes(field="VmRSS"):
+    if sys.platform != "linux":
+        return _process().memory_info().rss
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
 def peak_growth(action):
     """How far the process's resident memory rises while an action runs."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_bytes()
-    action()
-    return resident_bytes("VmHWM") - before
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+        before = resident_bytes()
+        action()
+        return resident_bytes("VmHWM") - before
+    # No other system lets the peak be reset, so it is watched.
+    seen, done = [resident_bytes()], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            seen.append(resident_bytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        action()
+    finally:
+        done.set()
+    return max(*seen, resident_bytes()) - seen[0]

@@ -11,7 +11,7 @@ from rowband.engine.weights import Floats
 from rowband.machine.errors import CapacityError
 from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
-from rowband.machine.system import available_memory
+from rowband.machine.system import system
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -54,7 +54,7 @@ def is_large(size_bytes: int) -> bool:
 
 
 def check_memory(needed_bytes: int, what: str, advice: str) -> None:
-    if is_large(needed_bytes) and needed_bytes > (available := available_memory()):
+    if is_large(needed_bytes) and needed_bytes > (available := system.available_memory()):
         raise CapacityError(
             f"{what} need {format_bytes(needed_bytes)}, but {format_bytes(available)} is "
             f"available; {advice}"

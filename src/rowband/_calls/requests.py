@@ -17,7 +17,7 @@ from rowband.machine.errors import GeometryError
 from rowband.machine.isa import describe_isa
 from rowband.machine.limits import Machine, this_machine
 from rowband.machine.sizes import parse_bytes
-from rowband.machine.system import threads_from_environment
+from rowband.machine.system import system, threads_from_environment
 from rowband.planner.costs import Costs, typical_costs
 from rowband.planner.requests import PRECISIONS, Conditions
 
@@ -139,7 +139,7 @@ def _unwritten_bytes(out: Any, folder: str) -> int:
     mappings = map(mapping_of, out if isinstance(out, list | tuple) else [out])
     names = {str(each.filename) for each in mappings if each is not None}
     files, disk = [os.stat(name) for name in names if os.path.exists(name)], os.stat(folder).st_dev
-    return sum(max(file.st_size - 512 * file.st_blocks, 0) for file in files if file.st_dev == disk)
+    return sum(system.unwritten_bytes(file) for file in files if file.st_dev == disk)
 
 
 def _scratch_room(scratch: Any, folder: str, out: Any) -> int:

@@ -5,16 +5,18 @@ of the parsed options. A handler fails by raising; this module turns that into a
 """
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 import rowband
-from rowband._cli.allocator import return_freed_memory
 from rowband._cli.failures import Parser, Stopped, UsageError, describe, stop_on_signals
+from rowband.machine.system import system
 
 _FAILED, _MISUSED, _SIGNALLED = 1, 2, 128
+_SIGPIPE = 13
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,20 +47,22 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     except SystemExit as done:  # --help or --version
         return int(done.code or 0)
     if argv is None and getattr(options, "memory_limit", None):  # the process is the command's own
-        return_freed_memory()
+        system.return_freed_memory()
     with stop_on_signals():
         return int(options.handler(options) or 0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that its encoding lacks
     try:
         status = _dispatch(argv)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader has left, as `head` does. Python's own flush at exit must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _SIGNALLED + signal.SIGPIPE
+        return _SIGNALLED + _SIGPIPE
     except KeyboardInterrupt:
         return _fail("interrupted", _SIGNALLED + signal.SIGINT)
     except Stopped as stop:

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.metadata
-import os
 import sys
 import warnings
 from pathlib import Path
@@ -15,6 +14,7 @@ from rowband._importers.torch.checkpoints import converted
 from rowband._importers.torch.per_size import body_of
 from rowband._io.staging import Staged
 from rowband._layers.model import model_of
+from rowband.machine.system import system
 
 _CONVERTERS = "torch", "spandrel", "spandrel_extra_arches", "onnx", "onnxscript"
 
@@ -24,9 +24,7 @@ def _cached_path(checkpoint: str) -> Path:
         digest = hashlib.file_digest(file, "sha256")
     found = ([d.version for d in importlib.metadata.distributions(name=n)] for n in _CONVERTERS)
     digest.update(repr([rowband.__version__, *found]).encode())
-    folder = os.environ.get("XDG_CACHE_HOME", "")
-    folder = folder if os.path.isabs(folder) else os.path.expanduser("~/.cache")
-    return Path(folder, "rowband", f"{digest.hexdigest()}.onnx")
+    return Path(system.cache_folder(), "rowband", f"{digest.hexdigest()}.onnx")
 
 
 def load_checkpoint(path: str, may_write: bool) -> Any:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn, TypeAlias
 
 from rowband.machine.errors import RowbandError
+from rowband.machine.system import system
 from rowband.planner.wording import printable
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
@@ -42,7 +43,8 @@ def _stop(number: int, _frame: object) -> NoReturn:
 @contextlib.contextmanager
 def stop_on_signals() -> Iterator[None]:
     """A signal that is ignored, as under nohup, or that has a handler already, is left alone."""
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    numbers = [signal.Signals[name] for name in system.stop_signals]
+    numbers = [n for n in numbers if signal.getsignal(n) == signal.SIG_DFL]
     if threading.current_thread() is not threading.main_thread():
         numbers = []
     for number in numbers:

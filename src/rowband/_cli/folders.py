@@ -22,6 +22,7 @@ from rowband._cli.settings import Settings, settings_of
 from rowband._io.staging import existing_folder
 from rowband.io import format_of
 from rowband.machine.errors import GeometryError
+from rowband.machine.system import system
 from rowband.planner.wording import format_seconds
 
 # Runs a job, or only counts it. It returns a description of the outputs.
@@ -29,7 +30,7 @@ Action: TypeAlias = Callable[[Job, Console], str]
 
 
 def _names_folder(path: str) -> bool:
-    return not is_writable(path) and (path.endswith(os.sep) or os.path.isdir(path))
+    return not is_writable(path) and (path.endswith((os.sep, "/")) or os.path.isdir(path))
 
 
 def _targets(
@@ -146,6 +147,7 @@ def _load_models(options: argparse.Namespace) -> list[Loaded]:
 
 
 def run(options: argparse.Namespace, spread: Spread | None) -> int:
+    options.inputs = system.expanded(options.inputs)
     start, settings = time.perf_counter(), settings_of(options)
     many, models = _is_many(options, settings), _load_models(options)
     targets = output_paths(options, [port.name for port in models[-1].model.get_outputs()])

@@ -53,7 +53,7 @@ def found_inputs(
             paths = _listed(each, set(map(identity, outputs)), recursive, console)
             pairs = [(path, os.path.relpath(path, each)) for path in paths]
         else:
-            pairs = [(each, os.path.basename(each.rstrip(os.sep)))]
+            pairs = [(each, os.path.basename(os.path.normpath(each)))]
         for pair in pairs:
             found.setdefault(os.path.abspath(pair[0]), pair)
     if not found:

@@ -47,7 +47,7 @@ def _plain(array: NDArray[Any], order: Any = "K") -> Floats:
 
 
 @functools.lru_cache(256)
-def _threads(rows: int, depth: int, columns: int, ceiling: int | None) -> int:
+def threads_for(rows: int, depth: int, columns: int, ceiling: int | None) -> int:
     from rowband.planner.recurrent.pricing import product_threads
 
     under = conditions(ceiling)
@@ -73,7 +73,7 @@ class Dense:
         rows = math.prod(x.shape[:-1])
         y = new_result((*x.shape[:-1], self._columns), 4 * rows * self._columns)
         if y.size:
-            parts = _threads(rows, self._depth, self._columns, threads)
+            parts = threads_for(rows, self._depth, self._columns, threads)
             self._matrix.multiply(_plain(x, "C"), self._bias, y, rows, parts)
         return y
 
@@ -98,7 +98,7 @@ def matmul(a: NDArray[Any], b: NDArray[Any], threads: int | None = None) -> Floa
     shape, count = (*stacked, a.shape[-2], b.shape[-1]), math.prod(stacked)
     y = new_result(shape, 4 * math.prod(shape))
     if y.size:
-        parts = min(_threads(count * a.shape[-2], *b.shape[-2:], threads), count)
+        parts = min(threads_for(count * a.shape[-2], *b.shape[-2:], threads), count)
         recurrence_kernels().multiply_stacks(
             a, _offsets(a, stacked), b, _offsets(b, stacked), y, parts
         )

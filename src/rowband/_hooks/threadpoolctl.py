@@ -21,7 +21,7 @@ def _register(threadpoolctl: Any) -> None:
     if not hasattr(threadpoolctl, "register"):  # before 3.2
         return
     from rowband.engine import _pool  # only a loaded library is found
-    from rowband.machine.system import threads_from_environment, usable_cores
+    from rowband.machine.system import system, threads_from_environment
 
     class RowbandController(threadpoolctl.LibController):  # type: ignore[misc]
         user_api = internal_api = "rowband"
@@ -29,7 +29,7 @@ def _register(threadpoolctl: Any) -> None:
         check_symbols = ("rowband_thread_limit",)
 
         def get_num_threads(self) -> int:
-            cores = usable_cores()
+            cores = system.usable_cores()
             default = min(threads_from_environment() or cores, cores)
             return _pool.thread_limit() or _Unlimited(default)
 

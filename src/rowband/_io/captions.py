@@ -1,12 +1,12 @@
 """IPTC records and texts, in the wrappings that PNG and JPEG give them."""
 
-import os
 import struct
 from collections.abc import Iterator
 from typing import IO, Any
 
 from rowband._io.image import warn
 from rowband._io.metadata import Metadata
+from rowband.engine._files import read_at
 from rowband.machine.errors import import_extra
 
 _PNG_SIGNATURE_BYTES = 8
@@ -20,7 +20,7 @@ _SEGMENT_BYTES = 65533
 def png_chunks(file: IO[bytes]) -> Iterator[tuple[bytes, int, int]]:
     """The name of each, and the place and the length of its data."""
     place = _PNG_SIGNATURE_BYTES
-    while len(start := os.pread(file.fileno(), 8, place)) == 8 and start[4:] != b"IEND":
+    while len(start := read_at(file, 8, place)) == 8 and start[4:] != b"IEND":
         yield start[4:], place + 8, (length := int.from_bytes(start[:4]))
         place += 12 + length
 
@@ -79,10 +79,10 @@ def of_jpeg(file: IO[bytes]) -> dict[str, Any]:
     """As fields of `Metadata`. libvips keeps no comment, and only one segment of Photoshop's."""
     segments: dict[bytes, bytes] = {b"\xff\xed": b"", b"\xff\xfe": b""}
     place = 2
-    while (start := os.pread(file.fileno(), 4, place))[:1] == b"\xff" and start[1:2] != b"\xda":
+    while (start := read_at(file, 4, place))[:1] == b"\xff" and start[1:2] != b"\xda":
         length = max(int.from_bytes(start[2:]), 2)
         if start[:2] in segments:
-            data = os.pread(file.fileno(), length - 2, place + 4)
+            data = read_at(file, length - 2, place + 4)
             segments[start[:2]] += data.removeprefix(_PHOTOSHOP)
         place += 2 + length
     resources, comment = segments.values()

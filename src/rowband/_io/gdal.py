@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,15 +11,14 @@ import numpy as np
 
 from rowband._io.arrays import Array, Lazy, Window, extents
 from rowband.machine.errors import import_extra
+from rowband.machine.system import system
 
 # GDAL's cache is 5% of the machine's memory by default, and windows come in whole blocks anyway.
 _CACHE_BYTES = 4 << 20
 
 # The settings are the whole process's, and a dataset serves one thread at a time.
 _LOCK = threading.RLock()
-os.register_at_fork(
-    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
-)
+system.at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 @contextlib.contextmanager

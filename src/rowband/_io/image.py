@@ -20,7 +20,7 @@ from rowband.machine.errors import (
     UnsupportedError,
 )
 from rowband.machine.sizes import format_bytes
-from rowband.machine.system import available_memory
+from rowband.machine.system import system
 
 # Pixels of up to this size are held in memory without a word.
 SMALL_BYTES = 16 << 20
@@ -49,7 +49,7 @@ def check_held(what: str, size_bytes: int) -> None:
     if size_bytes <= SMALL_BYTES:
         return
     need = f"{what} cannot stream: it is held whole in memory, about {format_bytes(size_bytes)}"
-    if size_bytes > (available := available_memory()):
+    if size_bytes > (available := system.available_memory()):
         raise CapacityError(f"{need}, but {format_bytes(available)} is available; {advice}")
     warn(f"{need} beyond the limit; {advice}", StreamingWarning)
 

@@ -14,7 +14,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from rowband.engine._files import read_at
 from rowband.machine.errors import import_extra
+from rowband.machine.system import system
 
 _THREADS = 2
 _LOG_RECURSION = 1  # GLib's G_LOG_FLAG_RECURSION
@@ -24,8 +26,12 @@ _ARGUMENTS = b"rowband", b"--vips-tile-height=16", b"--vips-fatstrip-height=8"
 @functools.cache
 def _set_up(vips: Any) -> None:
     # libvips takes those heights only as options of a command line, and pyvips passes none.
-    name = sys.modules["_libvips"].__file__ if vips.API_mode else ctypes.util.find_library("vips")
-    library, pointer = ctypes.CDLL(name), ctypes.c_void_p
+    library = (
+        system.library_linked_to(str(sys.modules["_libvips"].__file__), "vips")
+        if vips.API_mode
+        else ctypes.CDLL(ctypes.util.find_library("vips"))
+    )
+    pointer = ctypes.c_void_p
     library.vips_concurrency_set(min(library.vips_concurrency_get(), _THREADS))
     library.g_option_context_new.restype = library.g_option_group_new.restype = pointer
     context = pointer(library.g_option_context_new(None))
@@ -69,7 +75,7 @@ def source_of(file: IO[bytes], wait: Callable[[int], bool] = lambda end: True) -
         nonlocal place
         with contextlib.suppress(OSError):  # no exception can pass through libvips
             if wait(place + count):
-                data = os.pread(file.fileno(), count, place)
+                data = read_at(file, count, place)
                 place += len(data)
                 return data
         return None

@@ -16,6 +16,7 @@ from rowband._io.image import Raster, check_held
 from rowband._io.metadata import Metadata, valid_dpi
 from rowband._io.sidecars import found_beside
 from rowband._io.spools import Spooler
+from rowband.engine._files import read_at
 from rowband.machine.errors import import_extra
 
 # libvips neither reads nor writes these, which say what a PNG's values mean.
@@ -30,7 +31,7 @@ def first_png_chunks(file: IO[bytes]) -> dict[str, bytes]:
     """Those before the pixels. Only short ones are of use, so each is cut to 64 bytes."""
     first = itertools.takewhile(lambda chunk: chunk[0] != b"IDAT", captions.png_chunks(file))
     return {
-        name.decode("latin-1"): os.pread(file.fileno(), min(length, 64), place)
+        name.decode("latin-1"): read_at(file, min(length, 64), place)
         for name, place, length in first
     }
 
@@ -68,7 +69,7 @@ def open_with_pillow(file: IO[bytes], choice: Choice, spooler: Spooler, kind: st
     plugin = import_extra(f"PIL.{kind}ImagePlugin", "pillow", f"reading {path}")
     # Asked first, since the plugin for AVIF reads a file whole to tell that it is no AVIF.
     open_file, accepts = plugin.Image.OPEN[kind.upper()]
-    if not accepts(os.pread(file.fileno(), 16, 0)):
+    if not accepts(read_at(file, 16, 0)):
         return None
     file.seek(0)
     try:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 import re
 from typing import IO, Any
 
@@ -26,6 +25,7 @@ from rowband._io.other_photos import (
 )
 from rowband._io.sidecars import found_beside
 from rowband._io.spools import Spooler
+from rowband.engine._files import read_at
 from rowband.machine.errors import import_extra
 
 _LOADERS = {"png": "PNG", "jpeg": "JPEG", "webp": "WebP", "gif": "GIF", "heif": "HEIF"}
@@ -46,7 +46,7 @@ def _field(image: Any, name: str) -> Any:
 
 def _heif_chunks(file: IO[bytes]) -> dict[str, bytes]:
     """A colour space other than sRGB as cICP, whose code points HEIF's nclx box shares."""
-    box = re.search(rb"colrnclx\0(.)\0(.)", os.pread(file.fileno(), 1 << 16, 0), re.DOTALL)
+    box = re.search(rb"colrnclx\0(.)\0(.)", read_at(file, 1 << 16, 0), re.DOTALL)
     if not box or (box[1] in b"\1\2" and box[2] in b"\1\2\6\15"):
         return {}
     return {"cICP": box[1] + box[2] + b"\0\1"}

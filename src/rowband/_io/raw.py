@@ -1,17 +1,18 @@
 """Uncompressed arrays in files: .npy, and the pixels of other formats that lie as plainly."""
 
-import errno
 import math
 import os
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from rowband._io.arrays import Array, Lazy, Window, arranged, extents
+from rowband.engine._files import read_runs, write_runs
 from rowband.machine.errors import FormatError
+from rowband.machine.system import system
 
 # A last axis this short holds a pixel's samples, which cost less to move together than apart.
 _SHORT_AXIS = 16
@@ -28,8 +29,8 @@ class _Stored:
     def __init__(self, file: IO[bytes], offset: int, shape: Sequence[int], dtype: Any) -> None:
         self.file, self.offset, self.shape, self.dtype = file, offset, shape, np.dtype(dtype)
 
-    def _runs(self, window: Window, values: Array) -> Iterator[tuple[int, memoryview]]:
-        """Each stretch of the window that is contiguous in the file: its place, and its values."""
+    def _runs(self, window: Window, values: Array) -> tuple[int, Array, list[int]]:
+        """The file, the values' bytes, and the place of each stretch that is contiguous in both."""
         cut = [axis for axis, size in enumerate(values.shape) if size != self.shape[axis]]
         inner = cut[-1] if cut else 0
         places = np.array([self.offset], np.int64)
@@ -37,9 +38,7 @@ class _Stored:
             stride = self.dtype.itemsize * math.prod(self.shape[axis + 1 :])
             steps = np.arange(span.start, span.stop if axis < inner else span.start + 1)
             places = np.add.outer(places, stride * steps).ravel()
-        data = values.reshape(-1).view(np.uint8).data
-        size = len(data) // len(places)
-        return ((place, data[i * size : (i + 1) * size]) for i, place in enumerate(places.tolist()))
+        return self.file.fileno(), values.reshape(-1).view(np.uint8), places.tolist()
 
     def _widened(self, window: Window) -> Window | None:
         if window and extents(window)[-1] < self.shape[-1] <= _SHORT_AXIS:
@@ -49,13 +48,9 @@ class _Stored:
     def read(self, window: Window) -> Array:
         if wide := self._widened(window):
             return self.read(wide)[..., window[-1]]
-        values, descriptor = np.empty(extents(window), self.dtype), self.file.fileno()
-        for place, run in self._runs(window, values):
-            while run:
-                count = os.preadv(descriptor, [run], place)
-                if not count:
-                    raise FormatError(f"{self.file.name} is truncated: it ends before its data")
-                place, run = place + count, run[count:]
+        values = np.empty(extents(window), self.dtype)
+        if read_runs(*self._runs(window, values)) < values.nbytes:
+            raise FormatError(f"{self.file.name} is truncated: it ends before its data")
         return values
 
     def write(self, window: Window, values: Array) -> None:
@@ -63,11 +58,7 @@ class _Stored:
             merged = self.read(wide)
             merged[..., window[-1]] = values
             window, values = wide, merged
-        descriptor = self.file.fileno()
-        for place, run in self._runs(window, np.asarray(values, self.dtype, order="C")):
-            while run:
-                count = os.pwrite(descriptor, run, place)
-                place, run = place + count, run[count:]
+        write_runs(*self._runs(window, np.asarray(values, self.dtype, order="C")))
 
 
 def in_file(file: IO[bytes], offset: int, shape: Sequence[int], dtype: DTypeLike) -> Lazy:
@@ -82,13 +73,8 @@ def check_length(file: IO[bytes], end: int) -> None:
 
 def reserve(file: IO[bytes], size_bytes: int) -> None:
     """So that a disk that is too small is found before the work, where the system can tell."""
-    file.truncate(size_bytes)
-    try:
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(file.fileno(), 0, size_bytes)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
-            raise
+    file.flush()
+    system.reserve(file.fileno(), 0, size_bytes)
 
 
 def open_npy(file: IO[bytes]) -> Any:

@@ -23,6 +23,7 @@ from rowband._io.spools import Spooler
 from rowband._io.suffixes import FORMATS, split_suffix
 from rowband._io.tiffs import open_tiff
 from rowband._io.zarrs import is_zarr, open_zarr
+from rowband.engine._files import read_at
 from rowband.machine.documents import FilePath
 from rowband.machine.errors import FormatError, GeometryError
 
@@ -51,7 +52,7 @@ def _has_gdal() -> bool:
 
 
 def _refusal(file: IO[bytes], path: str) -> FormatError:
-    start = os.pread(file.fileno(), 64, 0)
+    start = read_at(file, 64, 0)
     other = "not a .npy, .zarr, PNG, JPEG, TIFF, WebP, AVIF, HEIC, BMP, GIF, NIfTI or MGH file"
     if (kind := FORMATS.get(split_suffix(path.lower())[1])) in SCAN_FORMATS:
         other = f"damaged or truncated: it does not begin with a whole {kind} header"

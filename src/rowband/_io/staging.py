@@ -5,8 +5,6 @@ hidden folder whose lock ends with its owner; the next writer removes those that
 """
 
 import contextlib
-import ctypes
-import fcntl
 import os
 import re
 import shutil
@@ -17,11 +15,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import IO, Any
 
+from rowband._io.suffixes import split_suffix
 from rowband._io.zarrs import is_one_image
 from rowband.machine.caching import LRU
 from rowband.machine.errors import GeometryError
+from rowband.machine.system import system
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _HIDDEN, _LOCK = re.compile(r"\.rowband-[0-9a-f]{16}\.tmp"), "lock"
 
 # Listing a folder for each of its files would take quadratic time. So a sweep is followed by a
@@ -31,7 +30,7 @@ _next_sweeps = LRU[str, float](64)
 
 
 def _open_lock(hidden: str) -> int:
-    return os.open(os.path.join(hidden, _LOCK), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    return system.open_lock(os.path.join(hidden, _LOCK))
 
 
 def _sweep(folder: str) -> None:
@@ -42,9 +41,13 @@ def _sweep(folder: str) -> None:
     _next_sweeps.keep(folder, time.monotonic() + _PAUSE_SECONDS * len(names))
     for hidden in (os.path.join(folder, name) for name in filter(_HIDDEN.fullmatch, names)):
         if not os.path.islink(hidden):
-            with contextlib.suppress(OSError), open(_open_lock(hidden)) as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(hidden)
+            with contextlib.suppress(OSError):
+                with open(_open_lock(hidden), "rb") as lock:
+                    system.lock(lock.fileno(), wait=False)
+                    shutil.rmtree(hidden, ignore_errors=True)
+                # Where an open file cannot be removed, the lock is left.
+                os.unlink(os.path.join(hidden, _LOCK))
+                os.rmdir(hidden)
 
 
 @contextlib.contextmanager
@@ -58,9 +61,9 @@ def hidden_folder(folder: str) -> Iterator[str]:
                 descriptor = _open_lock(hidden)
             except FileNotFoundError:
                 continue
-            with open(descriptor) as lock:
+            with open(descriptor, "rb"):
                 with contextlib.suppress(OSError):  # where nothing locks, nothing is swept
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    system.lock(descriptor, wait=True)
                 if os.fstat(descriptor).st_nlink:
                     yield hidden
                     return
@@ -70,9 +73,7 @@ def hidden_folder(folder: str) -> Iterator[str]:
 
 def _exchange(new: str, old: str) -> None:
     """Swap two folders: in one step where the system can, and otherwise in three."""
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
-    paths = _AT_FDCWD, os.fsencode(new), _AT_FDCWD, os.fsencode(old)
-    if renameat2 and renameat2(*paths, _RENAME_EXCHANGE) == 0:
+    if system.exchange(new, old):
         return
     aside = f"{old}.{os.urandom(4).hex()}.old"  # where no sweep takes it
     try:
@@ -97,6 +98,8 @@ def check_replaceable(path: str, is_zarr: bool) -> None:
         return
     if not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only")
+    if system.is_held(path):
+        raise PermissionError(f"{path} is open in a program, so it cannot be replaced; close it")
     if not is_zarr and not stat.S_ISREG(mode):
         raise GeometryError(f"{path} is a folder, a pipe or a device; name a file")
     if is_zarr and not (stat.S_ISDIR(mode) and (not os.listdir(path) or is_one_image(path))):
@@ -127,12 +130,10 @@ class Staged:
 
     def unnamed(self) -> IO[bytes]:
         """An empty file to read and write, which is closed with the block."""
-        flags = os.O_RDWR
         try:
-            os.stat("/proc/self/fd")  # through which it will be named
-            descriptor = os.open(self.folder, flags | getattr(os, "O_TMPFILE", 0), 0o666)
+            descriptor = system.open_unnamed(self.folder)
         except OSError:  # not every file system has such files
-            descriptor = os.open(self.temporary, flags | os.O_CREAT, 0o666)
+            descriptor = os.open(self.temporary, os.O_RDWR | os.O_CREAT, 0o666)
         self._file = open(descriptor, "r+b")  # noqa: SIM115
         return self._file
 
@@ -165,16 +166,29 @@ class Staged:
             if self._file:
                 self._file.flush()
                 descriptor = self._file.fileno()
+            elif os.path.isdir(self.temporary):
+                return
             else:
-                opened.callback(os.close, descriptor := os.open(self.temporary, os.O_RDONLY))
+                opened.callback(os.close, descriptor := os.open(self.temporary, os.O_RDWR))
             os.fsync(descriptor)
 
     def _name_file(self, file: IO[bytes]) -> None:
         file.flush()
         if not os.path.exists(self.temporary):
-            descriptor = file.fileno()
-            # Only with a folder's descriptor, though it goes unused, does Python follow the link.
-            os.link(f"/proc/self/fd/{descriptor}", self.temporary, src_dir_fd=descriptor)
+            system.name_file(file.fileno(), self.temporary)
+        file.close()
+
+    def _take_place(self) -> None:
+        try:
+            if os.path.isdir(self.target) and os.path.isdir(self.temporary):
+                _exchange(self.temporary, self.target)
+            else:
+                system.replace(self.temporary, self.target)
+        except PermissionError as error:  # as when a viewer has opened the old file meanwhile
+            stem, suffix = split_suffix(self.target)
+            os.rename(self.temporary, kept := f"{stem}.{os.urandom(2).hex()}{suffix}")
+            reason = f"cannot be replaced ({error.strerror}), so the result is in {kept}"
+            raise PermissionError(error.errno, reason) from error
 
     def commit(self, sidecars: Mapping[str, str | None] = MappingProxyType({})) -> None:
         """`sidecars` has the text of each file beside it; None for one that goes with an old file.
@@ -192,10 +206,7 @@ class Staged:
             if replaces := os.path.exists(self.target):
                 with contextlib.suppress(OSError):  # not every file system has modes
                     shutil.copymode(self.target, self.temporary)
-            if os.path.isdir(self.target) and os.path.isdir(self.temporary):
-                _exchange(self.temporary, self.target)
-            else:
-                os.replace(self.temporary, self.target)
+            self._take_place()
             for each in beside:
                 each.commit()
             for name, text in sidecars.items():

@@ -34,7 +34,7 @@ _WITHOUT_SIDECARS = "npy", "zarr", "OME-Zarr", *SCAN_FORMATS
 
 def format_of(path: str, like: Metadata | None = None) -> str:
     """By the suffix. A .zarr is an OME-Zarr if it is named so, or if it is made from a stack."""
-    stem, suffix = split_suffix(path.rstrip("/").lower())
+    stem, suffix = split_suffix(os.path.normpath(path).lower())
     if suffix not in FORMATS:
         raise GeometryError(f"the output {path!r} must end in one of {', '.join(FORMATS)}")
     stack = like.stack if like else None

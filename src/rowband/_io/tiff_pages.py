@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import os
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -16,6 +15,7 @@ from rowband._io.colours import from_cmyk, from_palette, inverted, is_gray, unmu
 from rowband._io.image import Raster, full_scale
 from rowband._io.metadata import Metadata, valid_dpi
 from rowband._io.raw import check_length, in_file
+from rowband.engine._files import read_at
 from rowband.machine.errors import FormatError, UnsupportedError, import_extra
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
@@ -107,7 +107,7 @@ def samples_of(frame: Any, file: IO[bytes]) -> Any:
             return np.broadcast_to(np.array(page.nodata, dtype), tile_shape)
         if is_plain:
             return in_file(file, offset, tile_shape, stored)
-        data = os.pread(file.fileno(), count, offset)
+        data = read_at(file, count, offset)
         return page.decode(data, index, jpegtables=frame.jpegtables, jpegheader=page.jpegheader)[0]
 
     chunks = None if is_plain else tuple(map(min, tile_shape, shape))
@@ -126,7 +126,7 @@ def _iptc(page: Any) -> bytes | None:
     if (tag := page.tags.get(IPTC_TAG)) is None:
         return None
     with open(page.parent.filehandle.path, "rb") as file:
-        return os.pread(file.fileno(), tag.valuebytecount, tag.valueoffset)
+        return read_at(file, tag.valuebytecount, tag.valueoffset)
 
 
 def describe(page: Any, dtype: np.dtype[Any]) -> Metadata:

@@ -8,7 +8,6 @@ import bisect
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ import numpy as np
 
 from rowband._graph.axes import Sizes
 from rowband._graph.values import FLOAT32, Array
+from rowband.engine._files import read_runs, write_runs
 from rowband.engine._memory import BlockCache
 from rowband.engine.scratch import ScratchError, scratch_file
 from rowband.engine.streaming import Box
@@ -97,22 +97,19 @@ class _StoredCell:
         self._shape, self._file, self._offset, self._buffer = shape, file, offset_bytes, buffer
         buffer.fill(0)
         for start, stop in cells(0, math.prod(shape), buffer.size):
-            self._move(os.pwritev, buffer[: stop - start], start)
+            self._move(write_runs, buffer[: stop - start], start)
 
     def _move(self, move: Any, values: Array, start: int) -> None:
-        data, at = values.data.cast("B"), self._offset + 4 * start
         try:
-            while data:
-                if not (count := move(self._file, [data], at)):
-                    raise OSError(0, "the scratch file ends early")
-                data, at = data[count:], at + count
+            if move(self._file, values, [self._offset + 4 * start]) < values.nbytes:
+                raise OSError(0, "the scratch file ends early")
         except OSError as error:
             raise ScratchError(error.errno, error.strerror) from None
 
     def _load(self, rows: slice, channels: slice) -> tuple[Array, int]:
         shape = rows.stop - rows.start, channels.stop - channels.start, *self._shape[2:]
         start = (rows.start * self._shape[1] + channels.start) * math.prod(shape[2:])
-        self._move(os.preadv, values := self._buffer[: math.prod(shape)].reshape(shape), start)
+        self._move(read_runs, values := self._buffer[: math.prod(shape)].reshape(shape), start)
         return values, start
 
     def read(self, rows: slice) -> Array:
@@ -121,7 +118,7 @@ class _StoredCell:
     def add(self, key: tuple[slice, ...], values: Array) -> None:
         sums, start = self._load(*key[:2])
         sums[:, :, *key[2:]] += values
-        self._move(os.pwritev, sums, start)
+        self._move(write_runs, sums, start)
 
 
 class Sums:

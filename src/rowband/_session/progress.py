@@ -1,11 +1,11 @@
 """What the calling thread does while a long run pauses: report progress and release file pages."""
 
-import contextlib
 import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from rowband._calls.arrays import mapping_of
+from rowband.engine._files import drop_pages
 
 Progress: TypeAlias = Callable[[int, int], object]
 
@@ -36,9 +36,7 @@ class Watcher:
 
     def _pause(self, done: int) -> None:
         for mapping in self._mappings:
-            # The pages stay in the file cache, but leave this process's resident memory.
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_DONTNEED)
+            drop_pages(mapping)
         if self._progress is not None and done > self._reported:
             self._reported = done
             self._progress(done, self._total)

@@ -2,12 +2,12 @@
 
 import math
 import mmap
-import os
 
 import numpy as np
 
 from rowband._graph.axes import Sizes
 from rowband._graph.values import Array
+from rowband.machine.system import system
 from rowband.planner.geometry import round_up
 
 # A smaller chunk costs less to move again than to map.
@@ -29,7 +29,7 @@ class Spool:
         if self._end + self._slot_bytes > self._room_bytes:
             return None
         try:  # now, since a full disk under a mapping would end the process
-            os.posix_fallocate(self._file, self._end, self._slot_bytes)
+            system.reserve(self._file, self._end, self._end + self._slot_bytes)
         except OSError:
             self._room_bytes = 0
             return None

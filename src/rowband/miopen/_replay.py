@@ -15,7 +15,7 @@ from rowband._recurrent.state_dicts import places_of
 from rowband.engine.weights import Floats
 from rowband.machine.errors import CapacityError
 from rowband.machine.sizes import format_bytes
-from rowband.machine.system import available_memory
+from rowband.machine.system import system
 from rowband.miopen._conv_problem import ConvProblem
 from rowband.miopen._dry_run import DryRun, input_shape, network, packed_batch, plan
 from rowband.miopen._problem import Problem
@@ -110,7 +110,7 @@ def _recurrence(problem: RnnProblem, random: np.random.Generator, settings: Any)
 
 
 def _check_capacity(dry_run: DryRun) -> None:
-    if dry_run.total_bytes > (available := available_memory()):
+    if dry_run.total_bytes > (available := system.available_memory()):
         parts = {
             "inputs, outputs and raw weights": dry_run.array_bytes,
             "packed weights": dry_run.sizes.weights,

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import shutil
 from unittest import mock
 
@@ -26,6 +25,7 @@ from onnx import helper
 from PIL import Image
 
 import rowband as rb
+from rowband._io import raw
 
 VOLUME = np.random.default_rng(0).normal(size=(8, 12, 16)).astype(np.float32)
 
@@ -112,9 +112,9 @@ def test_a_refusal_says_why_the_scores_are_whole():
 def test_a_volume_in_fortrans_order_is_read_in_runs():
     np.save("turned.npy", np.asfortranarray(volume := levels(32, 24, 20)))
     save_voxel_mixer("same.onnx", [[1]])
-    with mock.patch("os.preadv", wraps=os.preadv) as reading:
+    with mock.patch.object(raw, "read_runs", wraps=raw.read_runs) as reading:
         succeeds("run same.onnx turned.npy --white 2 --patch 16x8x8 -o out.npy")
-    assert reading.call_count < volume.size / 8
+    assert sum(len(call.args[2]) for call in reading.call_args_list) < volume.size / 8
     assert_allclose(np.load("out.npy"), volume / 2, rtol=1e-5)
 
 

@@ -28,6 +28,7 @@ from PIL import Image, ImageCms
 from scaffold import noise, run_python
 
 import rowband as rb
+from rowband._io import raw
 
 RGBA = levels(41, 54, 4)
 RGB = RGBA[..., :3]
@@ -143,14 +144,14 @@ def test_a_signal_in_mid_run_leaves_the_old_output(folder, monkeypatch, name, nu
     line = f"run same3.onnx in.npy -o {name} {STREAMED}"
     succeeds(line)
     np.save("in.npy", np.ones((3, 200, 200)))
-    before, read, reads = contents(folder), os.preadv, itertools.count()
+    before, read, reads = contents(folder), raw.read_runs, itertools.count()
 
     def read_until_signalled(*arguments):
-        if next(reads) == 100:
+        if next(reads) == 10:
             signal.raise_signal(number)
         return read(*arguments)
 
-    monkeypatch.setattr(os, "preadv", read_until_signalled)
+    monkeypatch.setattr(raw, "read_runs", read_until_signalled)
     assert command(line).status == 128 + number
     assert contents(folder) == before
 

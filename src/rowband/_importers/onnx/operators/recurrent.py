@@ -61,12 +61,11 @@ def _activations(kind: str, direction: str, given: Sequence[Any]) -> tuple[tuple
     if len(names) < count:
         raise GeometryError(f"it needs {count} activations, not {names}")
     return tuple(
-        (name, *map(next, supplies, ACTIVATIONS[name][1])) for name in map(str.lower, names[:count])
+        (name, *map(next, supplies, ACTIVATIONS[name])) for name in map(str.lower, names[:count])
     )
 
 
 def _recurrence(kind: str, weights: Sequence[Any], cell: Cell, lengths: bool) -> Op:
-    """On the kernels, if they have such a cell."""
     names = tuple(name for name, *_ in cell.activations)
     usual = names == (_USUAL[kind] * 2)[: len(names)] or (kind == "RNN" and set(names) == {"relu"})
     if not usual or cell.couples_gates or len(weights) > 4:

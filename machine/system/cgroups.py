@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from rowband.machine.kernel_files import count, entry, read
+from rowband.machine.system.kernel_files import count, entry, read
 
 _USUAL_PLACE = "/sys/fs/cgroup"
 
