@@ -1,5 +1,6 @@
 """Versioned JSON files: machine profiles and cost configurations."""
 
+import contextlib
 import json
 import os
 from collections.abc import Collection, Mapping
@@ -50,6 +51,14 @@ def read_document(path: FilePath) -> object:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{os.fspath(path)} cannot be read as JSON: {error}") from error
+
+
+def identity(path: FilePath) -> object:
+    """What all spellings of a file, and all links to it, have in common."""
+    with contextlib.suppress(OSError):
+        if (status := os.stat(path)).st_ino:  # some drives number no files
+            return status.st_dev, status.st_ino
+    return os.path.normcase(os.path.realpath(path))
 
 
 def check_writable(path: FilePath) -> None:

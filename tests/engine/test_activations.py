@@ -1,5 +1,6 @@
 import ctypes
 import ctypes.util
+import sys
 import threading
 
 import numpy as np
@@ -24,7 +25,8 @@ SLOPES = noise(19)
 
 
 def c_function(name, signature=None):
-    function = getattr(ctypes.CDLL(ctypes.util.find_library("m")), name)
+    library = "ucrtbase" if sys.platform == "win32" else ctypes.util.find_library("m")
+    function = getattr(ctypes.CDLL(library), name)
     function.restype, function.argtypes = ctypes.c_float, [ctypes.c_float]
     return LowLevelCallable(function, signature=signature)
 

@@ -98,7 +98,11 @@ def fenced(array, at_end):
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * page), np.uint8)
     for start in (0, page + size):
         fence = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
+        if sys.platform == "win32":
+            no_access, before = 1, ctypes.byref(ctypes.c_uint32())
+            assert ctypes.windll.kernel32.VirtualProtect(fence, page, no_access, before)
+        else:
+            assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(page), 0) == 0
     start = page + (size - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
@@ -130,6 +134,7 @@ def test_no_byte_beyond_an_array_is_touched(kernel, tile, options, channels):
                 assert_same_bits(layer(fenced(x, at_end), out=out, channels_last=last), expected)
 
 
+@pytest.mark.posix
 def test_offsets_beyond_32_bits():
     """A small image whose rows lie 64 MiB apart, in address space that is never touched."""
     memory = np.frombuffer(

@@ -1,5 +1,6 @@
 /* Included first, this lets the kernels for AVX-512 and VNNI be built for a CPU with only AVX2.
  * It has the intrinsics that simd.h uses, each as Intel's guide defines it. */
+#define _GNU_SOURCE 1 /* as Python.h, which comes later, would */
 #include <immintrin.h>
 #include <stdint.h>
 

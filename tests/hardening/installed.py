@@ -9,7 +9,7 @@ import tomllib
 import types
 import zipfile
 
-from sessions import BUILD, BUILDING, KERNEL_TESTS, ROOT, Session, on_each_isa, output
+from sessions import BUILD, BUILDING, HERE, KERNEL_TESTS, ROOT, Session, on_each_isa, output
 
 from rowband.machine.isa import supported_isas
 
@@ -51,25 +51,30 @@ def windows():
     shutil.copytree(wheels.windows_python(), python, symlinks=True)
     packages = python / "Lib/site-packages"
     target = "--target", packages, "--python-platform=windows", "--python-version=3.11"
-    uv("pip", "install", *target, "--only-binary=:all:", "pip", f"{wheel}[test]")
+    uv("pip", "install", *target, "pip", f"{wheel}[test]")
     environment = {
         "WINEPREFIX": str(home / "wine"),
         "WINEDEBUG": "-all",
         # conda-forge's own C runtime, since Wine's lacks some of what NumPy calls.
-        "WINEDLLOVERRIDES": "ucrtbase=n;mscoree,mshtml=;winedbg.exe=d",
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml=;winedbg.exe=d",
         "WINEPATH": f"{python}/Library/bin",
         "LC_ALL": "C.UTF-8",
         "PYTHONPATH": "",
         "ROWBAND_TEST_BUILD": "Z:" + str(packages).replace("/", "\\"),
     }
     output("wine", "winecfg", "-v", "win10", **environment)
+    compiler = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-shared"
+    library = home / "wine/drive_c/windows/system32/bcryptprimitives.dll"
+    if not library.exists():
+        output(*compiler, HERE / "process_prng.c", "-ladvapi32", "-o", library)
     command = "wine", str(python / "python.exe")
     # Again, by Windows' own pip, which also makes the command.
     again = "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"
     output(*command, "-m", "pip", *again, "--no-warn-script-location", f"Z:{wheel}", **environment)
     output("wine", python / "Scripts/rowband.exe", "machine", **environment)
     sessions = [
-        Session("Windows", [SYSTEM_TESTS], environment, 10),
+        # Under Wine, Dask's scheduler waits for ever for its clock to settle.
+        Session("Windows", [SYSTEM_TESTS, "-k", "not on_a_cluster"], environment, 10),
         *on_each_isa("Windows", supported_isas(), [KERNEL_TESTS], environment, 4),
     ]
     return [session._replace(python=command) for session in sessions]
@@ -89,7 +94,7 @@ def _lowest_environment(name, *requirements):
     shutil.rmtree(folder := BUILD / "lowest" / name, ignore_errors=True)
     uv("venv", "--python", sys.executable, folder)
     python = str(folder / "bin/python")
-    options = "--python", python, "--resolution=lowest-direct", "--only-binary=:all:"
+    options = "--python", python, "--resolution=lowest-direct"
     uv("pip", "install", *options, *requirements)
     return python
 

@@ -25,7 +25,13 @@ def _own(*names):
 # What else each one watches. The longest is first, which is the order in which they start.
 CHECKS = {
     "sanitizers": (_KERNEL_TESTS, *_SIZING, *_own("guard_pages.c", "test_sanitizers.py")),
-    "windows": (_KERNEL_TESTS, *_WHEELS, "machine/system", "tests/support/system_tests.txt"),
+    "windows": (
+        _KERNEL_TESTS,
+        *_WHEELS,
+        "machine/system",
+        "tests/support/system_tests.txt",
+        *_own("process_prng.c"),
+    ),
     "lowest": _WHEELS,
     "cross": (_KERNEL_TESTS, *_own("foreign_python.sh")),
     "cpus": (_KERNEL_TESTS,),

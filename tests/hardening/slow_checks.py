@@ -187,10 +187,10 @@ def main():
     checks = sanitizers, windows, lowest, cross, cpus, lanes, clang, macos, soak, huge
     known = {check.__name__: check for check in checks}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=[*records.CHECKS, "due", "all"])
-    chosen = parser.parse_args().check
-    names = {"all": records.CHECKS, "due": records.due()}.get(chosen, [chosen])
-    if chosen == "due":
+    parser.add_argument("checks", nargs="+", choices=[*records.CHECKS, "due", "all"])
+    chosen = parser.parse_args().checks
+    names = {"all": records.CHECKS, "due": records.due()}.get(chosen[0], chosen)
+    if chosen == ["due"]:
         for name in (name for name in records.CHECKS if name not in names):
             print(f"test-{name}: not run; it has passed on this engine and build")
     # If set, it makes NumPy's BLAS use instructions that an emulated CPU may lack.

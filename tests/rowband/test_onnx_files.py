@@ -148,10 +148,13 @@ def test_external_data(draft, external):
     np.testing.assert_allclose(model(draft.feed), draft.values[draft.y], atol=1e-4)
 
 
-@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+@pytest.mark.parametrize(
+    "way", ["parent", "absolute", pytest.param("link", marks=pytest.mark.posix)]
+)
 def test_external_data_outside_the_folder(external, tmp_path, way):
     moved = external.with_name("weights").rename(tmp_path / "weights")
-    external.with_name("link").symlink_to(moved)
+    if way == "link":
+        external.with_name("link").symlink_to(moved)
     proto = onnx.load(external, load_external_data=False)
     location = {"parent": "../weights", "absolute": str(moved), "link": "link"}[way]
     proto.graph.initializer[0].external_data[0].value = location

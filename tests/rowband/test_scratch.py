@@ -156,6 +156,7 @@ def test_free_space_that_makes_no_difference_costs_nothing(tmp_path):
         net(x, scratch=tmp_path)
 
 
+@pytest.mark.posix
 def test_a_new_memmap_for_the_result_has_first_claim_on_the_disk(tmp_path):
     net, x = with_norms(20), noise(3, 280, 280)
     limits = {"memory_limit": "4MiB", "threads": 1, "scratch": tmp_path}
@@ -250,6 +251,7 @@ def test_a_full_disk_is_found_before_the_work(tmp_path):
     assert not out.any()
 
 
+@pytest.mark.posix
 def test_a_disk_that_fills_meanwhile_stops_the_run_and_keeps_nothing(tmp_path):
     code = """
         import os, resource, sys

@@ -74,6 +74,7 @@ def test_progress_rises_to_its_total_on_the_calling_thread(net):
     calls = []
     net(
         noise(2, 3, 500, 700),
+        threads=1 if isinstance(net, rb.Conv2d) else None,  # a worker may take all of so little
         progress=lambda *counts: calls.append((*counts, threading.get_ident())),
     )
     done, totals, threads = zip(*calls, strict=True)

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import os
 import pickle
 import re
 from unittest import mock
@@ -18,6 +17,7 @@ from reference import assert_close, assert_same_bits
 from scaffold import conv, machine, noise, run_python
 
 import rowband as rb
+from rowband.machine.system import system
 from rowband.planner.window_plans import Blending
 from rowband.planner.windows import Axis
 
@@ -305,7 +305,7 @@ def test_chunks_beyond_the_limit_wait_in_scratch(is_full, tmp_path):
     target = Counting(zarr.zeros(x.shape, chunks=chunks, dtype="float32"))
     limit = smallest_limit(windows, x.shape, streamed=True, scratch=tmp_path)
     full = OSError(errno.ENOSPC, "full") if is_full else None
-    with mock.patch("os.posix_fallocate", wraps=os.posix_fallocate, side_effect=full):
+    with mock.patch.object(system, "reserve", wraps=system.reserve, side_effect=full):
         windows(source, out=target, memory_limit=limit, scratch=tmp_path)
     assert_same_bits(target.array[...], windows(x))
     for moves in (source.keys, target.keys):

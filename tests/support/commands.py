@@ -31,7 +31,7 @@ def command(line):
         contextlib.redirect_stderr(err),
         mock.patch.dict(os.environ),  # in which a cluster sets OMP_NUM_THREADS
     ):
-        status = main(shlex.split(line))
+        status = main(shlex.split(line.replace(os.sep, "/")))
     return Outcome(status, out.getvalue(), err.getvalue())
 
 

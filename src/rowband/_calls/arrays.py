@@ -1,6 +1,5 @@
 """Checking the arrays that users pass. Nothing here copies an image that is already an array."""
 
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from rowband.engine.slicing import computed
 from rowband.engine.weights import Floats
+from rowband.machine.documents import identity
 from rowband.machine.errors import GeometryError
 
 # Deciding overlap exactly is hard in general; past this much work, the arrays are taken to overlap.
@@ -170,10 +170,7 @@ def _share_a_file(first: NDArray[Any], second: NDArray[Any]) -> bool:
     one, other = mapping_of(first), mapping_of(second)
     if one is None or other is None or one is other or not first.size:
         return False
-    try:
-        same = os.path.samefile(str(one.filename), str(other.filename))
-    except OSError:
-        same = one.filename == other.filename
+    same = identity(str(one.filename)) == identity(str(other.filename))
     a, b = _file_range(first, one), _file_range(second, other)
     return same and a.start < b.stop and b.start < a.stop
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rowband._cli.failures import Subparsers, UsageError
 from rowband._io.staging import Staged
+from rowband.machine.documents import identity
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -28,7 +29,7 @@ def _convert(options: argparse.Namespace) -> None:
 
     os.stat(options.checkpoint)
     output = options.output or str(Path(options.checkpoint).with_suffix(".onnx"))
-    if os.path.exists(output) and os.path.samefile(output, options.checkpoint):
+    if identity(output) == identity(options.checkpoint):
         raise UsageError(f"{output} is the checkpoint itself; name another file with -o")
     if os.path.exists(output) and not options.output:
         raise UsageError(f"{output} exists; to replace it, name it with -o")

@@ -9,7 +9,6 @@ from typing import TypeAlias
 
 from rowband._cli.estimates import Estimate
 from rowband._cli.failures import UsageError, describe, one_line
-from rowband._cli.guards import identity
 from rowband._cli.job import Job, Order, Spread, opened_job
 from rowband._cli.levels import WITHOUT_FLOATS
 from rowband._cli.listing import found_inputs, is_folder, is_writable, result_names
@@ -21,6 +20,7 @@ from rowband._cli.progress import Console, is_shown
 from rowband._cli.settings import Settings, settings_of
 from rowband._io.staging import existing_folder
 from rowband.io import format_of
+from rowband.machine.documents import identity
 from rowband.machine.errors import GeometryError
 from rowband.machine.system import system
 from rowband.planner.wording import format_seconds

@@ -5,15 +5,17 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from rowband._cli.failures import UsageError
+from rowband.machine.documents import identity
+from rowband.machine.system import system
 
 
-def identity(path: str) -> object:
-    """What all spellings of a file, and all links to it, have in common."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
+def check_not_held(paths: Iterable[str]) -> None:
+    """Before the command opens anything itself."""
+    for path in filter(os.path.isfile, paths):
+        if system.is_held(path):
+            raise PermissionError(
+                f"{path} is open in a program, so it cannot be replaced; close it"
+            )
 
 
 def check_spared(written: Iterable[str], read: Iterable[str], advice: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from rowband._calls.requests import SharedFolder, scratch_folder
 from rowband._cli.conversion import Conversion
 from rowband._cli.failures import UsageError
-from rowband._cli.guards import Watch, check_not_nested, check_spared, identity
+from rowband._cli.guards import Watch, check_not_held, check_not_nested, check_spared
 from rowband._cli.inputs import make_feed, prepared_as_read
 from rowband._cli.models import Loaded, call_keywords, last_step
 from rowband._cli.network import planned_network
@@ -24,6 +24,7 @@ from rowband._cli.settings import Settings
 from rowband._cli.steps import scores_output
 from rowband.engine.scratch import free_bytes
 from rowband.io import Image, format_of, output_files
+from rowband.machine.documents import identity
 from rowband.machine.sizes import format_bytes
 
 # Fills a target from a source in other processes: (network, source, target, progress).
@@ -82,9 +83,15 @@ class Job:
     """Making it settles what is to be done, and writes nothing."""
 
     def __init__(
-        self, order: Order, images: Mapping[str, Image], targets: Mapping[str, str], watch: Watch
+        self,
+        order: Order,
+        images: Mapping[str, Image],
+        targets: Mapping[str, str],
+        watch: Watch,
+        close_images: Callable[[], object],
     ) -> None:
         self.order, self.targets, self._watch = order, targets, watch
+        self._close_images = close_images
         (conversion, finishing, _), last = order.settings, order.models[-1]
         self._first = next(iter(images))
         ports = {port.name: port for port in order.models[0].model.get_inputs()}
@@ -171,6 +178,7 @@ class Job:
             for output in outputs:
                 output.target.finish()
             self._watch.check()
+            self._close_images()  # since an output may replace one
         for note in notes:
             console.say("warning", note)
         for profile in planned.profiles or ():
@@ -193,6 +201,7 @@ def opened_job(order: Order, source: Sequence[str], targets: Mapping[str, str]) 
     options, target = order.options, next(iter(targets.values()))
     ports = {port.name: port for port in order.models[0].model.get_inputs()}
     scratch = scratch_folder(call_keywords(options, folder_of(target))["scratch"])
+    check_not_held(targets.values())
     with Watch() as watch, contextlib.ExitStack() as files:
         watch.add([*source, *further_paths(options, list(ports))[1].values()])
         images = open_inputs(source, ports, options, order.settings.finishing, scratch, files)
@@ -200,4 +209,4 @@ def opened_job(order: Order, source: Sequence[str], targets: Mapping[str, str]) 
         _check_apart(order, read, list(targets.values()))
         if order.spread:
             _check_shared(order, next(iter(images.values())), target)
-        yield Job(order, images, targets, watch)
+        yield Job(order, images, targets, watch, files.close)

@@ -4,11 +4,11 @@ import collections
 import os
 from collections.abc import Iterator, Sequence
 
-from rowband._cli.guards import identity
 from rowband._cli.progress import Console
 from rowband._io.suffixes import split_suffix
 from rowband._io.zarrs import is_zarr
 from rowband.io import READ_SUFFIXES, format_of
+from rowband.machine.documents import identity
 from rowband.machine.errors import GeometryError
 
 

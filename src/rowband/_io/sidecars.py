@@ -6,6 +6,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from rowband._io.metadata import Georeference, Metadata
+from rowband.machine.documents import identity
 
 _APPENDED = ".aux.xml", ".ovr", ".msk"
 
@@ -18,7 +19,10 @@ def _world_files(path: str) -> list[str]:
 
 def _existing(names: list[str]) -> list[str]:
     spellings = ((stem + end, stem + end.upper()) for stem, end in map(os.path.splitext, names))
-    return [name for pair in spellings for name in pair if os.path.exists(name)]
+    found = dict[object, str]()  # where case makes no difference, each would be found twice
+    for name in (name for pair in spellings for name in pair if os.path.exists(name)):
+        found.setdefault(identity(name), name)
+    return list(found.values())
 
 
 def has_world_file(path: str) -> bool:

@@ -98,8 +98,6 @@ def check_replaceable(path: str, is_zarr: bool) -> None:
         return
     if not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only")
-    if system.is_held(path):
-        raise PermissionError(f"{path} is open in a program, so it cannot be replaced; close it")
     if not is_zarr and not stat.S_ISREG(mode):
         raise GeometryError(f"{path} is a folder, a pipe or a device; name a file")
     if is_zarr and not (stat.S_ISDIR(mode) and (not os.listdir(path) or is_one_image(path))):

@@ -17,6 +17,7 @@ from rowband._importers.onnx.file import File, onnx_package
 from rowband._importers.onnx.protos import body_of
 from rowband._session.compiler import Compiler
 from rowband._session.session import Session
+from rowband.machine.documents import identity
 from rowband.machine.errors import FormatError, GeometryError, UnsupportedError, import_extra
 from rowband.ort import _errors
 from rowband.ort._environment import CPU, settings
@@ -92,7 +93,7 @@ def _save_copy(source: Any, path: str) -> None:
     onnx = onnx_package()
     if isinstance(source, bytes):
         onnx.save(source, path, "protobuf")
-    elif not (os.path.exists(path) and os.path.samefile(source, path)):
+    elif identity(source) != identity(path):
         onnx.save(onnx.load(source, "protobuf"), path, "protobuf")
 
 

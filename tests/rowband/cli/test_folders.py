@@ -54,9 +54,12 @@ def test_a_bad_file_is_named_and_the_rest_go_on():
     assert sorted(os.listdir("done")) == NAMES
 
 
-@pytest.mark.parametrize("output", ["photos", "link/", "photos/../photos/"])
+@pytest.mark.parametrize(
+    "output", ["photos", pytest.param("link/", marks=pytest.mark.posix), "photos/../photos/"]
+)
 def test_no_input_is_replaced(folder, output):
-    os.symlink("photos", "link")
+    if output == "link/":
+        os.symlink("photos", "link")
     before = contents(folder)
     status, _, err = command(f"run reverse.onnx photos -o {output} --overwrite")
     assert status == 1 and "would replace" in err and contents(folder) == before
@@ -81,10 +84,11 @@ def test_labels_of_lossy_files_are_lossless():
 def test_a_zarr_is_one_input_and_other_folders_are_mentioned():
     os.makedirs("arrays/more")
     zarr.save_array("arrays/a.zarr", noise(3, 8, 9))
-    succeeds("run same3.onnx arrays -o done", warning="arrays/more")
+    succeeds("run same3.onnx arrays -o done", warning=os.path.join("arrays", "more"))
     assert_array_equal(zarr.open_array("done/a.zarr")[:], noise(3, 8, 9))
 
 
+@pytest.mark.linux
 def test_no_file_stays_open():
     succeeds("run same3.onnx photos -o first")
     before = len(os.listdir("/proc/self/fd"))
@@ -126,7 +130,9 @@ def test_recursive_keeps_the_tree_and_leaves_out_its_own_results():
     os.symlink("..", "photos/2024/up"), os.symlink("may", "photos/2024/best")
     for said in "6 of 6", "skipped 6":
         assert said in succeeds("run reverse.onnx photos -o photos/done/ --recursive")
-    found = [str(path.relative_to("photos/done")) for path in Path("photos/done").rglob("*.*")]
+    found = [
+        path.relative_to("photos/done").as_posix() for path in Path("photos/done").rglob("*.*")
+    ]
     assert sorted(found) == ["2024/a.png", "2024/may/a.png", *NAMES]
     assert_array_equal(pixels_of("photos/done/2024/may/a.png"), levels(14, 9, 3)[..., ::-1])
 

@@ -22,6 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreference
 RGB = levels(40, 50, 3)
 
 
+def posix(*values):
+    return [pytest.param(value, marks=pytest.mark.posix) for value in values]
+
+
 @pytest.fixture(autouse=True)
 def files(folder):
     tifffile.imwrite("in.tif", RGB)
@@ -30,9 +34,13 @@ def files(folder):
     save_mixer("reverse.onnx", np.eye(3)[::-1])
 
 
-@pytest.mark.parametrize("name", ["in.tif", "./in.tif", "here/in.tif", "soft.tif", "hard.tif"])
+@pytest.mark.parametrize(
+    "name", ["in.tif", "./in.tif", "hard.tif", *posix("here/in.tif", "soft.tif")]
+)
 def test_an_input_is_replaced_only_on_request(folder, name):
-    os.symlink(".", "here"), os.symlink("in.tif", "soft.tif"), os.link("in.tif", "hard.tif")
+    os.link("in.tif", "hard.tif")
+    if os.name == "posix":
+        os.symlink(".", "here"), os.symlink("in.tif", "soft.tif")
     before = contents(folder)
     fails(f"run reverse.onnx in.tif -o {name}", "--overwrite", status=2)
     assert contents(folder) == before
@@ -72,7 +80,8 @@ def test_the_model_and_its_weights_are_never_replaced(folder):
 
 def overwrite(path):
     with open(path, "r+b") as file:
-        os.pwrite(file.fileno(), b"\1\2\3\4", os.path.getsize(path) // 2)
+        file.seek(os.path.getsize(path) // 2)
+        file.write(b"\1\2\3\4")
 
 
 def replace(path):
@@ -91,7 +100,8 @@ def meanwhile(monkeypatch, change):
 
 
 @pytest.mark.parametrize(
-    "change", [overwrite, overwrite_unseen, replace, os.unlink, lambda path: os.truncate(path, 200)]
+    "change",
+    [overwrite, lambda path: os.truncate(path, 200), *posix(overwrite_unseen, replace, os.unlink)],
 )
 @pytest.mark.parametrize("path", ["in.tif", "in.npy", "in.zarr/c/0/0/0"])
 @pytest.mark.parametrize("output", ["done/in.npy", "done/ --format npy --overwrite"])

@@ -265,7 +265,8 @@ def test_a_damaged_tile_is_named():
     with tifffile.TiffFile("in.tif") as tiff:
         place = tiff.pages[0].dataoffsets[5]
     with open("in.tif", "r+b") as file:
-        os.pwrite(file.fileno(), b"\xff" * 99, place)
+        file.seek(place)
+        file.write(b"\xff" * 99)
     fails(f"run same3.onnx in.tif -o out.tif {STREAMED}", "in.tif is damaged")
     assert not [name for name in os.listdir() if "out" in name]
 

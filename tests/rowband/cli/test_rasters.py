@@ -37,7 +37,7 @@ def save_vrt(path, *bands):
 
 
 def names(paths):
-    return {os.path.relpath(path) for path in paths}
+    return {os.path.relpath(path).replace(os.sep, "/") for path in paths}
 
 
 @pytest.mark.parametrize("options", ["", STREAMED])

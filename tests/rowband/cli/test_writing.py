@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import resource
 import signal
 from pathlib import Path
 
@@ -115,6 +114,7 @@ def test_many_channels_fit_tiff_but_not_png():
     assert_array_equal(tifffile.imread("out.tif"), RGB[..., [0, 1, 2, 0, 1]])
 
 
+@pytest.mark.posix
 def test_an_output_replaces_the_file_behind_a_link_and_keeps_its_mode():
     Image.fromarray(RGB).save("in.png")
     os.chmod("in.png", 0o640)
@@ -157,7 +157,10 @@ def test_a_signal_in_mid_run_leaves_the_old_output(folder, monkeypatch, name, nu
 
 
 @pytest.mark.parametrize("name", ["out.npy", "out.tif", "out.png", "out.jpg"])
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_old_output(folder, name):
+    import resource
+
     Image.fromarray(RGB).save("in.png")
     Path(name).write_text("old")
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -188,6 +191,7 @@ def test_large_files_are_never_held_whole(suffix):
     assert_array_equal(load(f"out.{suffix}"), rb.load("blur.onnx")(image, channels_last=True))
 
 
+@pytest.mark.posix
 def test_a_failed_zarr_leaves_no_folder_and_no_noise(folder):
     """In a process of its own, since stragglers would show only as it ends."""
     zarr.create_array("torn.zarr", data=noise(3, 200, 200), chunks=(3, 8, 200))
