@@ -22,13 +22,19 @@ SYSTEM_TESTS = "@tests/support/system_tests.txt"
 LOWEST = {
     "numpy": (
         ["onnx", "calibrate"],
-        [KERNEL_TESTS, *map("tests/rowband/test_{}.py".format, ["conv2d", "calibration", "ort"])],
+        [
+            KERNEL_TESTS,
+            *map(
+                "tests/rowband/test_{}.py".format,
+                ["conv2d", "calibration", "onnx_calls", "onnx_files"],
+            ),
+        ],
     ),
     "extras": (
-        ["onnx", "images", "heic", "dask", "torch"],
+        ["onnx", "calibrate", "images", "heic", "dask", "torch"],
         [
             *map("tests/rowband/cli/test_{}.py".format, ["photos", "maps", "scans", "writing"]),
-            *map("tests/rowband/test_{}.py".format, ["io", "dask", "torch"]),
+            *map("tests/rowband/test_{}.py".format, ["io", "dask", "torch", "from_torch"]),
             *("-m", ""),
         ],
     ),

@@ -393,6 +393,8 @@ def test_a_near_tie_in_a_max_pool_is_no_reason_to_refuse(torch, unpools):
         return torch.nn.functional.max_unpool2d(y, indices, 2) if unpools else indices
 
     module = function_module(torch, forward)
+    if unpools and torch.__version__ < "2.7":
+        pytest.skip("its exporters lack max_unpool2d")
     module.conv = torch.nn.Conv2d(32, 32, 3, padding=1)
     model = rb.from_torch(module, torch.ones(1, 32, 24, 24))
     assert_agrees(torch, module, model, noise(1, 32, 6, 8))

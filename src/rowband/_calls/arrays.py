@@ -130,7 +130,11 @@ def as_output(value: Any, name: str, shape: tuple[int, ...]) -> Any:
         _check_real(value.dtype, name)
         read_only = getattr(value, "read_only", False) is True
     elif isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
-        value = as_array(value, name)
+        given, value = value, as_array(value, name)
+        # An older NumPy takes all that comes through DLPack for read-only.
+        if not value.flags.writeable and hasattr(given, "__array__"):
+            other = np.asarray(given.detach() if getattr(given, "requires_grad", False) else given)
+            value = other if _address(other) == _address(value) else value
         read_only = not value.flags.writeable
     else:
         raise TypeError(f"{name} must be an array that can be written, not {type(value).__name__}")
