@@ -24,6 +24,8 @@ LOWEST = {
         ["onnx", "calibrate"],
         [
             KERNEL_TESTS,
+            # In NumPy 1, this test's own product with 2**40 is float64.
+            *("-k", "not huge_throughout"),
             *map(
                 "tests/rowband/test_{}.py".format,
                 ["conv2d", "calibration", "onnx_calls", "onnx_files"],
@@ -51,6 +53,14 @@ def wheel_for(*targets):
         return [wheels.build(target, source) for target in targets]
 
 
+def wine(*command, **environment):
+    """Its Python starts only with pipes or the null device for streams, so it inherits none."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    result = subprocess.run(["wine", *command], env=os.environ | environment, **streams)
+    if result.returncode:
+        raise OSError(f"{command} failed: {result.stdout.decode(errors='replace')}")
+
+
 def windows():
     (wheel,), home = wheel_for("windows"), BUILD / "windows"
     shutil.rmtree(python := home / "Python 3.11 é", ignore_errors=True)
@@ -68,7 +78,7 @@ def windows():
         "PYTHONPATH": "",
         "ROWBAND_TEST_BUILD": "Z:" + str(packages).replace("/", "\\"),
     }
-    output("wine", "winecfg", "-v", "win10", **environment)
+    wine("winecfg", "-v", "win10", **environment)
     compiler = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-shared"
     library = home / "wine/drive_c/windows/system32/bcryptprimitives.dll"
     if not library.exists():
@@ -76,8 +86,8 @@ def windows():
     command = "wine", str(python / "python.exe")
     # Again, by Windows' own pip, which also makes the command.
     again = "install", "--quiet", "--no-index", "--no-deps", "--force-reinstall"
-    output(*command, "-m", "pip", *again, "--no-warn-script-location", f"Z:{wheel}", **environment)
-    output("wine", python / "Scripts/rowband.exe", "machine", **environment)
+    wine(command[1], "-m", "pip", *again, "--no-warn-script-location", f"Z:{wheel}", **environment)
+    wine(python / "Scripts/rowband.exe", "machine", **environment)
     sessions = [
         # Under Wine, Dask's scheduler waits for ever for its clock to settle.
         Session("Windows", [SYSTEM_TESTS, "-k", "not on_a_cluster"], environment, 10),
