@@ -1,3 +1,4 @@
+import faulthandler
 import os
 import signal
 import sys
@@ -27,6 +28,23 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Under Wine, zarr's calls now and then wait for ever on asyncio's default event loop."""
+    if sys.platform == "win32" and "WINEPREFIX" in os.environ:
+        import asyncio
+
+        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
+
+
+@pytest.fixture(autouse=True)
+def _no_endless_wait():
+    """On Windows, a test that hangs ends the run, with every thread's traceback."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(180, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
 
 
 def pytest_sessionstart():
