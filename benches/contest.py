@@ -22,7 +22,7 @@ import numpy as np
 from measuring import median_seconds, milliseconds, print_heading, print_row, verdict
 
 PAUSE_SECONDS = 0.03
-TOLERANCE = 1e-3
+TOLERANCE = 2e-4
 # Cases whose name holds one of these flatter a mean, which is also given without them.
 FLATTERING = ("gray", "one step")
 
@@ -46,15 +46,16 @@ class Part(NamedTuple):
 
 def _serve(engine: Engine, threads: int, pipe: Connection) -> None:
     """Given a case, prepare it and send its output. Given None, time one round."""
+    os.dup2(2, 1)  # what an engine prints stays out of the tables
     while True:
         if (case := pipe.recv()) is not None:
             try:
                 run, x = engine(case, threads), case.input()
+                run(x)
             except RuntimeError as error:
                 print(str(error).strip().splitlines()[-1], file=sys.stderr)
                 pipe.send(None)
                 continue
-            run(x)
             pipe.send(np.array(run(x)))
         else:
             pipe.send(median_seconds(lambda run=run, x=x: run(x)))
@@ -64,15 +65,23 @@ class Contestant:
     """Stopped between its turns, since some thread pools spin for longer than the pause."""
 
     def __init__(self, engine: Engine, threads: int) -> None:
+        self._entry = engine, threads
+        self._start()
+
+    def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(engine, threads, theirs), daemon=True)
+        self.process = context.Process(target=_serve, args=(*self._entry, theirs), daemon=True)
         self.process.start()
 
     def ask(self, case: Any) -> Any:
+        """None if it cannot run the case, or crashes on it."""
         os.kill(self.process.pid, signal.SIGCONT)
         self.pipe.send(case)
-        answer = self.pipe.recv()
+        try:
+            answer = self.pipe.recv()
+        except EOFError:
+            return self._start()
         os.kill(self.process.pid, signal.SIGSTOP)
         time.sleep(PAUSE_SECONDS)
         return answer
@@ -88,23 +97,30 @@ def contestants(engines: Mapping[str, Engine], threads: int) -> Iterator[dict[st
             contestant.process.kill()
 
 
+def error_of(output: Any, expected: Any) -> float:
+    """The largest difference, over the largest value."""
+    if output.shape != expected.shape:
+        return math.inf
+    return float(abs(output - expected).max() / abs(expected).max())
+
+
 def race(
     field: dict[str, Contestant], name: str, case: Any, rounds: int, tolerance: float = TOLERANCE
 ) -> tuple[list[float], dict[str, Any]]:
-    """Seconds and outputs. An engine that cannot run the case takes for ever."""
+    """Seconds and outputs. An engine that cannot run the case takes for ever. So does one that
+    differs from rowband by more than the tolerance, provided that another agrees."""
     outputs = {engine: contestant.ask(case) for engine, contestant in field.items()}
-    if outputs["rowband"] is None:
+    if (ours := outputs["rowband"]) is None:
         raise AssertionError(f"{name}: rowband cannot run it")
-    outputs = {engine: output for engine, output in outputs.items() if output is not None}
-    first = next(iter(outputs.values()))
-    for engine, output in outputs.items():
-        if (
-            output.shape != first.shape
-            or not abs(output - first).max() <= tolerance * abs(first).max()
-        ):
-            raise AssertionError(f"{name}: {engine} disagrees with rowband")
+    for engine, output in list(outputs.items()):
+        error = math.inf if output is None else error_of(output, ours)
+        if not error <= tolerance:
+            print(f"{name}: {engine} is left out, with an error of {error:.0e}", file=sys.stderr)
+            del outputs[engine]
+    if len(outputs) == 1 < len(field):
+        raise AssertionError(f"{name}: no engine agrees with rowband")
     turns = [
-        [each.ask(None) if engine in outputs else math.inf for engine, each in field.items()]
+        [(engine in outputs and each.ask(None)) or math.inf for engine, each in field.items()]
         for _ in range(rounds)
     ]
     return list(map(min, zip(*turns, strict=True))), outputs

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -145,6 +147,48 @@ def openvino(case: Case, threads: int) -> Runner:
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True)[0]
 
 
+def mnn_runner(model: bytes | str, threads: int, shapes: Mapping[str, Any]) -> Runner:
+    """From a dict of inputs to the first output. `MNN.tools` would send telemetry, so the model goes
+    to the converter's compiled module, in a process of its own."""
+    import MNN
+    import onnx
+
+    proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model)
+    with tempfile.TemporaryDirectory() as folder:
+        source, made = f"{folder}/model.onnx", f"{folder}/model.mnn"
+        onnx.save(proto, source)
+        convert = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv[1:])"]
+        arguments = ["mnnconvert", "-f", "ONNX", "--modelFile", source, "--MNNModel", made]
+        subprocess.run(convert + arguments, capture_output=True, cwd=folder, check=False)
+        if not os.path.exists(made):
+            raise RuntimeError("MNN could not convert the case")
+        interpreter = MNN.Interpreter(made)
+    session = interpreter.createSession({"backend": "CPU", "numThread": threads})
+    inputs = {name: interpreter.getSessionInput(session, name) for name in shapes}
+    for name, shape in shapes.items():
+        interpreter.resizeTensor(inputs[name], tuple(shape))
+    interpreter.resizeSession(session)
+    output = interpreter.getSessionOutput(session, proto.graph.output[0].name)
+    plain, floats = MNN.Tensor_DimensionType_Caffe, MNN.Halide_Type_Float
+    result = MNN.Tensor(output.getShape(), floats, plain)
+
+    def run(feed: Mapping[str, Any]) -> Any:
+        for name, x in feed.items():
+            kind, x = (floats, x) if x.dtype.kind == "f" else (MNN.Halide_Type_Int, np.int32(x))
+            inputs[name].copyFrom(MNN.Tensor(x.shape, kind, x, plain))
+        if interpreter.runSession(session):
+            raise RuntimeError("MNN could not run the case")
+        output.copyToHostTensor(result)
+        return result.getNumpyData()
+
+    return run
+
+
+def mnn(case: Case, threads: int) -> Runner:
+    run = mnn_runner(case_onnx(case), threads, {"t0": case.shape})
+    return lambda x: run({"t0": x})
+
+
 def ncnn(case: Case, threads: int) -> Runner:
     import ncnn as library
 
@@ -201,6 +245,7 @@ PEERS: dict[str, Engine] = {
     "torch": functools.partial(_torch, channels_last=False),
     "torch nhwc": functools.partial(_torch, channels_last=True),
     "ncnn": ncnn,
+    "mnn": mnn,
 }
 SCIPY: dict[str, Engine] = {
     function: functools.partial(_scipy, function=function)

@@ -1,4 +1,4 @@
-"""Race whole ONNX models against ONNX Runtime and OpenVINO, and check memory and load time."""
+"""Race whole ONNX models against ONNX Runtime, OpenVINO and MNN, and check memory and load time."""
 
 import sys
 import time
@@ -17,7 +17,8 @@ from rowband.machine.sizes import format_bytes
 TARGETS = {
     "models": Target(1.5, 1.0),
     "other models": None,
-    "light": Target(1.5, 1.1),
+    "light": Target(1.45, 1.15),
+    "transformers": Target(1.2, 1.05),
     "segmentation": Target(2.0, 1.3),
     "attention": Target(1.5, 1.1),
 }
@@ -31,10 +32,21 @@ class Case(NamedTuple):
 
     def input(self) -> dict[str, Any]:
         rng = np.random.default_rng(0)
+        whole = {"sr": (16000, 16001), "input_ids": (1000, 20000)}
+        whole |= {"attention_mask": (1, 2), "token_type_ids": (0, 1)}
         return {
-            name: np.array(16000) if name == "sr" else rng.standard_normal(shape, np.float32)
+            name: rng.integers(*whole[name], shape)
+            if name in whole
+            else rng.standard_normal(shape, np.float32)
             for name, shape in self.shapes.items()
         }
+
+
+def texts(file: str, count: int, tokens: int) -> Case:
+    from huggingface_hub import hf_hub_download
+
+    shapes = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (count, tokens))
+    return Case(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}.onnx"), shapes)
 
 
 def rowband(case: Case, threads: int, precision: str = "float32") -> Runner:
@@ -54,7 +66,11 @@ def openvino(case: Case, threads: int, float32: bool = True) -> Runner:
     return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
 
 
-FIELD = {"rowband": rowband, "onnxruntime": onnxruntime, "openvino": openvino}
+def mnn(case: Case, threads: int) -> Runner:
+    return engines.mnn_runner(case.path, threads, case.shapes)
+
+
+FIELD = {"rowband": rowband, "onnxruntime": onnxruntime, "openvino": openvino, "mnn": mnn}
 
 
 def find_cases() -> dict[str, dict[str, Case]]:
@@ -94,6 +110,12 @@ def find_cases() -> dict[str, dict[str, Case]]:
             "YOLOv5n 640x640": image(exported("yolo"), 3, 640, 640),
             "PP-OCRv4 detection 640x640": image(published("ocr v4 detection"), 3, 640, 640),
             "PP-OCRv4 recognition 48x320": image(published("ocr v4 recognition"), 3, 48, 320),
+        },
+        "transformers": {
+            "MiniLM, 16 tokens": texts("model", 1, 16),
+            "MiniLM, 3 texts of 100": texts("model", 3, 100),
+            "ViT-S 224x224": image(exported("vit"), 3, 224, 224),
+            "Whisper tiny's encoder": image(exported("whisper"), 80, 3000),
         },
         "segmentation": built(architectures.SEGMENTATION, 384),
         "attention": built(gated, 128),

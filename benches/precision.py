@@ -11,12 +11,18 @@ from typing import Any
 import engines
 import models
 import recurrent
-from contest import Engine, Target, contestants, parse_options, print_mean, race
+from contest import Engine, Target, contestants, error_of, parse_options, print_mean, race
 from measuring import milliseconds, print_heading, print_row
 from workloads import GROUPS
 
-AGAINST_PEERS, AGAINST_FLOAT32 = Target(1.6, 1.0), Target(1.4, 1.0)
-PEERS = {"onnxruntime": models.onnxruntime, "openvino": partial(models.openvino, float32=False)}
+AGAINST_FLOAT32 = Target(1.4, 1.0)
+# At one thread, and at more.
+ON_HEAVY, ON_LIGHT = (Target(2.0, 1.5), Target(2.3, 1.5)), (Target(1.9, 1.4),) * 2
+PEERS = {
+    "onnxruntime": models.onnxruntime,
+    "openvino": partial(models.openvino, float32=False),
+    "mnn": models.mnn,
+}
 # The errors are reported. This only catches an engine that computes something else.
 TOLERANCE = 0.3
 
@@ -33,25 +39,27 @@ def race_precisions(
     for threads in options.threads if chosen else ():
         columns = ["case", "fast", "float32", *peers, "gain", "error"]
         title = f"{group}, fast, {threads} thread{'s' * (threads > 1)} (ms)"
-        print_heading(title, columns + ["ratio", "OpenVINO's error"] * bool(peers))
+        print_heading(title, columns + ["ratio", "OpenVINO's error", "MNN's"] * bool(peers))
         gains, ratios = {}, {}
         with contestants(field, threads) as started:
             for name, case in chosen.items():
                 seconds, outputs = race(started, name, case, options.rounds, TOLERANCE)
                 (fast, exact, *theirs), expected = seconds, outputs["float32"]
                 errors = {
-                    engine: f"{abs(output - expected).max() / abs(expected).max():.0e}"
+                    engine: f"{error_of(output, expected):.0e}"
                     for engine, output in outputs.items()
                 }
                 gains[name] = exact / fast
                 cells = [*map(milliseconds, seconds), f"{gains[name]:.2f}", errors["rowband"]]
                 if peers:
                     ratios[name] = min(theirs) / fast
-                    cells += [f"**{ratios[name]:.2f}**", errors.get("openvino", "none")]
+                    cells += [f"**{ratios[name]:.2f}**"]
+                    cells += [errors.get(peer, "none") for peer in ("openvino", "mnn")]
                 print_row([name, *cells])
         print_mean("Over float32", gains, AGAINST_FLOAT32 if group == "pipelines" else None)
         if peers:
-            print_mean("Over the fastest peer", ratios, AGAINST_PEERS)
+            targets = ON_LIGHT if group == "light" else ON_HEAVY
+            print_mean("Over the fastest peer", ratios, targets[threads > 1])
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ def race_extras(options: argparse.Namespace) -> None:
     gray = {name: CASES[name] for name in ["gray filter 7x7"]}
     race_group("scipy.signal", gray, {"rowband": engines.rowband, **engines.SCIPY}, None, options)
     one_shot = {"rowband": engines.rowband_one_shot, "torch": engines.PEERS["torch"]}
-    race_group("one-shot conv2d", GROUPS["layers"], one_shot, None, options)
+    race_group("one-shot conv2d", GROUPS["layers"], one_shot, Target(1.5, 1.0), options)
 
 
 def race_on_avx2(options: argparse.Namespace) -> None:

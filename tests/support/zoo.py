@@ -339,6 +339,38 @@ class CRNN(nn.Module):
         return self.fc(self.lstm(steps)[0]).log_softmax(2)
 
 
+class EncoderBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.out = nn.LayerNorm(width), nn.Linear(width, width)
+        self.projections = nn.ModuleList(nn.Linear(width, width) for _ in "qkv")
+        wide = nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        self.feed_forward = nn.Sequential(nn.LayerNorm(width), *wide)
+
+    def forward(self, x):
+        y = self.norm(x)
+        heads = (each(y).unflatten(2, (-1, 64)).transpose(1, 2) for each in self.projections)
+        x = x + self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)
+
+
+class Encoder(nn.Module):
+    """A stem, and then blocks of 384 channels: as in ViT-S, or in the encoder of Whisper tiny."""
+
+    def __init__(self, stem, tokens, depth):
+        super().__init__()
+        self.stem, self.places = stem, nn.Parameter(0.1 * torch.randn(tokens, 384))
+        self.blocks = nn.Sequential(*(EncoderBlock(384) for _ in range(depth)), nn.LayerNorm(384))
+
+    def forward(self, x):
+        return self.blocks(self.stem(x).flatten(2).transpose(1, 2) + self.places)
+
+
+def whisper_encoder():
+    stem = nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1), nn.GELU()
+    return Encoder(nn.Sequential(*stem), 1500, 4)
+
+
 # Each network, the shape that it is exported at, and the axes that are left free.
 NETWORKS = {
     "resnet18": (functools.partial(ResNet, 18), (2, 3, 224, 224), (0, 2, 3)),
@@ -357,6 +389,8 @@ NETWORKS = {
     "efficientnet": (efficientnet_b0, (2, 3, 64, 96), (0, 2, 3)),
     "yolo": (YOLOv5n, (2, 3, 64, 96), (0, 2, 3)),
     "crnn": (CRNN, (1, 1, 32, 256), ()),
+    "vit": (lambda: Encoder(nn.Conv2d(3, 384, 16, 16), 196, 12), (1, 3, 224, 224), ()),
+    "whisper": (whisper_encoder, (1, 80, 3000), ()),
 }
 
 
@@ -407,6 +441,17 @@ def quantised(path, form, shape):
         reader = types.SimpleNamespace(get_next=lambda: next(feeds, None))
         kinds = {"activation_type": tool.QuantType.QUInt8, "weight_type": tool.QuantType.QInt8}
         tool.quantize_static(path, made, reader, tool.QuantFormat[form], per_channel=True, **kinds)
+    return made
+
+
+def dynamically_quantised(path):
+    """Its products with matrices, and its LSTMs."""
+    made = FOLDER / f"{path.stem} dynamic.onnx"
+    if not made.exists():
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        from onnxruntime import quantization as tool
+
+        tool.quantize_dynamic(path, made, op_types_to_quantize=["MatMul", "LSTM"])
     return made
 
 
