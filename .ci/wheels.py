@@ -75,11 +75,15 @@ def unpacked_sdist(work: Path) -> Path:
     return work / sdist.name.removesuffix(".tar.gz")
 
 
+def built(python: str | Path, source: Path, made: Path, environment: dict[str, str]) -> Path:
+    run(python, "-m", "build", "--no-isolation", "--wheel", "--outdir", made, source, **environment)
+    (wheel,) = made.iterdir()
+    return wheel
+
+
 def build(target: str, source: Path) -> Path:
     made = source.parent / target
-    command = "build", "--no-isolation", "--wheel", "--outdir", made, source
-    run(sys.executable, "-m", *command, **TARGETS[target]())
-    (wheel,) = made.iterdir()
+    wheel = built(sys.executable, source, made, TARGETS[target]())
     if target == "linux":
         checked = made / "checked"
         run(sys.executable, "-m", "auditwheel", "repair", "--plat", MANYLINUX, "-w", checked, wheel)

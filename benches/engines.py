@@ -148,8 +148,8 @@ def openvino(case: Case, threads: int) -> Runner:
 
 
 def mnn_runner(model: bytes | str, threads: int, shapes: Mapping[str, Any]) -> Runner:
-    """From a dict of inputs to the first output. `MNN.tools` would send telemetry, so the model goes
-    to the converter's compiled module, in a process of its own."""
+    """From a dict of inputs to the first output. `MNN.tools` would send telemetry, so the model
+    goes to the converter's compiled module, in a process of its own."""
     import MNN
     import onnx
 
@@ -174,7 +174,7 @@ def mnn_runner(model: bytes | str, threads: int, shapes: Mapping[str, Any]) -> R
 
     def run(feed: Mapping[str, Any]) -> Any:
         for name, x in feed.items():
-            kind, x = (floats, x) if x.dtype.kind == "f" else (MNN.Halide_Type_Int, np.int32(x))
+            kind, x = (floats, x) if x.dtype.kind == "f" else (MNN.Halide_Type_Int, x.astype("i4"))
             inputs[name].copyFrom(MNN.Tensor(x.shape, kind, x, plain))
         if interpreter.runSession(session):
             raise RuntimeError("MNN could not run the case")

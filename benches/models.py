@@ -35,7 +35,7 @@ class Case(NamedTuple):
         whole = {"sr": (16000, 16001), "input_ids": (1000, 20000)}
         whole |= {"attention_mask": (1, 2), "token_type_ids": (0, 1)}
         return {
-            name: rng.integers(*whole[name], shape)
+            name: np.asarray(rng.integers(*whole[name], shape))
             if name in whole
             else rng.standard_normal(shape, np.float32)
             for name, shape in self.shapes.items()

@@ -16,9 +16,7 @@ from rowband.engine.kernels.stencil cimport convolve_stencil
 from rowband.engine.kernels.tolerance cimport coherence_of
 from rowband.engine.kernels.unfolded cimport convolve_unfolded, unfolded_scratch_bytes
 from rowband.engine.kernels.winograd cimport convolve_winograd, winograd_scratch_bytes
-from rowband.engine.simd cimport (
-    BYTE_OFFSET, KERNEL_MODE, LANES, REGISTERS, get_mode, has_vnni, set_mode,
-)
+from rowband.engine.simd cimport KERNEL_MODE, LANES, REGISTERS, get_mode, has_vnni, set_mode
 from rowband.engine.structs cimport FLOATS, INTEGERS, Step, Window, X, i64
 
 import math
@@ -26,7 +24,6 @@ import math
 from rowband.machine.limits import this_isa
 
 has_vnni = this_isa().has_dot_products
-byte_offset = BYTE_OFFSET
 lanes = LANES
 registers = REGISTERS
 
@@ -91,21 +88,18 @@ scratch_bytes = <size_t>&_scratch_bytes
 
 @cython.final
 cdef class Reordering:
-    """Of OIHW weights of the given shape; see kernels/reorder.pxd. It does its work when it is
-    called, and the memory must last until then."""
+    """Of OIHW weights of the given shape; see kernels/reorder.pxd. It does its work whenever it is
+    called with their address, and the rest of the memory must last until then."""
 
     cdef Filters f
     cdef Side sides[3]
     cdef float coherence
 
-    def __init__(
-        self, size_t weights, bint is_matrix, size_t packed, size_t spare, size_t factors, shape,
-        step,
-    ):
+    def __init__(self, bint is_matrix, size_t packed, size_t spare, size_t factors, shape, step):
         cdef Filters* f = &self.f
         cdef Window window
         method = step.method
-        f.weights, f.is_matrix, f.packed = <const float*>weights, is_matrix, <float*>packed
+        f.is_matrix, f.packed = is_matrix, <float*>packed
         f.spare, f.factors = <float*>spare, <const float*>factors
         f.groups = 1 if method.name == "depthwise" else step.spec.groups
         f.outputs, f.inputs, f.taps = shape[0] // f.groups, shape[1], math.prod(shape[2:])
@@ -122,9 +116,10 @@ cdef class Reordering:
         """Of the weights' coherence, which is found if the step has a use for it."""
         return <size_t>&self.coherence
 
-    def __call__(self):
-        cdef const Filters* f = &self.f
+    def __call__(self, size_t weights):
+        cdef Filters* f = &self.f
         cdef uint64_t mode
+        f.weights = <const float*>weights
         with nogil:
             mode = get_mode()
             set_mode(KERNEL_MODE)

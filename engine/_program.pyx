@@ -26,7 +26,7 @@ ACTIVATIONS = {
     "square": s.SQUARE, "reciprocal": s.RECIPROCAL, "sqrt": s.SQRT, "log": s.LOG, "erf": s.ERF,
     "softplus": s.SOFTPLUS, "power": s.POWER, "floor": s.FLOOR, "ceil": s.CEIL, "round": s.ROUND,
     "truncate": s.TRUNCATE, "quotient": s.QUOTIENT, "nearest": s.NEAREST, "quantise": s.QUANTISE,
-    "sin": s.SIN, "cos": s.COS,
+    "requantise": s.REQUANTISE, "sin": s.SIN, "cos": s.COS,
 }
 MODES = {
     "": s.PLAIN, "constant": s.CONSTANT, "reflect": s.REFLECT, "replicate": s.REPLICATE,
@@ -90,6 +90,10 @@ cdef class Prototype:
         step.weights, step.bias = address_of(attached.weights), address_of(attached.bias)
         step.raw_weights = address_of(attached.raw_weights)
         step.coherence = address_of(attached.coherence)
+        step.shifts, step.totals = address_of(attached.shifts), address_of(attached.totals)
+        step.offsets, step.residual_scale = address_of(attached.offsets), spec.residual_scale
+        step.takes_scale = spec.integers is not None and spec.integers.takes_scale
+        lower_activation(&step.rounding, spec.rounding, attached)
         lower_activation(&step.activation, spec.activation, attached)
 
 

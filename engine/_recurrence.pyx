@@ -16,18 +16,19 @@ from rowband.engine._memory cimport Block, BlockCache
 from rowband.engine._pool cimport recruit_again, run_parts
 from rowband.engine.arrays cimport Form, acquire, address_of
 from rowband.engine.atomics cimport atomic_get, atomic_swap
-from rowband.engine.recurrent cimport layout
+from rowband.engine.recurrent cimport layout, stepped
 from rowband.engine.recurrent.backward cimport run_backward
 from rowband.engine.recurrent.forward cimport run_forward
 from rowband.engine.recurrent.layout cimport Pass, Sequence, Weights
 from rowband.engine.recurrent.matrices cimport Whole, dense_part, pause_whole, stack_part
 from rowband.engine.recurrent.product cimport Packed, panel_columns, product
-from rowband.engine.recurrent.rounded cimport round_packed, round_rows, rounded_floats
+from rowband.engine.recurrent.quantised cimport Factor
+from rowband.engine.recurrent.rounded cimport round_packed, rounded_floats
 from rowband.engine.recurrent.stepped cimport Stepping, run_steps
 from rowband.engine.recurrent.watch cimport Watch, pack_watched
 from rowband.engine.recurrent.weight_gradients cimport Targets, run_weight_gradients
 from rowband.engine.simd cimport KERNEL_MODE, LANES, get_mode, has_vnni, set_mode
-from rowband.engine.structs cimport FLOATS, Arithmetic, Array, ceil_div, i64
+from rowband.engine.structs cimport Array, ceil_div, i64
 from rowband.engine.system cimport nanoseconds
 
 import numpy as np
@@ -47,6 +48,13 @@ cdef object ndarray = np.ndarray, FLOAT32 = np.dtype(np.float32)
 CELLS = {
     "tanh": layout.TANH, "relu": layout.RELU, "identity": layout.IDENTITY, "lstm": layout.LSTM,
     "gru": layout.GRU,
+}
+FUNCTIONS = {
+    "relu": stepped.RELU, "tanh": stepped.TANH, "sigmoid": stepped.SIGMOID,
+    "affine": stepped.AFFINE, "leakyrelu": stepped.LEAKY_RELU,
+    "thresholdedrelu": stepped.THRESHOLDED_RELU, "scaledtanh": stepped.SCALED_TANH,
+    "hardsigmoid": stepped.HARD_SIGMOID, "elu": stepped.ELU, "softsign": stepped.SOFTSIGN,
+    "softplus": stepped.SOFTPLUS,
 }
 
 if (memory.CHUNK_VECTORS, memory.GRADIENT_BLOCK) != (layout.CHUNK_VECTORS, layout.GRADIENT_BLOCK):
@@ -101,8 +109,7 @@ cdef void leave(Caller* caller) except *:
 cdef Packed packed_shape(i64 depth, i64 columns) except *:
     cdef Packed shape
     shape.data, shape.first, shape.depth, shape.columns = NULL, 0, depth, columns
-    shape.rounded, shape.exact = NULL, False
-    shape.pitch = memory.pitch(depth * panel_columns())
+    shape.rounded, shape.pitch = NULL, memory.pitch(depth * panel_columns())
     return shape
 
 
@@ -110,13 +117,13 @@ cdef Packed packed_shape(i64 depth, i64 columns) except *:
 cdef class Matrix:
     """A [depth, columns] matrix of any strides, packed to be the right side of products.
 
-    For ROUNDED arithmetic, it must be the transpose of a contiguous array.
+    If it `rounds`, it must be the transpose of a contiguous array.
     """
 
     cdef Packed packed
     cdef Block block, rounded
 
-    def __init__(self, values, Arithmetic arithmetic=FLOATS):
+    def __init__(self, values, bint rounds=False):
         cdef const float* source = <const float*>address_of(values)
         cdef i64 term_stride = values.strides[0] // 4, column_stride = values.strides[1] // 4
         self.packed = packed_shape(values.shape[0], values.shape[1])
@@ -129,35 +136,24 @@ cdef class Matrix:
         with nogil:
             pack_watched(source, term_stride, column_stride, self.packed, watch, True)
         leave(&caller)
-        if arithmetic != FLOATS:
+        if rounds:
             self.rounded = _memory.weights.take(4 * rounded_floats(&self.packed))
             enter(&caller)
             with nogil:
-                round_packed(&self.packed, arithmetic, source, <float*>self.rounded.data)
+                round_packed(&self.packed, source, <float*>self.rounded.data)
             leave(&caller)
 
-    def multiply(self, left, bias, out, i64 rows, i64 threads):
-        """out = left * self + bias."""
+    def multiply(self, left, out, i64 rows, i64 threads):
+        """out = left * self, in float32."""
         cdef Whole whole
         cdef Caller caller
-        cdef Block scratch = None
         whole.parts = threads
         whole.p = product(
             <const float*>address_of(left), self.packed.depth, rows, self.packed,
             <float*>address_of(out), self.packed.columns,
         )
-        whole.p.start = <const float*>address_of(bias)
-        if self.packed.rounded != NULL:
-            whole.p.rounded_pitch = memory.rounded_pitch(self.packed.depth)
-            scratch = workspaces.take(4 * rows * whole.p.rounded_pitch)
-            whole.p.rounded_rows = <float*>scratch.data
         whole.watch = enter(&caller)
         with nogil:
-            if self.packed.rounded != NULL:
-                round_rows(
-                    &self.packed, whole.p.left, self.packed.depth, rows, <float*>scratch.data,
-                    whole.p.rounded_pitch,
-                )
             run_parts(dense_part, pause_whole, &whole, threads)
         leave(&caller)
 
@@ -192,50 +188,57 @@ cdef void place(Packed* target, Matrix matrix) noexcept:
         target[0] = matrix.packed
 
 
+cdef void place_factor(Factor* target, factor) except *:
+    place(&target.packed, factor.matrix)
+    target.arithmetic, target.depth = factor.arithmetic, factor.depth
+    target.scales = <const float*>address_of(factor.scales)
+    target.totals = <const float*>address_of(factor.totals)
+    target.offsets = <const float*>address_of(factor.offsets)
+
+
 @cython.final
 cdef class SteppedCell:
-    """See recurrent/stepped.pxd. `functions` has each one's kind and two numbers."""
+    """See recurrent/stepped.pxd. `functions` has each one's name and two numbers."""
 
     cdef Stepping stepping
     cdef tuple owners
 
-    def __init__(
-        self, cell, functions, Matrix recurrent, Matrix candidate, candidate_bias, peepholes,
-        column_scales,
-    ):
+    def __init__(self, cell, functions, factors, bias, candidate_bias, peepholes):
         cdef Stepping* s = &self.stepping
-        self.owners = recurrent, candidate, candidate_bias, peepholes, column_scales
-        place(&s.recurrent, recurrent)
-        place(&s.candidate, candidate)
-        s.hidden = s.recurrent.depth
-        s.gates = (s.recurrent.columns + s.candidate.columns) // s.hidden
+        self.owners = factors, bias, candidate_bias, peepholes
+        place_factor(&s.inputs, factors[0])
+        place_factor(&s.recurrent, factors[1])
+        place_factor(&s.candidate, factors[-1])
+        s.hidden, s.gates = s.recurrent.depth, s.inputs.packed.columns // s.recurrent.depth
         s.reset_after, s.couples_gates = cell.reset_after, cell.couples_gates
         s.clip = INFINITY if cell.clip is None else cell.clip
-        for index, (kind, a, b) in enumerate(functions):
-            s.functions[index].kind, s.functions[index].a, s.functions[index].b = kind, a, b
+        for index, (name, a, b) in enumerate(functions):
+            s.functions[index] = stepped.Function(FUNCTIONS[name], a, b)
+        s.bias, s.peepholes = <const float*>address_of(bias), <const float*>address_of(peepholes)
         s.candidate_bias = <const float*>address_of(candidate_bias)
-        s.peepholes = <const float*>address_of(peepholes)
-        s.column_scales = <const float*>address_of(column_scales)
-        s.rounded_pitch = memory.rounded_pitch(s.hidden)
 
-    def run(self, sums, y, states, lengths, bint reverse, i64 threads):
-        """From the inputs' sums to `y`, whose rows may lie apart. The states change in place."""
+    def run(self, x, y, states, lengths, bint reverse, i64 input_threads, i64 threads):
+        """From `x`, which is not empty, to `y`, whose rows may lie apart. The states change in
+        place."""
         cdef Stepping s = self.stepping
         cdef Caller caller
-        cdef i64 steps = len(sums), y_stride = y.strides[1] // 4
-        s.samples, s.threads, s.lengths = sums.shape[1], threads, <const i64*>address_of(lengths)
+        cdef i64 steps = len(x), y_stride = y.strides[1] // 4
+        s.samples, s.lengths = x.shape[1], <const i64*>address_of(lengths)
+        s.input_threads, s.threads = input_threads, threads
         s.state, s.cells = <float*>address_of(states[0]), <float*>address_of(states[-1])
-        cdef i64 floats = s.samples * s.hidden
-        cdef Block scratch = workspaces.take(
-            4 * ((s.gates + 1) * floats + s.samples * s.rounded_pitch)
-        )
+        cdef i64 states_floats = s.samples * s.hidden, words = 0
+        cdef i64 floats = ((steps + 1) * s.gates + 1) * states_floats
+        if s.inputs.scales != NULL:
+            words = s.samples * max(steps * s.inputs.packed.depth, s.recurrent.packed.depth) + LANES
+        cdef Block scratch = workspaces.take(4 * (floats + words))
         s.left = <float*>scratch.data
-        s.sums, s.rounded = s.left + floats, s.left + (s.gates + 1) * floats
-        cdef const float* source = <const float*>address_of(sums)
+        s.sums, s.words = s.left + states_floats, s.left + floats
+        cdef const float* source = <const float*>address_of(x)
         cdef float* target = <float*>address_of(y)
+        cdef float* input_sums = s.sums + s.gates * states_floats
         s.watch = enter(&caller)
         with nogil:
-            run_steps(&s, source, steps, reverse, target, y_stride)
+            run_steps(&s, source, input_sums, steps, reverse, target, y_stride)
         leave(&caller)
 
 

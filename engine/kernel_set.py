@@ -14,13 +14,11 @@ class KernelSet(Protocol):
 
     lanes: int
     registers: int
-    byte_offset: int
 
     def fma_seconds(self) -> float: ...
 
     def Reordering(
         self,
-        weights: int,
         is_matrix: bool,
         packed: int,
         spare: int,

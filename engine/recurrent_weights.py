@@ -10,7 +10,6 @@ from rowband.engine.weights import Floats
 from rowband.machine.caching import CachedProperty
 from rowband.machine.limits import this_machine
 from rowband.planner.geometry import round_up
-from rowband.planner.kernels.specs import ROUNDED
 from rowband.planner.recurrent.geometry import Recurrence
 from rowband.planner.recurrent.memory import rounds
 
@@ -38,16 +37,17 @@ def _by_unit(values: Floats, units: int) -> Floats:
     return gates.reshape(len(gates), -1, lanes, *rest).swapaxes(0, 1).reshape(-1, *rest)
 
 
-def _forward(net: Recurrence, raw: Mapping[str, Floats], fast: bool) -> _Prepared:
+def _forward(net: Recurrence, raw: Mapping[str, Floats], fast: bool, is_first: bool) -> _Prepared:
+    """The first layer's inputs are never rounded, since they may lie far from 0."""
     units, isa = net.hidden_size, this_machine().vectors
 
-    def packed(rows: Floats) -> Any:
-        if fast and rounds(rows.shape[1], len(rows), isa):
-            return recurrence.Matrix(np.ascontiguousarray(rows).T, ROUNDED)
+    def packed(rows: Floats, may_round: bool = True) -> Any:
+        if fast and may_round and rounds(rows.shape[1], len(rows), isa):
+            return recurrence.Matrix(np.ascontiguousarray(rows).T, True)
         return recurrence.Matrix(rows.T)
 
-    def matrix(values: Floats) -> Any:
-        return packed(_by_unit(values, units))
+    def matrix(values: Floats, may_round: bool = True) -> Any:
+        return packed(_by_unit(values, units), may_round)
 
     zeros = np.zeros(net.gates * units, np.float32)
     recurrent, bias = raw["weight_hh"], raw.get("bias_hh", zeros)
@@ -58,7 +58,7 @@ def _forward(net: Recurrence, raw: Mapping[str, Floats], fast: bool) -> _Prepare
         second, second_bias = matrix(recurrent[-units:]), _by_unit(bias[-units:], units)
         recurrent, bias = recurrent[:-units], bias[:-units]
     return _Prepared(
-        matrix(raw["weight_ih"]) if "weight_ih" in raw else None,
+        matrix(raw["weight_ih"], not is_first) if "weight_ih" in raw else None,
         matrix(recurrent),
         second,
         _by_unit(raw.get("bias_ih", zeros), units),
@@ -83,13 +83,17 @@ class RecurrentWeights:
     def __init__(self, net: Recurrence, raw: Sequence[Mapping[str, Floats]]) -> None:
         self.net, self.raw = net, raw
 
+    def _stack(self, fast: bool) -> Any:
+        net, ways = self.net, enumerate(self.raw)
+        return recurrence.Stack([_forward(net, raw, fast, i < net.directions) for i, raw in ways])
+
     @CachedProperty
     def forward(self) -> Any:
-        return recurrence.Stack([_forward(self.net, each, False) for each in self.raw])
+        return self._stack(False)
 
     @CachedProperty
     def rounded(self) -> Any:
-        return recurrence.Stack([_forward(self.net, each, True) for each in self.raw])
+        return self._stack(True)
 
     @CachedProperty
     def backward(self) -> Any:

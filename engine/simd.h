@@ -99,6 +99,15 @@ HELPER vec at_least(vec v, vec low) { return vmaxq_f32(v, low); }
 HELPER vec at_most(vec v, vec high) { return vminq_f32(v, high); }
 #endif
 
+/* These two give the bound for a NaN in v. */
+#ifdef X86
+HELPER vec raised_to(vec v, vec low) { return X86(max_ps)(v, low); }
+HELPER vec lowered_to(vec v, vec high) { return X86(min_ps)(v, high); }
+#else
+HELPER vec raised_to(vec v, vec low) { return where_less(low, v, v, low); }
+HELPER vec lowered_to(vec v, vec high) { return where_less(v, high, v, high); }
+#endif
+
 HELPER vec magnitude(vec v) { return (vec)((bits)v & 0x7fffffff); }
 
 /* The larger, or NaN if either is. */
@@ -329,6 +338,11 @@ HELPER vec splat_bits(const float *p) {
     return (vec)(word + (mask){0});
 }
 
+/* A word whose field number `place`, of so many bits, was empty and has v's nearest integer. */
+HELPER vec with_field(vec word, vec v, int place, int width) {
+    return (vec)((bits)word | ((bits)(v + 12582912.0f) & ((1u << width) - 1)) << place * width);
+}
+
 /* Writes LANES int16, rounded to the nearest. */
 HELPER void store_shorts(int16_t *p, vec v) {
 #if LANES == 16
@@ -379,18 +393,29 @@ HELPER vec dot_pairs(int vnni, vec a, vec b, vec sum) {
     return sum;
 }
 
-/* x86 multiplies unsigned bytes by signed ones, and NEON two signed ones. */
+/* x86 multiplies unsigned bytes by signed ones. NEON takes two signed ones, so this comes off. */
 #ifdef X86
 #define BYTE_OFFSET 0
 #else
 #define BYTE_OFFSET 128
 #endif
 
-/* Writes LANES bytes, from whole numbers from 0 to 255, less BYTE_OFFSET. */
-HELPER void store_bytes(uint8_t *p, vec v) {
-    typedef uint8_t bytes __attribute__((vector_size(LANES)));
-    bytes narrow = __builtin_convertvector(__builtin_convertvector(v, mask), bytes) ^ BYTE_OFFSET;
-    memcpy(p, &narrow, LANES);
+/* Writes LANES bytes: the whole numbers in v, each with `shift` added. They are for dot_quads. */
+HELPER void store_bytes(uint8_t *p, vec v, float shift) {
+    v += shift + 12582912.0f; /* now each is its lane's lowest byte */
+#if LANES == 16
+    _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8((__m512i)v));
+#elif LANES == 8
+    __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi32(0x0c080400));
+    __m128i high = _mm256_extracti128_si256(fours, 1);
+    _mm_storel_epi64((__m128i *)p, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), high));
+#elif defined(X86)
+    __builtin_trap();
+#else
+    uint16x4_t halves = vmovn_u32((uint32x4_t)v);
+    uint32_t word = vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0);
+    memcpy(p, &word, 4);
+#endif
 }
 
 /* The same as dot_pairs for four such bytes times four int8. It needs VNNI, or NEON's sdot. */

@@ -31,6 +31,8 @@ cdef extern from "simd.h" nogil:
     void add_fours_6x2(int rows, const float* x, int64_t pitch, const float* w, vec[8]* sums)
     vec at_least(vec v, vec low)
     vec at_most(vec v, vec high)
+    vec raised_to(vec v, vec low)
+    vec lowered_to(vec v, vec high)
     vec magnitude(vec v)
     vec maximum(vec a, vec b)
     vec where_less(vec a, vec b, vec yes, vec no)
@@ -53,9 +55,10 @@ cdef extern from "simd.h" nogil:
     vec shifted_right(vec a, int n)
     vec from_integers(vec v)
     vec splat_bits(const float* p)
+    vec with_field(vec word, vec v, int place, int width)
     void store_shorts(int16_t* p, vec v)
     vec dot_pairs(bint vnni, vec a, vec b, vec sum)
-    void store_bytes(uint8_t* p, vec v)
+    void store_bytes(uint8_t* p, vec v, float shift)
     vec dot_quads(vec a, vec b, vec sum)
     bint has_vnni
 
@@ -71,3 +74,8 @@ cdef enum Form:
     SHORTS
     VNNI
     QUADS
+
+
+cdef inline bint takes_fours(Form form, int rows, int vectors) noexcept nogil:
+    """Whether `add_fours_4x3` is the tile's inner loop."""
+    return LANES == 8 and form == SINGLE and rows == 4 and vectors == 3

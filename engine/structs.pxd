@@ -37,7 +37,8 @@ cdef enum ActivationKind:
     SQRT
     QUOTIENT  # by the slope
     NEAREST  # the integer in [low, high] that is nearest, with ties to even; low for NaN
-    QUANTISE  # the last two in turn
+    QUANTISE  # the last two in turn, for a slope that `is_plain_divisor`
+    REQUANTISE  # times the slopes, and then NEAREST
     NUMPY_FUNCTION
     C_FUNCTION  # this and those after it take a pass of their own
     SIN
@@ -199,6 +200,14 @@ cdef struct Step:
     const float* weights
     const float* raw_weights
     const float* bias
+    # For each channel of an exact integer step, or NULL: see kernels/shorts.pxd.
+    const float* shifts
+    const float* totals
+    const float* offsets
+    bint takes_scale  # of the grid that it looks up
+    # Before its residual is added, a direct integer step may round, and scale the residual.
+    Activation rounding
+    float residual_scale
     Activation activation
     i64* nanoseconds  # to which its time is added, or NULL
 

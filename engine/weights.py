@@ -43,17 +43,43 @@ class Attachment(NamedTuple):
     function: object = None
     c_function: Held | None = None
     coherence: Held | None = None
+    shifts: Held | None = None
+    totals: Held | None = None
+    offsets: Held | None = None
 
 
 def _hold(array: NDArray[Any]) -> Held:
     return Held(_memory.address_of(array), array)
 
 
-def _per_channel(values: Any, channels: int, dtype: Any = np.float32) -> Held:
+def with_last_vector(values: Any, channels: int, dtype: Any = np.float32) -> NDArray[Any]:
     """Padded, so that a kernel may load a whole vector from any channel."""
     padded = np.zeros(round_up(channels, kernels.lanes) + kernels.lanes, dtype)
     padded[:channels] = values
-    return _hold(padded)
+    return padded
+
+
+def _per_channel(values: Any, channels: int, dtype: Any = np.float32) -> Held:
+    return _hold(with_last_vector(values, channels, dtype))
+
+
+def within_bytes(filters: NDArray[Any]) -> tuple[NDArray[Any], Any, Any]:
+    """For filters that each span at most 255: the same less offsets that make them fit int8, the
+    totals of those, and the offsets unless all are 0. See kernels/shorts.pxd."""
+    terms, count = tuple(range(1, filters.ndim)), len(filters)
+    highs, lows = (np.asarray(each(terms), np.int32) for each in (filters.max, filters.min))
+    offsets = np.maximum(highs - 127, 0) + np.minimum(lows + 128, 0)
+    if offsets.any():
+        filters = filters - np.expand_dims(offsets, terms).astype(filters.dtype)
+    totals = filters.sum(terms, np.float32 if filters.dtype.kind == "f" else np.int32)
+    padded = [with_last_vector(each, count, np.int32) for each in (totals, offsets)]
+    return filters, padded[0], padded[1] if offsets.any() else None
+
+
+def _repairs(step: Step) -> bool:
+    """Whether its kernel also reads the weights as they came."""
+    method = step.method
+    return method.arithmetic == ROUNDED or bool(method.tile and method.arithmetic == FLOATS)
 
 
 def _selection(places: NDArray[np.int32], starts: Sequence[int]) -> NDArray[np.int32]:
@@ -78,7 +104,8 @@ class Parameters:
 
     `places` are the channels or positions that a step reads, with `weight` as what they hold.
     Channels are numbered through all the inputs, each of which has one of `starts`.
-    An integer convolution's sums, with their bias, are multiplied by its `factors`.
+    An integer convolution's sums, with their bias, are multiplied by its `factors`, and then
+    moved by its `shifts`.
     """
 
     def __init__(
@@ -89,11 +116,11 @@ class Parameters:
         places: NDArray[np.int32] | None = None,
         factors: Floats | float = 1.0,
         starts: Sequence[int] = (0,),
+        shifts: Floats | None = None,
     ) -> None:
         self._weight, self.bias, self.places, self.factors = weight, bias, places, factors
-        self.activation, self.starts = activation or UserActivation(), starts
+        self.activation, self.starts, self.shifts = activation or UserActivation(), starts, shifts
         self._prepared: dict[Hashable, Attachment] = {}
-        self._refills: list[tuple[Any, ...]] | None = None
 
     @property
     def weight(self) -> Any:
@@ -127,47 +154,37 @@ class Parameters:
             return Attachment(
                 _hold(self.places), bias=None if self.weight is None else _hold(self.weight)
             )
-        bias = _per_channel(0.0 if self.bias is None else self.bias, channels)
         if not step.method.is_convolution:
-            return Attachment(_per_channel(self.weight, channels), bias=bias)
-        filters, method = self._filters(step), step.method
-        raw, packed = _hold(filters), _memory.weights.take(method.weight_bytes)
-        spare, factors = _hold(np.empty(method.spare_floats, np.float32)), bias
+            return Attachment(_per_channel(self.weight, channels), bias=self._bias(channels))
+        return self._reordered(self._filters(step), step)
+
+    def _bias(self, channels: int, dtype: Any = np.float32) -> Held:
+        return _per_channel(0 if self.bias is None else self.bias, channels, dtype)
+
+    def _spare(self, floats: int) -> Held:
+        return _hold(np.empty(floats, np.float32))
+
+    def _reordered(self, filters: Floats, step: Step) -> Attachment:
+        method, channels, exact = step.method, step.channels, dict[str, Any]()
+        factors = bias = self._bias(channels)
         if method.arithmetic in (INTEGERS, BYTES):
-            factors, whole = _per_channel(self.factors, channels), np.zeros(channels, np.int64)
-            whole[:] = 0 if self.bias is None else self.bias
-            if method.arithmetic == BYTES:  # then the kernel adds the zero point to each input
-                whole -= (int(step.fill) - kernels.byte_offset) * filters.sum(
-                    tuple(range(1, filters.ndim)), np.float64
-                ).astype(np.int64)
-            bias = _per_channel(whole.astype(np.int32), channels, np.int32)
+            factors, bias = _per_channel(self.factors, channels), self._bias(channels, np.int32)
+            exact["shifts"] = _per_channel(0 if self.shifts is None else self.shifts, channels)
+        if method.arithmetic == BYTES:
+            filters, totals, offsets = within_bytes(filters)
+            exact |= {
+                "totals": _hold(totals),
+                "offsets": None if offsets is None else _hold(offsets),
+            }
+        raw, packed = _hold(filters), _memory.weights.take(method.weight_bytes)
+        spare = self._spare(method.spare_floats)
         addresses = packed.address, spare.address, factors.address
-        is_matrix = not filters.flags.c_contiguous
-        reordering = kernels.Reordering(raw.address, is_matrix, *addresses, filters.shape, step)
-        reordering()
-        repairs = method.arithmetic == ROUNDED or (method.tile and method.arithmetic == FLOATS)
+        reordering = kernels.Reordering(
+            not filters.flags.c_contiguous, *addresses, filters.shape, step
+        )
+        reordering(raw.address)
         held, coherence = Held(packed.address, packed), Held(reordering.address, reordering)
-        if self._refills is not None:
-            self._refills.append((reordering, bias.owner[:channels], spare))
-        return Attachment(held, raw if repairs else None, bias, coherence=coherence)
-
-    def make_refillable(self) -> None:
-        """Before its first use. It must be a plain convolution's, with arrays of its own."""
-        self._refills = []
-        for array in (self.weight, self.bias):
-            if array is not None:
-                array.flags.writeable = True
-
-    def refill(self, weight: Any, bias: Any) -> None:
-        """Other numbers in the same shapes, for the programs that it is in. None may be running."""
-        own: Any = self
-        own._weight[...] = weight
-        if bias is not None:
-            own.bias[...] = bias
-        for reordering, padded_bias, _ in own._refills:
-            reordering()
-            if bias is not None:
-                padded_bias[...] = bias
+        return Attachment(held, raw if _repairs(step) else None, bias, coherence=coherence, **exact)
 
     def prepared(self, step: Step) -> Attachment:
         # Racing threads do the work twice and keep one result. A lock could be held at a fork.
@@ -180,11 +197,46 @@ class Parameters:
             method.panel_channels,
             method.fold,
             method.arithmetic,
-            step.fill,
         )
         strides = step.rows.stride, step.columns.stride, step.lines.stride
         key = method.name, order, step.spec.taps, strides
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step))
+
+
+class Refillable(Parameters):
+    """Of a lone 2-D convolution, which takes other numbers of the same shapes for each call."""
+
+    def __init__(self, of: Parameters) -> None:
+        super().__init__(of.weight, of.bias, of.activation)
+        self._forms: list[tuple[Any, Any, Any]] = []
+        self._spares: list[Held] = []
+        self.kept_bytes = 0
+
+    def _spare(self, floats: int) -> Held:
+        self._spares.append(super()._spare(floats))
+        return self._spares[-1]
+
+    def _reordered(self, filters: Floats, step: Step) -> Attachment:
+        own = filters.copy() if _repairs(step) else None
+        made: Any = super()._reordered(filters if own is None else own, step)
+        self._forms.append((made.coherence.owner, own, made.bias.owner[: step.channels]))
+        self.kept_bytes += step.method.weight_bytes + (0 if own is None else own.nbytes)
+        return made  # type: ignore[no-any-return]
+
+    def refill(self, weight: Any, bias: Any) -> None:
+        """For the programs that it is in, none of which may be running. It holds the arrays until
+        `let_go`."""
+        weight = np.ascontiguousarray(weight, np.float32)
+        self._weight, self.bias = weight if weight.flags.aligned else weight.copy(), bias
+        for reordering, own, padded_bias in self._forms:
+            if own is not None:
+                own[...] = self._weight
+            reordering(_memory.address_of(self._weight))
+            if bias is not None:
+                padded_bias[...] = bias
+
+    def let_go(self) -> None:
+        self._weight = self.bias = None
 
 
 def attach(step: Step, own: Parameters | None, activating: Parameters | None) -> Attachment:

@@ -1,7 +1,7 @@
 # Activation functions on one vector. Each keeps a NaN, and is within a few float32 roundings of
 # torch's definition.
 from rowband.engine.simd cimport (
-    at_least, at_most, fmadd, magnitude, power_of_two, splat, vec, where_less,
+    LANES, at_least, at_most, fmadd, magnitude, power_of_two, raised_to, splat, vec, where_less,
 )
 
 
@@ -11,8 +11,22 @@ cdef inline vec clip(vec x, vec low, vec high) noexcept nogil:
 
 cdef inline vec nearest(vec x, vec low, vec high) noexcept nogil:
     """For bounds within 2^22."""
-    x = at_most(where_less(low, x, x, low), high)
-    return x + splat(12582912.0) - splat(12582912.0)
+    return at_most(raised_to(x, low), high) + splat(12582912.0) - splat(12582912.0)
+
+
+cdef inline bint is_plain_divisor(float scale) noexcept nogil:
+    return 1e-20 < scale < 1e20
+
+
+cdef inline vec nearest_quotient(vec x, vec scale, vec low, vec high) noexcept nogil:
+    """By a plain divisor. A product with the reciprocal, corrected once by its exact remainder, has
+    the bits of a division (Brisebarre, Muller and Raina, 2004), and on wide vectors it is quicker.
+    """
+    if LANES < 16:
+        return nearest(x / scale, low, high)
+    x = at_most(raised_to(x, low * scale), high * scale)
+    cdef vec inverse = splat(1) / scale, guess = x * inverse
+    return fmadd(fmadd(-guess, scale, x), inverse, guess) + splat(12582912.0) - splat(12582912.0)
 
 
 cdef inline vec split_exp(vec x, vec* scale) noexcept nogil:

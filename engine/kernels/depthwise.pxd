@@ -1,20 +1,60 @@
 # Depthwise convolution on interleaved rows: each lane is a channel, and nothing crosses lanes.
 # Weights are [channel vector][kernel row][kernel column][lane].
 from rowband.engine.kernels.activations cimport clip
-from rowband.engine.kernels.epilogue cimport Bounds, finish, register_clip
+from rowband.engine.kernels.epilogue cimport Bounds, activated, finish, has_slopes, register_clip
 from rowband.engine.kernels.shares cimport share_columns
 from rowband.engine.simd cimport (
     LANES, bump, fmadd, inlined, load, outlined, settled, splat, store, vec,
 )
 from rowband.engine.structs cimport (
-    CACHE_LINE, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows,
-    line_pitch, voxel, window_start,
+    CACHE_LINE, CLIP, HARD_SWISH, REQUANTISE, SILU, Activation, ActivationKind, Box, Job, Step,
+    View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows, line_pitch, voxel, window_start,
 )
 
 cdef enum:
     TILE_PIXELS = 8
     MOST_KERNEL_ROWS = 64
     BLOCK_BYTES = 24 << 10
+
+
+cdef struct Slide:
+    # Along one row of a tile's inputs, of which there are up to 20. Clang would leave loops rolled.
+    int pixels, columns, stride
+    i64 pitch
+    const float* source
+
+
+cdef inline inlined _take_input(Slide* s, int place, const vec* taps, vec* sums) noexcept nogil:
+    cdef int i
+    if place >= (s.pixels - 1) * s.stride + s.columns:
+        return
+    cdef vec value = load(s.source)
+    s.source = bump(s.source, s.pitch)
+    for i in range(TILE_PIXELS):
+        if i < s.pixels and 0 <= place - i * s.stride < s.columns:
+            sums[i] = settled(fmadd(value, taps[place - i * s.stride], sums[i]))
+
+
+cdef inline inlined _take_four(Slide* s, int place, const vec* taps, vec* sums) noexcept nogil:
+    _take_input(s, place, taps, sums)
+    _take_input(s, place + 1, taps, sums)
+    _take_input(s, place + 2, taps, sums)
+    _take_input(s, place + 3, taps, sums)
+
+
+cdef inline ActivationKind _kind_in_registers(const Step* step) noexcept nogil:
+    """The activation that a tile applies beside its clip, or else CLIP."""
+    cdef ActivationKind kind = step.activation.kind
+    return kind if kind in (HARD_SWISH, SILU, REQUANTISE) and not step.has_residual else CLIP
+
+
+cdef inline inlined _activate(
+    ActivationKind kind, int pixels, const Activation* a, i64 channel, vec* sums
+) noexcept nogil:
+    cdef vec slope = load(a.slopes + channel) if has_slopes(kind) else splat(a.slope)
+    cdef int i
+    for i in range(pixels):
+        sums[i] = activated(kind, a, sums[i], slope)
 
 
 cdef inline inlined _depthwise_tile(
@@ -27,7 +67,7 @@ cdef inline inlined _depthwise_tile(
     cdef const float* rows[MOST_KERNEL_ROWS]
     cdef vec sums[TILE_PIXELS]
     cdef Bounds bounds = register_clip(step)
-    cdef vec w, value, low = splat(bounds.low), high = splat(bounds.high)
+    cdef vec w, low = splat(bounds.low), high = splat(bounds.high)
     cdef i64 row_count = kernel_rows(step), c = box.first_channel, last = box.last_channel
     cdef i64 pitch = line_pitch(source), target_pitch = line_pitch(job.out), row, column, tap
     cdef const float* weights = step.weights + c * row_count * columns
@@ -37,7 +77,9 @@ cdef inline inlined _depthwise_tile(
     cdef float* to
     cdef vec taps[7]
     cdef i64 dilation = step.window[X].dilation
-    cdef int i, phase, k
+    cdef Slide slide
+    cdef ActivationKind kind = _kind_in_registers(step)
+    cdef int i
     for row in range(step.window[Y].size):
         for tap in range(step.window[Z].size):
             rows[row * step.window[Z].size + tap] = voxel(
@@ -53,14 +95,12 @@ cdef inline inlined _depthwise_tile(
             if sliding:
                 for column in range(columns):
                     taps[column] = load(weights + column * LANES)
-                for i in range(pixels + (columns - 1) // stride):
-                    for phase in range(min(stride, (pixels - 1 - i) * stride + columns)):
-                        value = load(start)
-                        start = bump(start, pitch)
-                        for k in range((columns - phase + stride - 1) // stride):
-                            if 0 <= i - k < pixels:
-                                w = taps[k * stride + phase]
-                                sums[i - k] = settled(fmadd(value, w, sums[i - k]))
+                slide = Slide(pixels, columns, stride, pitch, start)
+                _take_four(&slide, 0, taps, sums)
+                _take_four(&slide, 4, taps, sums)
+                _take_four(&slide, 8, taps, sums)
+                _take_four(&slide, 12, taps, sums)
+                _take_four(&slide, 16, taps, sums)
             else:
                 for column in range(columns):
                     w = load(weights + column * LANES)
@@ -69,6 +109,12 @@ cdef inline inlined _depthwise_tile(
                         sums[i] = fmadd(load(start), w, sums[i])
                         start = bump(start, stride * pitch)
             weights += columns * LANES
+        if kind == HARD_SWISH:
+            _activate(HARD_SWISH, pixels, &step.activation, c, sums)
+        elif kind == SILU:
+            _activate(SILU, pixels, &step.activation, c, sums)
+        elif kind == REQUANTISE:
+            _activate(REQUANTISE, pixels, &step.activation, c, sums)
         to = target + c
         for i in range(pixels):
             store(to, clip(sums[i], low, high))
@@ -116,7 +162,8 @@ cdef inline inlined _depthwise_box(
                     else:
                         _depthwise_tile(1, sliding, columns, stride, job, &part, y, x, z)
             made.left, made.right = x * job.out.length, part.right * job.out.length
-            finish(job, &made)
+            if _kind_in_registers(job.step) == CLIP:
+                finish(job, &made)
             part.first_channel = part.last_channel
         part.left = part.right
 

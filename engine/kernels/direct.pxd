@@ -5,9 +5,10 @@
 # A sum is taken in blocks of at most `block_terms` terms, in the order (kernel row, kernel column,
 # input channel). That keeps a block's weights in cache and the rounding error of long sums small.
 from rowband.engine.kernels.shares cimport Range, share
-from rowband.engine.kernels.site_tiles cimport SiteBlock, gemm_tiles, planar_tiles
+from rowband.engine.kernels.site_blocks cimport MOST_SITES, SiteBlock
+from rowband.engine.kernels.site_tiles cimport gemm_tiles, planar_tiles
 from rowband.engine.kernels.sites cimport (
-    Sites, finish_sites, finishes_later, is_due, lay_out_sites, next_block, point_at, sites_bytes,
+    Sites, finish_sites, finishes_later, lay_out_sites, next_block, point_at, sites_bytes,
 )
 from rowband.engine.simd cimport LANES, REGISTERS, fmadd, load, outlined, splat, store, vec
 from rowband.engine.structs cimport (
@@ -107,14 +108,15 @@ cdef inline void _sum_panel(const Step* step, const Sites* s, SiteBlock* b) noex
 cdef inline void convolve_direct(const Job* job) noexcept nogil:
     cdef const Step* step = job.step
     cdef SiteBlock b
-    cdef Sites s = lay_out_sites(job, &b)
+    cdef vec sums[MOST_SITES][4]
+    cdef Sites s = lay_out_sites(job, &b, sums)
     cdef i64 outputs = step.channels // step.groups, inputs = step.input_channels // step.groups
     cdef i64 packed_outputs = outputs if step.planar else round_up(outputs * step.fold, LANES)
     cdef i64 terms = kernel_rows(step) * _row_terms(step)
     cdef i64 group_panels = ceil_div(outputs, step.panel_channels)
     cdef Range panels = share(job, step.groups * group_panels, step.by_channels)
     cdef Range sites = share(job, (job.bottom - job.top) * s.per_row, not step.by_channels)
-    cdef i64 first = sites.first, panel, group, within, channel, waiting = 0
+    cdef i64 first = sites.first, panel, group, within, channel
     _find_offsets(job, <i64*>s.rest)
     if input_view(job, 0).channel_stride == 1:
         b.in_fours = inputs % 4 == 0 or step.window[X].size == 1
@@ -131,9 +133,6 @@ cdef inline void convolve_direct(const Job* job) noexcept nogil:
             b.group_offset = group * inputs * input_view(job, 0).channel_stride
             b.target_offset = channel * b.channel_stride
             _sum_panel(step, &s, &b)
-            waiting += b.channels * finishes_later(step)
-            if waiting and (step.planar or panel + 1 == panels.last or is_due(waiting, b.sites)):
-                channel += b.channels - waiting
-                finish_sites(job, &s, first, first + b.sites, channel, waiting)
-                waiting = 0
+            if finishes_later(step):
+                finish_sites(job, &s, first, first + b.sites, channel, b.channels)
         first += b.sites

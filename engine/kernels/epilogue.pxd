@@ -71,13 +71,19 @@ cdef inline vec _function(
         return square_root(x)
     if kind == s.QUOTIENT:
         return x / slope
-    if kind == s.NEAREST or kind == s.QUANTISE:
-        return f.nearest(x if kind == s.NEAREST else x / slope, splat(a.low), splat(a.high))
+    if kind == s.NEAREST or kind == s.REQUANTISE:
+        return f.nearest(x if kind == s.NEAREST else x * slope, splat(a.low), splat(a.high))
+    if kind == s.QUANTISE:
+        return f.nearest_quotient(x, slope, splat(a.low), splat(a.high))
     return x
 
 
 cdef inline bint _is_scaled(ActivationKind kind) noexcept nogil:
-    return kind in (s.HARD_SWISH, s.SILU, s.SIGMOID, s.NEAREST, s.QUANTISE)
+    return kind in (s.HARD_SWISH, s.SILU, s.SIGMOID, s.NEAREST, s.QUANTISE, s.REQUANTISE)
+
+
+cdef inline bint has_slopes(ActivationKind kind) noexcept nogil:
+    return kind == s.PRELU or kind == s.REQUANTISE
 
 
 cdef inline bint _is_unscaled(const Activation* a) noexcept nogil:
@@ -85,7 +91,7 @@ cdef inline bint _is_unscaled(const Activation* a) noexcept nogil:
     return a.scale == 1 and a.shift == 0 and signbit(a.shift)
 
 
-cdef inline vec _activate(
+cdef inline vec activated(
     ActivationKind kind, const Activation* a, vec x, vec slope
 ) noexcept nogil:
     x = _function(kind, a, x, slope)
@@ -165,17 +171,17 @@ cdef inline inlined _finish_run(
         x = load(values + i)
         if residual != NULL:
             x = x + load(residual + i)
-        if kind == s.PRELU and slopes != NULL:
+        if has_slopes(kind) and slopes != NULL:
             slope = load(slopes + i)
-        store(values + i, _activate(kind, a, x, slope))
+        store(values + i, activated(kind, a, x, slope))
         i += LANES
     if i < count:
         x = load_first(values + i, count - i)
         if residual != NULL:
             x = x + load(residual + i)
-        if kind == s.PRELU and slopes != NULL:
+        if has_slopes(kind) and slopes != NULL:
             slope = load(slopes + i)
-        store_first(values + i, _activate(kind, a, x, slope), count - i)
+        store_first(values + i, activated(kind, a, x, slope), count - i)
     if kind >= s.C_FUNCTION:
         _activate_singly(a, values, count)
 
@@ -193,12 +199,12 @@ cdef inline inlined _finish_as(
     cdef float* values
     cdef const float* residual = NULL
     cdef const float* slopes = NULL
-    if kind == s.PRELU and not step.planar:
+    if has_slopes(kind) and not step.planar:
         slopes = a.slopes + c
     if added != NULL:
         added_pitch = added.channel_stride if step.planar else added.pixel_stride * column_step
     cdef i64 count = columns if step.planar else channels
-    if count == pitch and (added == NULL or added_pitch == pitch) and kind != s.PRELU:
+    if count == pitch and (added == NULL or added_pitch == pitch) and not has_slopes(kind):
         count, runs = count * runs, min(runs, 1)
     while y < box.bottom:
         values = pixel(job.out, y, box.left) + c * job.out.channel_stride
@@ -207,7 +213,7 @@ cdef inline inlined _finish_as(
         for run in range(runs):
             _finish_run(
                 kind, &a, values + run * pitch, residual, count,
-                splat(a.slopes[c + run] if kind == s.PRELU and step.planar else a.slope),
+                splat(a.slopes[c + run] if has_slopes(kind) and step.planar else a.slope),
                 slopes,
             )
             if added != NULL:
@@ -238,6 +244,8 @@ cdef inline outlined finish_lattice(
         _finish_as(s.NEAREST, job, box, row_step, column_step)
     elif kind == s.QUANTISE:
         _finish_as(s.QUANTISE, job, box, row_step, column_step)
+    elif kind == s.REQUANTISE:
+        _finish_as(s.REQUANTISE, job, box, row_step, column_step)
     elif kind == s.SQUARE:
         _finish_as(s.SQUARE, job, box, row_step, column_step)
     else:

@@ -7,8 +7,9 @@ from libc.stdint cimport uint64_t
 
 from rowband.engine.kernels.lookahead cimport Lookahead, fetch, fetch_lines
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, dot_pairs, fmadd, from_integers, has_vnni,
-    inlined, load, outlined, prefetch_far, settled, splat, splat_bits, store, vec,
+    LANES, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_fours_4x3, dot_pairs, fmadd, from_integers,
+    has_vnni, inlined, load, outlined, prefetch_far, settled, splat, splat_bits, store, takes_fours,
+    vec,
 )
 from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, X, Y, Z, ceil_div, i64, round_up
 
@@ -80,6 +81,9 @@ cdef inline inlined _plane_tile(
     cdef const char* ahead = one.ahead
     cdef const float* term
     cdef const float* end
+    cdef const float* rows[4]
+    for i in range(4):
+        rows[i] = left + i * LANES
     for i in range(tiles):
         for j in range(vectors):
             sums[i][j] = splat(0)
@@ -93,7 +97,10 @@ cdef inline inlined _plane_tile(
         while REGISTERS < 32 and depth >= run:
             fetch_lines(ahead, one.ahead_step // CACHE_LINE)
             ahead += one.ahead_step
-            for k in range(run):
+            if takes_fours(form, tiles, vectors):
+                add_fours_4x3(rows, left - one.left, weights, sums)
+                add_fours_4x3(rows, left - one.left + 4, weights + 12 * LANES, sums)
+            for k in range(0 if takes_fours(form, tiles, vectors) else run):
                 _add_term(form, tiles, vectors, left + k, weights + k * vectors * LANES, sums)
             weights += run * vectors * LANES
             left += left_pitch

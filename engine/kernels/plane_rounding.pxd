@@ -54,7 +54,7 @@ cdef inline outlined round_planes(const Planes* p, const float* balance) noexcep
     for number in range(p.first, p.last):
         plane = <float*>p.spread + number * p.spread_pitch
         first, target = 0, <int16_t*>plane
-        while first < tiles and p.scales != NULL:
+        while first < tiles:
             scales = p.scales + number * p.scale_pitch
             _find_scales(p, plane + first * LANES, balance, scales + first)
             store(factors + first, row_factors(load(scales + first)))
@@ -68,7 +68,6 @@ cdef inline outlined round_planes(const Planes* p, const float* balance) noexcep
             while c < p.depth:
                 weights = load(balance + c)
                 for tile in range(tiles):
-                    x = load(plane + tile * LANES)
-                    x = x if p.scales == NULL else x * weights * splat(factors[tile])
+                    x = load(plane + tile * LANES) * weights * splat(factors[tile])
                     store_shorts(target + tile * LANES, x)
                 plane, target, c = plane + tiles * LANES, target + tiles * LANES, c + LANES

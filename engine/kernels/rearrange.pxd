@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t
 from libc.string cimport memcpy
 
 from rowband.engine cimport structs as s
-from rowband.engine.kernels.elementwise cimport scale_row
+from rowband.engine.kernels.elementwise cimport next_stretch, scale_row
 from rowband.engine.kernels.epilogue cimport finish
 from rowband.engine.kernels.shares cimport Runs, share_box, share_pixels, share_runs
 from rowband.engine.kernels.transfer cimport Patch, copy_floats, copy_patch, patch_of
@@ -205,24 +205,25 @@ cdef inline outlined space_to_depth(const Job* job) noexcept nogil:
 
 
 cdef inline outlined concatenate(const Job* job) noexcept nogil:
-    """If it has weights, with a scale and shift for each channel, and then the epilogue."""
-    cdef Box box = share_box(job), row = box
-    cdef i64 start, index, y, first, last
-    for y in range(box.top, box.bottom):
-        row.top, row.bottom, start = y, y + 1, 0
+    """If it has weights, with a scale and shift for each channel. The epilogue follows."""
+    cdef Box box = share_box(job), stretch = box, own
+    cdef i64 start, index, first, last
+    stretch.bottom = stretch.top
+    while next_stretch(job, &box, &stretch):
+        own, start = stretch, 0
         for index in range(job.step.input_count):
-            row.first_channel = first = max(start, box.first_channel)
-            row.last_channel = last = min(start + input_step(job, index).channels, box.last_channel)
+            own.first_channel = first = max(start, box.first_channel)
+            own.last_channel = last = min(start + input_step(job, index).channels, box.last_channel)
             if first < last and job.step.weights != NULL:
-                scale_row(job, &row, input_view(job, index), -start)
-                finish(job, &row)
+                scale_row(job, &own, input_view(job, index), -start)
             elif first < last:
                 copy_patch(
-                    patch_of(job.out, y, box.left, first),
-                    patch_of(input_view(job, index), y, box.left, first - start),
-                    box.right - box.left, last - first,
+                    patch_of(job.out, own.top, own.left, first),
+                    patch_of(input_view(job, index), own.top, own.left, first - start),
+                    own.right - own.left, last - first,
                 )
             start += input_step(job, index).channels
+        finish(job, &stretch)
 
 
 cdef inline outlined select_channels(const Job* job) noexcept nogil:

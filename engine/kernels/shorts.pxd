@@ -2,8 +2,12 @@
 #
 # With ROUNDED arithmetic, each row of inputs and each column of weights is scaled to a known
 # Euclidean norm and rounded. By Cauchy and Schwarz no sum can then overflow. With INTEGERS, both
-# are small whole numbers already. With BYTES, the weights also fit int8, and the inputs uint8 once
-# the step's `fill` is added, so that a word holds four terms.
+# are small whole numbers already. Their sums begin with the bias, which is int32, and are then
+# multiplied by their column's scale and moved by its `shift`.
+#
+# With BYTES, a word holds four terms. The inputs fit uint8 once their zero point is added: the
+# step's `fill`, or that of the grid that it looks up. A column of weights fits int8 once its
+# `offset` is taken off, and then has the sum `total`. Those two put the sums right again.
 #
 # A network may well hold a channel that is a thousand times the others, with weights as much
 # smaller. So each input channel is first multiplied by its `balance`: its share of a filter's
@@ -13,11 +17,10 @@
 # one for each Winograd plane. A matrix is its columns' scales and then [word][column]. Each run
 # of input channels is padded to whole words.
 from libc.math cimport NAN
-from libc.stdint cimport int8_t, int16_t
 
 from rowband.engine.simd cimport (
-    LANES, at_least, fmadd, load, load_first, splat, square_root, store, store_shorts, transpose,
-    vec, where_less,
+    LANES, at_least, dot_quads, fmadd, from_integers, load, load_first, splat, splat_bits,
+    square_root, store, sum_of_lanes, transpose, vec, where_less, with_field,
 )
 from rowband.engine.structs cimport BYTES, ROUNDED, Arithmetic, ceil_div, i64, round_up
 
@@ -47,6 +50,17 @@ cdef inline vec sum_each(vec* totals) noexcept nogil:
     for i in range(1, LANES // 2):
         totals[0] = totals[0] + totals[i]
     return totals[0]
+
+
+cdef inline int total_of_bytes(const float* words, i64 count, int zero) noexcept nogil:
+    """Of their distances from the zero point, for a row of up to 65,536 bytes."""
+    cdef int ones = 0x01010101
+    cdef vec total = splat(0), weights = splat_bits(<const float*>&ones)
+    cdef i64 word = 0
+    while word < count:
+        total = dot_quads(load_first(words + word, min(LANES, count - word)), weights, total)
+        word += LANES
+    return <int>sum_of_lanes(from_integers(total)) - 4 * count * zero
 
 
 cdef inline vec row_scales(vec squares) noexcept nogil:
@@ -144,11 +158,9 @@ cdef inline float* round_matrix(
     """Returns its end. The sums of whole numbers are to be multiplied by the `factors`."""
     cdef i64 terms = word_terms(r.arithmetic), words = ceil_div(r.inputs, terms)
     cdef i64 column = 0, run, word
-    cdef int16_t each[4][16]
-    cdef float* place
     cdef const float* source
-    cdef vec scales, inverse = splat(1)
-    cdef int i, k
+    cdef vec scales, inverse = splat(1), words_made, x
+    cdef int width = 32 // terms, k
     while column < r.columns:
         if r.arithmetic != ROUNDED:
             store(target + column, load(factors + column))
@@ -159,14 +171,10 @@ cdef inline float* round_matrix(
         for run in range(r.runs):
             source = matrix + run * r.inputs * r.width + column
             for word in range(words):
+                words_made = splat(0)
                 for k in range(terms):
-                    store_shorts(each[k], _balanced(r, source, terms * word + k) * inverse)
-                place = target + (1 + run * words + word) * r.width + column
-                for k in range(2 if terms == 2 else 0):
-                    for i in range(LANES):
-                        (<int16_t*>place)[2 * i + k] = each[k][i]
-                for k in range(4 if terms == 4 else 0):
-                    for i in range(LANES):
-                        (<int8_t*>place)[4 * i + k] = each[k][i]
+                    x = _balanced(r, source, terms * word + k) * inverse
+                    words_made = with_field(words_made, x, k, width)
+                store(target + (1 + run * words + word) * r.width + column, words_made)
         column += LANES
     return target + (1 + r.runs * words) * r.width

@@ -7,51 +7,20 @@
 # A folded tile gives each output channel two lanes, which take the even and the odd terms. So
 # channels that fill only half of their last vector waste no arithmetic.
 from rowband.engine.kernels.activations cimport clip, leaky_relu
-from rowband.engine.kernels.epilogue cimport Bounds
 from rowband.engine.kernels.lookahead cimport fetch_lines
 from rowband.engine.kernels.ramp cimport ramp_slopes
+from rowband.engine.kernels.site_blocks cimport MOST_SITES, SiteBlock
 from rowband.engine.simd cimport (
     FOLDED, LANES, QUADS, REGISTERS, SHORTS, SINGLE, VNNI, Form, add_fours_4x3, add_integers,
-    at_least, at_most, bump, dot_pairs, dot_quads, even_lanes, fmadd, from_integers, has_vnni,
+    at_least, at_most, bump, dot_pairs, dot_quads, even_lanes, fmadd, has_vnni,
     in_order, inlined, load, odd_lanes, outlined, prefetch_far, rolled, settled, splat, splat_bits,
-    splat_pair, store, store_first, vec, where_less,
+    splat_pair, store, store_first, takes_fours, vec, where_less,
 )
-from rowband.engine.structs cimport CACHE_LINE, Step, ceil_div, i64
+from rowband.engine.structs cimport CACHE_LINE, ceil_div, i64
 
 cdef enum:
-    MOST_SITES = 8  # in a tile: each needs a general register for its pointer
     FEWEST_BURST_LINES = 5  # weights that few are cached, or are left to the hardware
     MOST_BURST_LINES = 32
-
-
-cdef struct SiteBlock:
-    # Some terms of the sums for one panel of output channels, over a block of sites.
-    const float** sources  # [kernel row][site], `pitch` apart
-    i64 pitch, sites, kernel_rows
-    const i64* offsets  # from a source to each term of a kernel row
-    i64 terms, group_offset
-    bint in_fours  # each four terms from the first are neighbours
-    const float* weights  # [kernel row][term][channel]
-    float* partial  # the sums so far, when they take several blocks of terms
-    bint first, last
-    float** targets  # [site]
-    const i64* widths  # [site]: pixels in a planar site
-    # For planar lines: [tap along Z][site][lane], with 0 beyond a line's ends. Otherwise NULL.
-    const float* masks
-    i64 line_taps, first_row
-    i64 target_offset, channel_stride, channels
-    const float* bias
-    Bounds bounds
-    bint has_low, has_high
-    const Step* leaky  # a step with slopes to apply, or NULL
-    const float** residuals  # [site], or NULL
-    const float* start  # what the sums begin with
-    # For integers, whose terms are words of several, and whose sources are unfolded rows.
-    const float* rows
-    i64 row_pitch
-    const float* row_scales
-    const float* column_scales
-    float zeros[64]
 
 
 cdef struct Ahead:
@@ -95,10 +64,6 @@ cdef inline inlined _write_sites(
         store_first(targets[i] + offset + (vectors - 1) * LANES, sums[i][vectors - 1], last_lanes)
 
 
-cdef inline bint _takes_fours(Form form, int sites, int vectors) noexcept nogil:
-    return LANES == 8 and form == SINGLE and sites == 4 and vectors == 3
-
-
 cdef inline inlined _add_terms(
     Form form, int sites, int vectors, const SiteBlock* b, i64 site, Ahead ahead, vec[4]* sums
 ) noexcept nogil:
@@ -116,7 +81,7 @@ cdef inline inlined _add_terms(
         for i in range(sites):
             sources[i] = bump(b.sources[row * b.pitch + site + i], b.group_offset)
         term = b.offsets
-        while _takes_fours(form, sites, vectors) and term != fours_end:
+        while takes_fours(form, sites, vectors) and term != fours_end:
             prefetch_far(line)
             line += ahead.step
             add_fours_4x3(sources, term[0], weights, sums)
@@ -143,24 +108,27 @@ cdef inline inlined _add_words(
     cdef const float* weights = b.weights
     cdef vec w[4]
     cdef vec x
-    cdef i64 k = -b.terms
+    cdef i64 _row, k
     cdef int i, j
-    for i in range(sites):
-        rows[i] = b.rows + (site + i) * b.row_pitch + b.terms
-    while k:
-        if vectors > 1 and REGISTERS == 32:
-            prefetch_far(weights + ahead)
-        for j in range(vectors):
-            w[j] = settled(load(weights + j * LANES))
-        weights += vectors * LANES
+    cdef const float** sources = b.sources + site
+    for _row in range(b.kernel_rows):
         for i in range(sites):
-            x = splat_bits(rows[i] + k)
+            rows[i] = bump(sources[i], b.group_offset + b.terms)
+        k, sources = -b.terms, sources + b.pitch
+        while k:
+            if vectors > 1 and REGISTERS == 32:
+                prefetch_far(weights + ahead)
             for j in range(vectors):
-                if form == QUADS:
-                    sums[i][j] = dot_quads(x, w[j], sums[i][j])
-                else:
-                    sums[i][j] = settled(dot_pairs(form == VNNI, x, w[j], sums[i][j]))
-        k = rolled(k + 1)
+                w[j] = settled(load(weights + j * LANES))
+            weights += vectors * LANES
+            for i in range(sites):
+                x = splat_bits(rows[i] + k)
+                for j in range(vectors):
+                    if form == QUADS:
+                        sums[i][j] = dot_quads(x, w[j], sums[i][j])
+                    else:
+                        sums[i][j] = settled(dot_pairs(form == VNNI, x, w[j], sums[i][j]))
+            k = rolled(k + 1)
 
 
 cdef inline inlined _gemm_tile(
@@ -199,13 +167,15 @@ cdef inline inlined _gemm_tile(
                 a, other = sums[i][2 * j], sums[i][min(2 * j + 1, vectors - 1)]
                 sums[i][j] = in_order(even_lanes(a, other) + odd_lanes(a, other))
                 sums[i][j] = sums[i][j] + load(b.bias + j * LANES)
-    elif form >= SHORTS:
-        for j in range(vectors):
-            for i in range(sites):
-                a = from_integers(sums[i][j]) * load(b.column_scales + j * LANES)
-                a = fmadd(a, splat(b.row_scales[site + i]), load(b.bias + j * LANES))
-                sums[i][j] = settled(a)
-    _write_sites(sites, (vectors + fold - 1) // fold, b, site, sums)
+    cdef int made = (vectors + fold - 1) // fold
+    if form < SHORTS and not b.leaves_sums:
+        _write_sites(sites, made, b, site, sums)
+        return
+    cdef vec[4]* left = b.sums
+    for i in range(sites):
+        for j in range(made):
+            left[i][j] = sums[i][j]
+    b.finish(b, site, sites)
 
 
 cdef inline inlined _gemm_panel(Form form, int vectors, const SiteBlock* b) noexcept nogil:
@@ -218,7 +188,7 @@ cdef inline inlined _gemm_panel(Form form, int vectors, const SiteBlock* b) noex
     cdef i64 floats = b.kernel_rows * b.terms * vectors * LANES
     cdef i64 lines = min(ceil_div(4 * floats, CACHE_LINE * tiles), <i64>MOST_BURST_LINES)
     cdef i64 step = ceil_div(16 * vectors * LANES, tiles)
-    cdef bint in_fours = _takes_fours(form, most, vectors) and b.in_fours and step <= CACHE_LINE
+    cdef bint in_fours = takes_fours(form, most, vectors) and b.in_fours and step <= CACHE_LINE
     cdef Ahead ahead
     for tile in range(tiles):
         sites = fewest + (tile < longer)

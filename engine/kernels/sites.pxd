@@ -5,17 +5,12 @@ from libc.string cimport memset
 
 from rowband.engine.kernels.epilogue cimport finish_lattice, needs_finish, register_clip
 from rowband.engine.kernels.ramp cimport is_ramp
-from rowband.engine.kernels.site_tiles cimport MOST_SITES, SiteBlock
-from rowband.engine.simd cimport LANES, splat, store
+from rowband.engine.kernels.site_blocks cimport MOST_SITES, SiteBlock, finish_of
+from rowband.engine.simd cimport LANES, splat, store, vec
 from rowband.engine.structs cimport (
-    CACHE_LINE, CLIP, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64, input_view, kernel_rows,
-    pixel, round_up, window_start,
+    CACHE_LINE, CLIP, NUMPY_FUNCTION, Box, Job, Step, View, Window, X, Y, Z, ceil_div, i64,
+    input_view, kernel_rows, pixel, round_up, window_start,
 )
-
-cdef enum:
-    # An activation is slow on short runs. It waits for this many channels, and this many values.
-    FINISHED_CHANNELS = 96
-    FINISHED_VALUES = 32768
 
 
 cdef struct Sites:
@@ -33,16 +28,11 @@ cdef struct Sites:
 
 
 cdef inline bint _tiles_finish(const Step* step) noexcept nogil:
-    return not step.planar and is_ramp(step)
+    return not step.planar and step.activation.kind < NUMPY_FUNCTION
 
 
 cdef inline bint finishes_later(const Step* step) noexcept nogil:
     return needs_finish(step) and not _tiles_finish(step)
-
-
-cdef inline bint is_due(i64 channels, i64 sites) noexcept nogil:
-    """Whether so much of a block has waited long enough for `finish_sites`."""
-    return channels >= FINISHED_CHANNELS and channels * sites >= FINISHED_VALUES
 
 
 cdef inline i64 _partial_floats(const Step* step) noexcept nogil:
@@ -72,8 +62,8 @@ cdef inline bint _walks_lines(const Job* job) noexcept nogil:
     return across.size * across.stride != 1 or along.size * along.stride != 1
 
 
-cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
-    """Also gives the block what holds for the whole job."""
+cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b, vec[4]* sums) noexcept nogil:
+    """Also gives the block what holds for the whole job. `sums` is room for a tile's."""
     cdef const Step* step = job.step
     cdef Sites s
     s.pixels = LANES if step.planar else 1
@@ -95,6 +85,8 @@ cdef inline Sites lay_out_sites(const Job* job, SiteBlock* b) noexcept nogil:
     memset(b.zeros, 0, sizeof(b.zeros))
     b.channel_stride, b.in_fours = job.out.channel_stride, False
     b.bounds, b.residuals, b.leaky = register_clip(step), s.residuals, NULL
+    b.step, b.sums, b.finish = step, sums, finish_of(step)
+    b.leaves_sums = _tiles_finish(step) and not is_ramp(step)
     if _tiles_finish(step):
         b.bounds.low, b.bounds.high = step.activation.low, step.activation.high
         if step.activation.kind != CLIP:

@@ -1,5 +1,6 @@
 # The input transform of a block of Winograd tiles, into a plane for each point.
 from libc.math cimport sqrtf
+from libc.stdint cimport int16_t
 
 from rowband.engine.kernels.damage cimport (
     Damage, Division, Survey, Tile, conclude, divide, highest_cap, is_blank, is_plainly_sound,
@@ -11,7 +12,7 @@ from rowband.engine.kernels.tolerance cimport Energies, floor_squared
 from rowband.engine.kernels.transforms cimport spread
 from rowband.engine.simd cimport (
     LANES, at_least, bump, first_of, fmadd, inlined, load, magnitude, outlined, prefetch_far,
-    rolled, splat, store, vec, where_equal, where_less,
+    rolled, splat, store, store_shorts, vec, where_equal, where_less,
 )
 from rowband.engine.structs cimport (
     INTEGERS, View, X, Y, Z, i64, input_view, line_pitch, round_up, voxel,
@@ -21,7 +22,7 @@ from rowband.engine.structs cimport (
 cdef enum Reading:
     WHOLE  # a window of one part
     SPLIT
-    EXACT  # any window of integers
+    EXACT  # any window of integers, whose points are stored as int16
     CAPPED  # any window, with zeros for what is above a cap, and energies in units of that
 
 
@@ -71,16 +72,19 @@ cdef inline inlined _spread_slice(
     while i < across:
         spread(down, reading == EXACT, half[i], result)
         for j in range(down):
-            store(target, result[j])
+            if reading == EXACT:
+                store_shorts(<int16_t*>target, result[j])
+            else:
+                store(target, result[j])
             target = bump(target, plane)
         i = rolled(i + 1) if down > 1 else i + 1
 
 
 cdef inline inlined _spread_part(
-    int down, int across, Reading reading, const Block* b, i64 tile, const i64* part, float* first,
+    int down, int across, Reading reading, const Block* b, i64 tile, const i64* part, i64 first,
     float cap, Energies* energies,
 ) noexcept nogil:
-    """`part` has its number along each axis."""
+    """`part` has its number along each axis, and `first` is its place among a plane's points."""
     cdef const View* source = input_view(b.job, 0)
     cdef const Side* side = &b.sides[X]
     cdef Points p
@@ -88,6 +92,7 @@ cdef inline inlined _spread_part(
     cdef i64 plane = b.planes.spread_pitch, tiles = b.planes.tiles, depth = b.planes.depth, c = 0
     cdef i64 x = point_position(side, b.corners[tile].x, part[X], 0), i, k, y, z
     cdef i64 slices = b.planes.slices
+    cdef float* target
     p.pitch = line_pitch(source) * side.window.dilation * side.window.stride
     p.ahead = b.sides[Z].outputs * b.sides[Z].window.stride * source.pixel_stride * (slices > 1)
     for k in range(slices):
@@ -99,10 +104,10 @@ cdef inline inlined _spread_part(
         p.offsets[i] = min(i, side.outputs + side.own_taps[part[X]] - 2) * p.pitch
     while c < depth:
         squares = splat(0)
+        target = <float*>b.planes.spread + (first + c * tiles) // (2 if reading == EXACT else 1)
         for k in range(slices):
             _spread_slice(
-                down, across, reading, &p, k, c, cap, first + c * tiles + k * plane, slices * plane,
-                &squares,
+                down, across, reading, &p, k, c, cap, target + k * plane, slices * plane, &squares
             )
         if depth - c < LANES:
             squares = first_of(squares, depth - c)
@@ -114,16 +119,15 @@ cdef inline inlined _spread_part(
 cdef inline inlined _spread_tile(
     int down, int across, Reading reading, const Block* b, i64 tile, float cap, Energies* energies
 ) noexcept nogil:
-    cdef float* target = <float*>b.planes.spread + tile * LANES
     cdef i64 part[3]
-    cdef i64 y_part, x_part, z_part
+    cdef i64 first = tile * LANES, y_part, x_part, z_part
     energies.largest = energies.total = splat(0)
     for y_part in range(1 if reading == WHOLE else b.sides[Y].parts):
         for x_part in range(1 if reading == WHOLE else b.sides[X].parts):
             for z_part in range(1 if reading == WHOLE else b.sides[Z].parts):
                 part[Y], part[X], part[Z] = y_part, x_part, z_part
-                _spread_part(down, across, reading, b, tile, part, target, cap, energies)
-                target += round_up(b.planes.depth, LANES) * b.planes.tiles
+                _spread_part(down, across, reading, b, tile, part, first, cap, energies)
+                first += round_up(b.planes.depth, LANES) * b.planes.tiles
 
 
 cdef inline float _spread_capped(const Block* b, i64 tile, float cap) noexcept nogil:

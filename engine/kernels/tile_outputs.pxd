@@ -3,18 +3,21 @@ from libc.math cimport INFINITY
 
 from rowband.engine.kernels.activations cimport clip
 from rowband.engine.kernels.damage cimport Corner, Damage, Tile
-from rowband.engine.kernels.epilogue cimport Bounds, finish_lattice, needs_finish, register_clip
+from rowband.engine.kernels.epilogue cimport (
+    Bounds, activated, finish_lattice, needs_finish, register_clip,
+)
 from rowband.engine.kernels.parts cimport Side
 from rowband.engine.kernels.ramp cimport is_ramp, ramp, ramp_slopes
 from rowband.engine.kernels.repair cimport repair_slice
 from rowband.engine.kernels.tile_blocks cimport Block, tile_of
 from rowband.engine.kernels.transforms cimport gather, gather_integers, whole_sums
 from rowband.engine.simd cimport (
-    LANES, add_integers, any_nan, bump, from_integers, inlined, load, outlined, rolled, splat,
-    store, vec,
+    LANES, add_integers, any_nan, bump, fmadd, from_integers, inlined, load, outlined, rolled,
+    splat, store, vec,
 )
 from rowband.engine.structs cimport (
-    INTEGERS, Box, Job, Step, View, X, Y, Z, ceil_div, i64, input_view, line_pitch, round_up, voxel,
+    INTEGERS, NEAREST, Activation, Box, Job, Step, View, X, Y, Z, ceil_div, i64, input_view,
+    line_pitch, round_up, voxel,
 )
 
 
@@ -29,6 +32,10 @@ cdef inline inlined _gather_line(Shape s, int outputs, const vec* line, vec* res
         gather_integers(s.points, outputs, line, result)
     else:
         gather(s.points, outputs, line, result)
+
+
+cdef inline bint _rounds_at_once(const Step* step) noexcept nogil:
+    return step.arithmetic == INTEGERS and step.activation.kind == NEAREST and not step.has_residual
 
 
 cdef inline inlined _gather_slice(
@@ -49,7 +56,9 @@ cdef inline inlined _gather_slice(
     cdef vec result[7]
     cdef vec half[6][8]
     cdef vec low = splat(bounds.low), high = splat(bounds.high), check = splat(0), row_check, shift
-    cdef vec slopes = splat(1), nothing = splat(-0.0), factors = splat(1)
+    cdef vec slopes = splat(1), nothing = splat(-0.0), factors = splat(1), shifts = splat(0)
+    cdef Activation rounding = job.step.activation
+    cdef bint rounds = s.exact and _rounds_at_once(job.step)
     cdef float* target
     cdef const View* added = input_view(job, job.step.input_count - 1)
     cdef const float* added_rows[6]
@@ -86,6 +95,7 @@ cdef inline inlined _gather_slice(
         shift = load(bias + c)
         if s.exact:
             factors = load(b.planes.weights + c)
+            shifts = load(job.step.shifts + b.first_output + c)
         if ramped:
             slopes = ramp_slopes(job.step, b.first_output + c)
         i = 0
@@ -93,7 +103,7 @@ cdef inline inlined _gather_slice(
             _gather_line(s, size, half[i], result)
             for j in range(size if s.exact else 0):
                 result[j] = add_integers(whole_sums(points, result[j]), shift)
-                result[j] = from_integers(result[j]) * factors
+                result[j] = fmadd(from_integers(result[j]), factors, shifts)
             row_check, target, residual = result[0], rows[i] + c, added_rows[i] + adding * c
             for j in range(size):
                 if j > 0:
@@ -104,7 +114,10 @@ cdef inline inlined _gather_slice(
                     store(target, ramp(result[j] + load(residual), slopes, low, high))
                     residual = bump(residual, added_pitch)
                 elif whole or row_inside[i] and column_inside[j]:
-                    store(target, clip(result[j], low, high))
+                    store(
+                        target, activated(NEAREST, &rounding, result[j], slopes) if rounds
+                        else clip(result[j], low, high),
+                    )
                 target = bump(target, pitch)
             check = check + row_check
             i = 1 if s.flat else rolled(i + 1)
@@ -190,7 +203,7 @@ cdef inline inlined _gather_tiles(
 cdef inline void finish_block(const Block* b, i64 first_channel) noexcept nogil:
     """Any activation but a ramp waits for all the panels, since it is slow on short runs."""
     cdef i64 tile, k
-    for tile in range(0 if is_ramp(b.job.step) else b.planes.tiles):
+    for tile in range(0 if is_ramp(b.job.step) or _rounds_at_once(b.job.step) else b.planes.tiles):
         for k in range(_slices_inside(b, tile)):
             _finish_slice(b, tile, k, first_channel)
 

@@ -1,27 +1,30 @@
 # Direct convolution of interleaved rows in integers: see shorts.pxd.
 #
-#   for each block of sites: unfold and round their windows into rows
+#   for each block of sites: unfold their windows into rows of words
 #       for each panel of output channels: for each block of terms: tiles
 #
-# A row's scale follows from its own window, so a pixel gets the same bits in any job. A window
-# whose norm float32 cannot hold is summed from the OIHW weights instead.
-from libc.stdint cimport int16_t, uint8_t
+# A ROUNDED window is one row. Its scale follows from itself, so a pixel gets the same bits in any
+# job. If float32 cannot hold its norm, it is summed from the OIHW weights instead. Whole numbers
+# need no scale, so each kernel row is a row of words, which neighbouring sites share.
+from libc.stdint cimport int16_t, int32_t, uint8_t
 
 from rowband.engine.kernels.repair cimport filter_sums
 from rowband.engine.kernels.shares cimport Range, share
-from rowband.engine.kernels.shorts cimport balance_of, row_factors, row_scales, sum_each, word_terms
-from rowband.engine.kernels.site_tiles cimport SiteBlock, integer_tiles
+from rowband.engine.kernels.shorts cimport (
+    balance_of, row_factors, row_scales, sum_each, total_of_bytes, word_terms,
+)
+from rowband.engine.kernels.site_blocks cimport MOST_SITES, SiteBlock
+from rowband.engine.kernels.site_tiles cimport integer_tiles
 from rowband.engine.kernels.sites cimport (
-    Sites, finish_sites, finishes_later, is_due, lay_out_sites, next_block, point_at,
-    sites_bytes,
+    Sites, finish_sites, finishes_later, lay_out_sites, next_block, point_at, sites_bytes,
 )
 from rowband.engine.simd cimport (
-    LANES, any_nan, fmadd, inlined, load, load_first, outlined, splat, store, store_first,
-    store_bytes, store_shorts, vec,
+    BYTE_OFFSET, LANES, any_nan, fmadd, inlined, load, load_first, outlined, splat, store,
+    store_bytes, store_first, store_shorts, subtract_integers, times_integer, vec,
 )
 from rowband.engine.structs cimport (
-    BYTES, INTEGERS, ROUNDED, Arithmetic, Job, Step, X, ceil_div, i64, input_view, kernel_rows,
-    line_pitch, round_up, window_taps,
+    BYTES, INTEGERS, ROUNDED, Arithmetic, Job, Step, Window, X, ceil_div, element_at, i64,
+    input_view, kernel_rows, line_pitch, round_up, window_taps,
 )
 
 
@@ -31,11 +34,16 @@ cdef struct Rows:
     const Sites* sites
     const float* balance
     i64 count, inputs, first_input, column_step, pitch
+    i64 rows, row_words  # of a site
+    const float** starts  # [row][site]
     float* words
     float* scales
     float* extreme  # [site]: 1 if it is summed from the OIHW weights
     float* field  # room for one window
     bint has_extreme
+    int zero  # the byte that stands for 0
+    float scale  # of the inputs' grid, if the step takes it
+    int32_t* totals  # [site]: of its inputs, if the weights have offsets
 
 
 cdef inline i64 _words(const Step* step) noexcept nogil:
@@ -48,9 +56,14 @@ cdef inline i64 _row_pitch(const Step* step) noexcept nogil:
     return (ceil_div(_words(step) + LANES - 1, 16) | 1) * 16
 
 
+cdef inline i64 _table_bytes(const Step* step) noexcept nogil:
+    return round_up(8 * kernel_rows(step) * (step.block_sites + MOST_SITES), 64)
+
+
 cdef inline i64 unfolded_scratch_bytes(const Step* step) noexcept nogil:
     cdef i64 field = window_taps(step) * step.input_channels // step.groups
-    return sites_bytes(step) + 4 * (round_up(step.block_sites, 16) * (_row_pitch(step) + 2) + field)
+    cdef i64 floats = round_up(step.block_sites, 16) * (_row_pitch(step) + 2) + field
+    return sites_bytes(step) + _table_bytes(step) + 4 * floats
 
 
 cdef inline const float* _tap(const Rows* r, i64 site, i64 row, i64 column) noexcept nogil:
@@ -58,26 +71,21 @@ cdef inline const float* _tap(const Rows* r, i64 site, i64 row, i64 column) noex
 
 
 cdef inline inlined _take_vector(
-    Arithmetic arithmetic, bint writing, i64 lanes, const float** sources, const float* balance,
-    i64 c, float** targets, i64 term, const float* factors, vec* totals,
+    bint writing, i64 lanes, const float** sources, const float* balance, i64 c, float** targets,
+    i64 term, const float* factors, vec* totals,
 ) noexcept nogil:
     cdef vec x
     cdef int i
     for i in range(4):
-        x = load_first(sources[i] + c, lanes)
-        if arithmetic == ROUNDED:
-            x = x * load(balance + c)
-        if not writing:
-            totals[i] = fmadd(x, x, totals[i])
-        elif arithmetic == BYTES:
-            store_bytes(<uint8_t*>targets[i] + term + c, x + splat(factors[i]))
+        x = load_first(sources[i] + c, lanes) * load(balance + c)
+        if writing:
+            store_shorts(<int16_t*>targets[i] + term + c, x * splat(factors[i]))
         else:
-            x = x * splat(factors[i]) if arithmetic == ROUNDED else x
-            store_shorts(<int16_t*>targets[i] + term + c, x)
+            totals[i] = fmadd(x, x, totals[i])
 
 
 cdef inline inlined _walk_windows(
-    Arithmetic arithmetic, bint writing, const Rows* r, i64 site, const float* scales, vec* results
+    bint writing, const Rows* r, i64 site, const float* scales, vec* results
 ) noexcept nogil:
     """Sum the squares of four windows; or write their rows."""
     cdef const Step* step = r.job.step
@@ -90,23 +98,20 @@ cdef inline inlined _walk_windows(
     cdef int i
     for i in range(4):
         totals[i], targets[i] = splat(0), r.words + (site + i) * r.pitch
-        factors[i] = scales[i] if writing and arithmetic == ROUNDED else step.fill
+        factors[i] = scales[i] if writing else 0
     for row in range(kernel_rows(step)):
         for column in range(step.window[X].size):
             for i in range(4):
                 sources[i] = _tap(r, min(site + i, r.count - 1), row, column)
             c = 0
             while c + LANES <= inputs:
-                _take_vector(
-                    arithmetic, writing, LANES, sources, balance, c, targets, term, factors, totals
-                )
+                _take_vector(writing, LANES, sources, balance, c, targets, term, factors, totals)
                 c += LANES
             if c < inputs:
                 _take_vector(
-                    arithmetic, writing, inputs - c, sources, balance, c, targets, term, factors,
-                    totals,
+                    writing, inputs - c, sources, balance, c, targets, term, factors, totals
                 )
-            term += round_up(inputs, word_terms(arithmetic))
+            term += round_up(inputs, 2)
     for i in range(0 if writing else 4):
         results[i] = totals[i]
 
@@ -139,39 +144,85 @@ cdef inline outlined _sort_out(Rows* r, i64 first, const float* squares) noexcep
             r.extreme[site], r.has_extreme = 1, True
 
 
-cdef inline inlined _unfold_as(Arithmetic arithmetic, Rows* r) noexcept nogil:
+cdef inline outlined _round_windows(Rows* r) noexcept nogil:
     cdef vec totals[16]
     cdef float lanes[16]
-    cdef vec scales = splat(1)
+    cdef vec scales
     cdef i64 first = 0, i
     r.has_extreme = False
     while first < r.count:
-        if arithmetic == ROUNDED:
-            for i in range(0, LANES, 4):
-                totals[i] = totals[i + 1] = totals[i + 2] = totals[i + 3] = splat(1)
-                if first + i < r.count:
-                    _walk_windows(ROUNDED, False, r, first + i, lanes, totals + i)
-            store(lanes, sum_each(totals))
-            scales = row_scales(load(lanes))
+        for i in range(0, LANES, 4):
+            totals[i] = totals[i + 1] = totals[i + 2] = totals[i + 3] = splat(1)
+            if first + i < r.count:
+                _walk_windows(False, r, first + i, lanes, totals + i)
+        store(lanes, sum_each(totals))
+        scales = row_scales(load(lanes))
         store(r.scales + first, scales)
-        if arithmetic == ROUNDED:
-            store(r.extreme + first, splat(0))
-            if any_nan(scales + splat(r.job.step.weights[0])):
-                _sort_out(r, first, lanes)
-            store(lanes, row_factors(scales))
+        store(r.extreme + first, splat(0))
+        if any_nan(scales + splat(r.job.step.weights[0])):
+            _sort_out(r, first, lanes)
+        store(lanes, row_factors(scales))
         for i in range(0, LANES, 4):
             if first + i < r.count:
-                _walk_windows(arithmetic, True, r, first + i, lanes + i, totals)
+                _walk_windows(True, r, first + i, lanes + i, totals)
         first += LANES
 
 
-cdef inline outlined _unfold(Rows* r) noexcept nogil:
-    if r.job.step.arithmetic == ROUNDED:
-        _unfold_as(ROUNDED, r)
-    elif r.job.step.arithmetic == INTEGERS:
-        _unfold_as(INTEGERS, r)
+cdef inline inlined _narrow_vector(
+    Arithmetic arithmetic, float* words, i64 c, vec x, float zero
+) noexcept nogil:
+    if arithmetic == BYTES:
+        store_bytes(<uint8_t*>words + c, x, zero)
     else:
-        _unfold_as(BYTES, r)
+        store_shorts(<int16_t*>words + c, x)
+
+
+cdef inline inlined _narrow_rows(
+    Arithmetic arithmetic, bint is_short, const Rows* r
+) noexcept nogil:
+    """A pixel `is_short` if it has at most a vector of inputs."""
+    cdef Window window = r.job.step.window[X]
+    cdef i64 inputs = r.inputs, pixel_words = ceil_div(inputs, word_terms(arithmetic))
+    cdef i64 shared = max(window.size - window.stride, 0) if window.dilation == 1 else 0
+    cdef i64 whole = 0 if is_short else inputs - inputs % LANES, rest = inputs - whole
+    cdef i64 step = r.column_step, count = r.count, first = r.first_input, row, site, tap, c
+    cdef float zero = r.zero
+    cdef float* end = r.words
+    cdef const float** sources
+    cdef const float** starts
+    cdef const float* source
+    cdef const float* neighbour
+    for row in range(r.rows):
+        sources, starts = r.sites.sources + row * r.sites.pitch, r.starts + row * r.sites.pitch
+        neighbour = NULL
+        for site in range(count):
+            tap = shared if sources[site] == neighbour else 0
+            source, neighbour = sources[site] + first, sources[site] + window.stride * step
+            starts[site], source = end - tap * pixel_words, source + tap * step
+            while tap < window.size:
+                c = 0
+                while c < whole:
+                    _narrow_vector(arithmetic, end, c, load(source + c), zero)
+                    c += LANES
+                if is_short or rest:
+                    _narrow_vector(arithmetic, end, c, load_first(source + c, rest), zero)
+                source, end, tap = source + step, end + pixel_words, tap + 1
+
+
+cdef inline outlined _narrow_windows(const Rows* r) noexcept nogil:
+    cdef i64 site, row
+    if r.job.step.arithmetic == INTEGERS:
+        _narrow_rows(INTEGERS, False, r)
+    elif r.inputs <= LANES:
+        _narrow_rows(BYTES, True, r)
+    else:
+        _narrow_rows(BYTES, False, r)
+    for site in range(0 if r.totals == NULL else r.count):
+        r.totals[site] = 0
+        for row in range(r.rows):
+            r.totals[site] += total_of_bytes(
+                r.starts[row * r.sites.pitch + site], r.row_words, r.zero
+            )
 
 
 cdef inline outlined _sum_extreme(
@@ -198,44 +249,70 @@ cdef inline outlined _sum_extreme(
 
 
 cdef inline void _sum_panel(const Rows* r, SiteBlock* b, const float* matrix) noexcept nogil:
+    """A block of terms is some whole rows, or a piece of one."""
     cdef const Step* step = r.job.step
-    cdef i64 words = _words(step), word = 0, width = round_up(b.channels, LANES)
+    cdef float starts[64]
+    cdef float scales[64]
+    cdef i64 width = round_up(b.channels, LANES), words = r.row_words, row = 0, word = 0, c, j
     cdef i64 most = ceil_div(words, ceil_div(words, step.block_terms))
-    b.start, b.bias = b.zeros, step.bias + b.target_offset
-    if step.arithmetic != ROUNDED:  # then the bias is one too
-        b.start, b.bias = b.bias, b.start
-    b.column_scales, b.weights = matrix, matrix + width
-    while word < words:
-        b.terms, b.rows = min(most, words - word), r.words + word
-        b.first, b.last = word == 0, word + b.terms == words
-        integer_tiles(b, step.arithmetic == BYTES)
-        b.weights += b.terms * width
+    cdef i64 most_rows = max(1, step.block_terms // words)
+    cdef vec start
+    b.start, b.bias, b.column_scales = b.zeros, step.bias + b.target_offset, matrix
+    if step.arithmetic != ROUNDED:
+        b.start, b.bias, b.column_scales = starts, step.shifts + b.target_offset, scales
+        for j in range(width // LANES):
+            c = b.target_offset + j * LANES
+            start = load(step.bias + c)
+            if step.arithmetic == BYTES:
+                start = subtract_integers(start, times_integer(load(step.totals + c), r.zero))
+            store(starts + j * LANES, start)
+            store(scales + j * LANES, splat(r.scale) * load(matrix + j * LANES))
+    b.weights, b.first = matrix + width, True
+    while row < r.rows:
+        b.kernel_rows, b.terms = min(most_rows, r.rows - row), min(most, words - word)
+        b.sources, b.group_offset = r.starts + row * b.pitch, word
         word += b.terms
+        if word == words:
+            row, word = row + b.kernel_rows, 0
+        b.last = row == r.rows
+        integer_tiles(b, step.arithmetic == BYTES)
+        b.weights, b.first = b.weights + b.kernel_rows * b.terms * width, False
 
 
 cdef inline Rows _lay_out_rows(const Job* job, const Sites* s, SiteBlock* b) noexcept nogil:
     cdef const Step* step = job.step
-    cdef i64 room = round_up(step.block_sites, 16)
+    cdef i64 room = round_up(step.block_sites, 16), site
+    cdef const float* grid
     cdef Rows r
     r.job, r.sites, r.inputs = job, s, step.input_channels // step.groups
     r.column_step = step.window[X].dilation * line_pitch(input_view(job, 0))
-    r.words, r.pitch = <float*>s.rest, _row_pitch(step)
+    r.rows = 1 if step.arithmetic == ROUNDED else kernel_rows(step)
+    r.starts, r.row_words = <const float**>s.rest, _words(step) // r.rows
+    r.words, r.pitch = <float*>(s.rest + _table_bytes(step)), _row_pitch(step)
     r.scales = r.words + room * r.pitch
-    r.extreme, r.field = r.scales + room, r.scales + 2 * room
-    b.kernel_rows, b.row_pitch, b.row_scales = 1, r.pitch, r.scales
+    r.extreme, r.field, r.has_extreme = r.scales + room, r.scales + 2 * room, False
+    r.totals = NULL if step.offsets == NULL else <int32_t*>r.extreme
+    r.zero, r.scale = <int>step.fill - BYTE_OFFSET, 1
+    if job.array != NULL:
+        grid = <const float*>element_at(job.array, job.image, 0, 0, 0)
+        r.zero, r.scale = <int>grid[1] - BYTE_OFFSET, grid[0] if step.takes_scale else 1
+    for site in range(step.block_sites if step.arithmetic == ROUNDED else 0):
+        r.starts[site] = r.words + site * r.pitch
+    b.row_scales, b.row_totals = r.scales, r.totals
     return r
 
 
 cdef inline void convolve_unfolded(const Job* job) noexcept nogil:
     cdef const Step* step = job.step
     cdef SiteBlock b
-    cdef Sites s = lay_out_sites(job, &b)
+    cdef vec sums[MOST_SITES][4]
+    cdef Sites s = lay_out_sites(job, &b, sums)
     cdef Rows r = _lay_out_rows(job, &s, &b)
     cdef i64 outputs = step.channels // step.groups
     cdef i64 group_panels = ceil_div(outputs, step.panel_channels)
     cdef Range panels = share(job, step.groups * group_panels, step.by_channels)
     cdef Range sites = share(job, (job.bottom - job.top) * s.per_row, not step.by_channels)
-    cdef i64 first = sites.first, panel, group, within, waiting = 0
+    cdef i64 first = sites.first, panel, group, within
     cdef const float* matrices = balance_of(step.weights, step.groups, r.inputs)
     while first < sites.last:
         r.count = b.sites = next_block(step, sites.last - first)
@@ -246,16 +323,16 @@ cdef inline void convolve_unfolded(const Job* job) noexcept nogil:
             if within == 0 or panel == panels.first:
                 r.balance = balance_of(step.weights, group, r.inputs)
                 r.first_input = group * r.inputs
-                _unfold(&r)
+                if step.arithmetic == ROUNDED:
+                    _round_windows(&r)
+                else:
+                    _narrow_windows(&r)
             b.channels = min(step.panel_channels, outputs - within)
             b.target_offset = group * outputs + within
             within += group * round_up(outputs, LANES)
             _sum_panel(&r, &b, matrices + within * (1 + _words(step)))
             if r.has_extreme:
                 _sum_extreme(&r, first, b.target_offset, b.channels)
-            waiting += b.channels * finishes_later(step)
-            if waiting and (panel + 1 == panels.last or is_due(waiting, b.sites)):
-                within = b.target_offset + b.channels - waiting
-                finish_sites(job, &s, first, first + b.sites, within, waiting)
-                waiting = 0
+            if finishes_later(step):
+                finish_sites(job, &s, first, first + b.sites, b.target_offset, b.channels)
         first += b.sites

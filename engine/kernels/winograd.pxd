@@ -24,7 +24,7 @@ from rowband.engine.kernels.tile_inputs cimport spread_block
 from rowband.engine.kernels.tile_outputs cimport finish_block, gather_block
 from rowband.engine.simd cimport LANES
 from rowband.engine.structs cimport (
-    FLOATS, Job, Step, View, X, Y, Z, ceil_div, i64, input_view, pixel, tile_start,
+    FLOATS, ROUNDED, Job, Step, View, X, Y, Z, ceil_div, i64, input_view, pixel, tile_start,
 )
 
 
@@ -128,7 +128,7 @@ cdef inline void _multiply(Block* b, bint is_new, i64 group) noexcept nogil:
         p.first, p.last = p.last, p.count if p.slices == 1 else p.last + p.slices
         if is_new and p.slices > 1:
             spread_slices(p)
-        if is_new and p.arithmetic != FLOATS:
+        if is_new and p.arithmetic == ROUNDED:
             round_planes(p, balance_of(b.job.step.weights, group, p.depth))
         multiply_planes(p)
         if p.slices > 1:

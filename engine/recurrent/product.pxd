@@ -4,11 +4,11 @@
 # A tile may start at any vector, though. Every sum adds its terms one by one in order, whatever the
 # tile, so no bit depends on how rows or columns are shared out.
 from rowband.engine.simd cimport (
-    LANES, REGISTERS, SINGLE, VNNI, Form, add_fours_6x2, bump, dot_pairs, fmadd, from_integers,
-    inlined, load, load_first, outlined, prefetch_far, settled, splat, splat_bits, store,
-    store_first, transpose, vec,
+    LANES, QUADS, REGISTERS, SINGLE, VNNI, Form, add_fours_6x2, bump, dot_pairs, dot_quads, fmadd,
+    from_integers, inlined, load, load_first, outlined, prefetch_far, settled, splat, splat_bits,
+    store, store_first, transpose, vec,
 )
-from rowband.engine.structs cimport CACHE_LINE, ceil_div, i64
+from rowband.engine.structs cimport CACHE_LINE, FLOATS, Arithmetic, ceil_div, i64
 
 cdef enum:
     TILE_ROWS = 6
@@ -22,7 +22,6 @@ cdef struct Packed:
     i64 pitch, depth  # of a panel
     i64 first, columns  # the vector at which the columns start
     const float* rounded  # its form in 16-bit integers, or NULL: see rounded.pxd
-    bint exact  # that form is of whole numbers, as are the rows that it is given
 
 
 cdef struct Product:
@@ -37,6 +36,9 @@ cdef struct Product:
     const float* next_right  # the panel that the caller will need next
     const float* rounded_rows  # the left matrix for a rounded right one, or NULL
     i64 rounded_pitch
+    # With INTEGERS or BYTES, the terms of both matrices are words, and the sums are int32.
+    Arithmetic arithmetic
+    bint backwards  # such a product begins with the last columns
 
 
 cdef struct Tile:
@@ -111,11 +113,13 @@ cdef inline inlined _tile(
             for j in range(vectors):
                 if form == SINGLE:
                     sums[i][j] = fmadd(x, w[j], sums[i][j])
+                elif form == QUADS:
+                    sums[i][j] = settled(dot_quads(x, w[j], sums[i][j]))
                 else:
                     sums[i][j] = settled(dot_pairs(form == VNNI, x, w[j], sums[i][j]))
         left += term_stride
         right += panel_columns()
-    for i in range(0 if form == SINGLE else rows):
+    for i in range(0 if form == SINGLE or form == QUADS or p.arithmetic != FLOATS else rows):
         x = splat(p.left[(t.row + i) * row_stride - ROW_HEADER])
         for j in range(vectors):
             w[j] = load(t.right + (t.offsets[j] if j else 0) - panel_columns())
@@ -246,7 +250,7 @@ cdef inline Product product(
     p.left, p.row_stride, p.term_stride, p.rows = left, row_stride, 1, rows
     p.right, p.next_right = right, vector_at(&right, 0)
     p.start, p.start_stride, p.out, p.out_stride = NULL, 0, out, out_stride
-    p.rounded_rows, p.rounded_pitch = NULL, 0
+    p.rounded_rows, p.rounded_pitch, p.arithmetic, p.backwards = NULL, 0, FLOATS, False
     return p
 
 

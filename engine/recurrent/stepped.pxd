@@ -1,23 +1,21 @@
 # One direction of a cell that forward.pxd lacks: one with other activations, with coupled gates,
 # or whose state is quantised to 8 bits at each step. Gates lie one after another, in ONNX's order.
-from libc.math cimport expf, fabsf, log1pf, rintf
+from libc.math cimport expf, fabsf, log1pf
 
 from rowband.engine._pool cimport run_parts
-from rowband.engine.kernels.activations cimport (
-    clip, elu, hard_sigmoid, leaky_relu, nearest, sigmoid, tanh,
-)
+from rowband.engine.kernels.activations cimport clip, elu, hard_sigmoid, leaky_relu, sigmoid, tanh
+from rowband.engine.kernels.quantising cimport Grid
 from rowband.engine.recurrent.matrices cimport Whole, dense_part, pause_whole
-from rowband.engine.recurrent.product cimport Packed, product
-from rowband.engine.recurrent.rounded cimport round_rows
+from rowband.engine.recurrent.product cimport product
+from rowband.engine.recurrent.quantised cimport Factor, quantise_rows, scale_sums
 from rowband.engine.recurrent.watch cimport Watch, effort_of, stops_after
 from rowband.engine.simd cimport (
-    LANES, at_least, fmadd, largest_lane, load, load_first, magnitude, outlined, splat, store,
-    store_first, vec, where_less,
+    LANES, at_least, fmadd, load, load_first, magnitude, outlined, splat, store, store_first, vec,
+    where_less,
 )
-from rowband.engine.structs cimport ceil_div, i64
+from rowband.engine.structs cimport FLOATS, ceil_div, i64
 
 cdef enum:
-    # As ACTIVATIONS lists them in _graph/ops/cells.py.
     RELU, TANH, SIGMOID, AFFINE, LEAKY_RELU, THRESHOLDED_RELU, SCALED_TANH, HARD_SIGMOID, ELU
     SOFTSIGN, SOFTPLUS
 
@@ -28,21 +26,22 @@ cdef struct Function:
 
 
 cdef struct Stepping:
-    i64 gates, hidden, samples, threads, rounded_pitch
+    i64 gates, hidden, samples
     bint reset_after, couples_gates
     float clip
     Function functions[3]
-    Packed recurrent, candidate  # a GRU's last gate has a matrix of its own
+    Factor inputs, recurrent, candidate  # a GRU's last gate has a matrix of its own
+    i64 input_threads, threads
+    const float* bias
     const float* candidate_bias
     const float* peepholes
-    const float* column_scales  # NULL unless the recurrent weights are quantised
     const i64* lengths  # NULL if every sample has all the steps
     # Each has a row for each sample.
     float* state
     float* cells
     float* sums  # of the state, for all gates
-    float* left  # a quantised state, or one that has been reset
-    float* rounded
+    float* left  # a state that has been reset
+    float* words  # room for quantised rows
     Watch* watch
 
 
@@ -81,33 +80,22 @@ cdef inline vec _gate(const Stepping* s, int place, vec x) noexcept nogil:
 
 
 cdef inline void _multiply(
-    const Stepping* s, const float* left, Packed right, const float* bias, float* out
+    const Stepping* s, const float* left, i64 rows, const Factor* right, const float* bias,
+    float* out, bint backwards,
 ) noexcept nogil:
     cdef Whole whole
-    whole.p = product(left, s.hidden, s.samples, right, out, s.gates * s.hidden)
-    whole.p.start, whole.parts, whole.watch = bias, s.threads, s.watch
-    if right.rounded != NULL:
-        round_rows(&right, left, s.hidden, s.samples, s.rounded, s.rounded_pitch)
-        whole.p.rounded_rows, whole.p.rounded_pitch = s.rounded, s.rounded_pitch
-    run_parts(dense_part, pause_whole, &whole, s.threads)
-
-
-cdef inline float _quantise_state(const Stepping* s) noexcept nogil:
-    """As DynamicQuantizeLinear does, less the zero point. Returns the scale."""
-    cdef i64 count = s.samples * s.hidden, vector, i, n
-    cdef vec above = splat(0), below = splat(0), x
-    for vector in range(ceil_div(count, LANES)):
-        i = vector * LANES
-        x = load_first(s.state + i, min(count - i, LANES))
-        above, below = at_least(above, x), at_least(below, -x)
-    cdef float high = largest_lane(above), low = largest_lane(below)
-    cdef float scale = (high + low) / <float>255 if high + low else <float>1
-    cdef float zero = rintf(min(low / scale, <float>255))
-    for vector in range(ceil_div(count, LANES)):
-        i, n = vector * LANES, min(count - vector * LANES, LANES)
-        x = load_first(s.state + i, n) / splat(scale)
-        store_first(s.left + i, nearest(x, splat(-zero), splat(255 - zero)), n)
-    return scale
+    cdef Grid grid
+    whole.p = product(left, right.depth, rows, right.packed, out, s.gates * s.hidden)
+    whole.parts, whole.watch = s.input_threads if right == &s.inputs else s.threads, s.watch
+    whole.p.arithmetic, whole.p.backwards = right.arithmetic, backwards
+    if right.arithmetic == FLOATS:
+        whole.p.start = bias
+    else:
+        quantise_rows(right, left, rows, s.words, &grid)
+        whole.p.left, whole.p.row_stride = s.words, right.packed.depth
+    run_parts(dense_part, pause_whole, &whole, whole.parts)
+    if right.arithmetic != FLOATS:
+        scale_sums(right, grid, s.words, rows, bias, out)
 
 
 cdef struct Units:
@@ -115,7 +103,6 @@ cdef struct Units:
     const float* inputs
     const float* sums
     i64 first, count
-    float scale
 
 
 cdef inline vec _of_gate(
@@ -125,10 +112,7 @@ cdef inline vec _of_gate(
 
 
 cdef inline vec _sum(const Stepping* s, const Units* u, int gate) noexcept nogil:
-    cdef vec past = _of_gate(s, u, u.sums, gate)
-    if s.column_scales != NULL:
-        past = past * (splat(u.scale) * _of_gate(s, u, s.column_scales, gate))
-    return _of_gate(s, u, u.inputs, gate) + past
+    return _of_gate(s, u, u.inputs, gate) + _of_gate(s, u, u.sums, gate)
 
 
 cdef inline vec _lstm(const Stepping* s, const Units* u, float* cells) noexcept nogil:
@@ -154,14 +138,14 @@ cdef inline vec _gru(const Stepping* s, const Units* u, vec h) noexcept nogil:
 
 
 cdef inline outlined _gates(
-    const Stepping* s, i64 step, const float* inputs, float scale, float* y, i64 y_stride
+    const Stepping* s, i64 step, const float* inputs, float* y, i64 y_stride
 ) noexcept nogil:
     """With no `y`, it only resets a GRU's state for its candidate."""
     cdef i64 sample, vector, first, at, width = s.gates * s.hidden
     cdef Units u
     cdef vec h
     for sample in range(s.samples):
-        u.inputs, u.sums, u.scale = inputs + sample * width, s.sums + sample * width, scale
+        u.inputs, u.sums = inputs + sample * width, s.sums + sample * width
         for vector in range(ceil_div(s.hidden, LANES)):
             first = vector * LANES
             u.first, u.count, at = first, min(s.hidden - first, LANES), sample * s.hidden + first
@@ -181,25 +165,25 @@ cdef inline outlined _gates(
 
 
 cdef inline void run_steps(
-    const Stepping* s, const float* inputs, i64 steps, bint reverse, float* y, i64 y_stride
+    const Stepping* s, const float* x, float* inputs, i64 steps, bint reverse, float* y,
+    i64 y_stride,
 ) noexcept nogil:
-    """`inputs` has their sums, as [step][sample][gate][unit]. `y_stride` is a sample's."""
-    cdef i64 effort = effort_of(s.samples, &s.recurrent), unwatched = 0, turn, step
-    cdef bint is_quantised = s.column_scales != NULL
+    """`inputs` is room for their sums, as [step][sample][gate][unit]. `y_stride` is a sample's."""
+    cdef i64 effort = effort_of(s.samples, &s.recurrent.packed), unwatched = 0, turn, step
     cdef const float* own
-    cdef float scale
+    _multiply(s, x, steps * s.samples, &s.inputs, s.bias, inputs, False)
     for turn in range(steps):
-        step = steps - 1 - turn if reverse else turn
-        own = inputs + step * s.samples * s.gates * s.hidden
-        scale = _quantise_state(s) if is_quantised else 1
-        _multiply(s, s.left if is_quantised else s.state, s.recurrent, NULL, s.sums)
-        if s.gates == 3:
-            if not s.reset_after:
-                _gates(s, step, own, scale, NULL, 0)
-            _multiply(
-                s, s.state if s.reset_after else s.left, s.candidate, s.candidate_bias,
-                s.sums + 2 * s.hidden,
-            )
-        _gates(s, step, own, scale, y + step * s.samples * y_stride, y_stride)
         if stops_after(effort, &unwatched, s.watch, True):
             return
+        step = steps - 1 - turn if reverse else turn
+        own = inputs + step * s.samples * s.gates * s.hidden
+        # Alternate steps begin with the weights that are still cached.
+        _multiply(s, s.state, s.samples, &s.recurrent, NULL, s.sums, turn % 2)
+        if s.gates == 3:
+            if not s.reset_after:
+                _gates(s, step, own, NULL, 0)
+            _multiply(
+                s, s.state if s.reset_after else s.left, s.samples, &s.candidate, s.candidate_bias,
+                s.sums + 2 * s.hidden, False,
+            )
+        _gates(s, step, own, y + step * s.samples * y_stride, y_stride)

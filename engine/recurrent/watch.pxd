@@ -6,7 +6,7 @@ from rowband.engine.recurrent.product cimport (
 )
 from rowband.engine.recurrent.rounded cimport multiply_either
 from rowband.engine.simd cimport LANES
-from rowband.engine.structs cimport ceil_div, i64
+from rowband.engine.structs cimport FLOATS, ceil_div, i64
 
 cdef enum:
     # Effort counts multiply-adds.
@@ -50,7 +50,8 @@ cdef inline void multiply_watched(
         multiply_either(whole)
         return
     cdef i64 depth = whole.right.depth, vectors = ceil_div(whole.right.columns, LANES)
-    cdef i64 terms = BLOCK_TERMS if whole.rounded_rows == NULL else depth + 1
+    cdef bint in_floats = whole.rounded_rows == NULL and whole.arithmetic == FLOATS
+    cdef i64 terms = BLOCK_TERMS if in_floats else depth + 1
     cdef i64 blocks = max(ceil_div(depth, terms), 1), block, done, first
     cdef i64 tile_effort = (whole.rows + READING_EFFORT) * terms * WIDEST * LANES
     cdef i64 width = ceil_div(MOST_EFFORT, tile_effort) * WIDEST

@@ -16,6 +16,9 @@ from rowband.planner.kernels.steps import Method, Step
 # A grid is shifted at the cost of one more tile only in images of at least this many tiles.
 _SHIFT_TILES = 48
 
+# The seconds to make a byte of reordered weights.
+_COPIED_BYTE, _TRANSFORMED_BYTE = 1e-10, 2e-10
+
 
 class _Notes:
     """What the choice has found out about one step."""
@@ -47,6 +50,8 @@ def _seconds(step: Step, method: Method, other_weight_bytes: float, prices: Pric
         overflow(size, prices.l3_bytes),
     )
     first = prices.weight_seconds(size, sites, l2_miss, cold)
+    if step.spec.runs_once:
+        first += size * (_TRANSFORMED_BYTE if method.tile else _COPIED_BYTE)
     return effort.seconds + first + (passes - 1) * prices.weight_seconds(size, sites, l2_miss, warm)
 
 

@@ -31,4 +31,6 @@ class Attention(Method):
         per_query = products + (vectors + 4) * prices.activation_vector
         per_query += 2 * moved * prices.move_vector
         effort.seconds = 1.0 * effort.sites * self._heads * per_query
+        if step.lookup >= 0:  # then each call packs all the keys and values
+            effort.call_seconds = 6.0 * keys * self._heads * moved * prices.move_vector
         return effort

@@ -19,13 +19,15 @@ _PLANAR_CHANNELS = {16: 6, 32: 8}  # in a panel, by the number of registers
 _DEPTHWISE_SUMS = 8
 _STENCIL_TILE_ROWS = 8
 
-# A GEMM on many planar channels meets a new cache line at every term, for every panel. Tiles of
-# 16 registers have too little arithmetic to hide that, so there a second panel repays a copy.
+# A GEMM on many planar channels meets a new cache line at every term, for every panel. A copy
+# repays that, unless there is one panel and it is narrow.
 _PLANE_WALK, _REPEATED_WALK = 1.06, 1.22
 
 # A float32 sum of this many terms stays within the error bound of "direct" even when every
 # rounding falls the same way. Longer sums are taken in blocks.
 BLOCK_TERMS = 256
+_BLOCK_WEIGHTS = 8192  # of a panel, which stay in the first-level cache
+_BLOCK_WORDS = 512  # of integers, whose partial sums cost more than their weights' misses
 
 
 def _word_terms(arithmetic: int) -> int:
@@ -115,11 +117,12 @@ class Gemm(Convolution):
     def __init__(self, spec: StepSpec, isa: Isa, planar_input: bool, fold: int) -> None:
         Convolution.__init__(self, "gemm", spec, isa, planar_input, INTERLEAVED)
         self.label = "1x1 gemm" if self.planes == 1 else "direct gemm"
-        self.fold, self.block_terms, self.hides_traffic = fold, BLOCK_TERMS, True
+        self.fold, self.hides_traffic = fold, True
         panel = panel_channels_for(self.outputs, isa)
         if fold > 1:
             vectors = ceil_div(fold * self.outputs, isa.lanes)
             panel = _even_panel(vectors, min(isa.registers // 8, 3)) * isa.lanes // fold
+        self.block_terms = min(BLOCK_TERMS, _BLOCK_WEIGHTS // (panel * fold) // 32 * 32)
         self._pack(panel, round_up(self.outputs, isa.lanes // fold))
         self._fit_tile(_MOST_DIRECT_SITES)
 
@@ -140,7 +143,7 @@ class Gemm(Convolution):
         sums = self.groups * ceil_div(fold * self.outputs, self.lanes)
         per_term = 1.0 * sums / fold * self._fma_seconds(sites, prices)
         if self._walks_planes():
-            waits = self.registers < 32 and effort.panels > 1
+            waits = self.registers == 32 or effort.panels > 1
             per_term *= _REPEATED_WALK if waits else _PLANE_WALK
         blocks = ceil_div(max(1, ceil_div(terms, self.block_terms)), fold) + 3 * (fold - 1)
         per_site = terms * per_term + sums * blocks * prices.tile_vector + effort.seconds
@@ -154,7 +157,7 @@ class Unfolded(Convolution):
     def __init__(self, spec: StepSpec, isa: Isa, arithmetic: int) -> None:
         Convolution.__init__(self, "unfolded", spec, isa, INTERLEAVED, INTERLEAVED)
         self.label = "1x1 gemm" if self.planes == 1 else "direct gemm"
-        self.block_terms, self.hides_traffic = BLOCK_TERMS, True
+        self.block_terms, self.hides_traffic = _BLOCK_WORDS, True
         self._words = self.planes * ceil_div(self.inputs, _word_terms(arithmetic))
         self._pack_shorts(isa, arithmetic, 1, self.planes, _MOST_DIRECT_SITES)
 
@@ -171,7 +174,12 @@ class Unfolded(Convolution):
         effort = self._direct_effort(step, prices, sites, 1)
         pitch = (ceil_div(self._words + self.lanes - 1, 16) | 1) * 16
         effort.scratch_bytes += 4 * (round_up(effort.block_sites, 16) * (pitch + 2) + terms)
-        read = self.planes * (ceil_div(self.inputs, self.lanes) + 1) + 4
+        starts = step.kernel_rows() * (effort.block_sites + _MOST_DIRECT_SITES)
+        effort.scratch_bytes += round_up(8 * starts, 64)
+        pixels, across = self.planes, step.columns
+        if self.arithmetic != ROUNDED and across.dilation == 1:  # then sites share their pixels
+            pixels = step.kernel_rows() * min(across.size, across.stride)
+        read = pixels * (ceil_div(self.inputs, self.lanes) + 1) + 4
         unfolding = read * prices.fma * (8 if self.arithmetic == ROUNDED else 4)
         vectors = ceil_div(self.outputs, self.lanes)
         sums = vectors * (ceil_div(self._words, self.block_terms) + 4)

@@ -27,13 +27,18 @@ _MOST_DEPTHWISE_ROWS = 64  # as in engine/kernels/depthwise.pxd
 _MOST_DEPTHWISE_TAPS = 343
 _MOST_STENCIL_ROWS = 8
 
+# A window with so few outputs gains next to nothing by rounding, since its time goes to its
+# transforms. Upscalers have hundreds of them in a row, whose errors would show on drawings.
+MOST_NARROW_OUTPUTS = 64
+
 
 def convolution_methods(spec: StepSpec, isa: Isa) -> list[Method]:
     """Each that can compute the step."""
-    if spec.integers:
-        of_bytes = isa.has_dot_products and spec.integers.zero_point is not None
+    if known := spec.integers:
+        of_bytes = isa.has_dot_products and (known.has_grid or known.zero_point is not None)
         direct = Unfolded(spec, isa, BYTES if of_bytes else INTEGERS)
-        return [direct, *winograd_methods(spec, isa, INTEGERS)]
+        is_tiled = spec.window_taps > 1 and spec.input_channels >= FEWEST_SHORT_INPUTS
+        return [direct, *(winograd_methods(spec, isa, INTEGERS) if is_tiled else ())]
     (rows, columns, lines), taps = spec.windows, spec.window_taps
     outputs, inputs = spec.shape.channels // spec.groups, spec.input_channels // spec.groups
     methods: list[Method] = [Gemm(spec, isa, INTERLEAVED, 1)]
@@ -55,7 +60,8 @@ def convolution_methods(spec: StepSpec, isa: Isa) -> list[Method]:
         methods.append(Stencil(spec, isa))
     if not spec.direct_only:
         methods += winograd_methods(spec, isa, FLOATS)
-    if spec.may_round and isa.integer_share < 1 and inputs >= FEWEST_SHORT_INPUTS:
+    is_narrow = outputs <= MOST_NARROW_OUTPUTS and any([w.size > w.stride for w in spec.windows])
+    if spec.may_round and isa.integer_share < 1 and inputs >= FEWEST_SHORT_INPUTS and not is_narrow:
         if not spec.direct_only:
             methods += winograd_methods(spec, isa, ROUNDED)
         if 0 < taps * inputs <= MOST_ROUNDED_TERMS:

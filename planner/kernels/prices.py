@@ -1,5 +1,7 @@
 """The costs and the cache sizes, in the form that the compiled modules read quickly."""
 
+from dataclasses import replace
+
 from rowband.machine.limits import Machine
 from rowband.planner.costs import Costs, typical_costs
 
@@ -37,13 +39,11 @@ class Prices:
         return size * (waited + l3_miss * self.weight_memory_byte * 24 / (24 + sites))
 
 
-_WIDE, _NARROW = (
-    Prices(typical_costs(machine.vectors), machine)
-    for machine in (
-        Machine("avx512", 1, 48 << 10, 1 << 20, 32 << 20, 1),
-        Machine("avx2", 1, 32 << 10, 512 << 10, 32 << 20, 1),
-    )
-)
+_AVX512 = Machine("avx512", 1, 48 << 10, 1 << 20, 32 << 20, 1)
+_AVX2 = Machine("avx2", 1, 32 << 10, 512 << 10, 32 << 20, 1)
+# A Xeon waits over ten times as long as an EPYC for weights from the last cache. This lies between.
+_WIDE = Prices(replace(typical_costs(_AVX512.vectors), weight_l3_byte=2e-11), _AVX512)
+_NARROW = Prices(typical_costs(_AVX2.vectors), _AVX2)
 
 
 def built_in_prices(lanes: int) -> Prices:

@@ -66,8 +66,9 @@ class Integers(NamedTuple):
     """What is known of a convolution whose inputs and weights are integers within 255 of zero."""
 
     sum_bits: int  # of the largest magnitude that a sum can have, without its bias
-    # If the weights fit int8, and the inputs uint8 once this is added.
-    zero_point: int | None = None
+    zero_point: int | None = None  # if the inputs fit uint8 once this is added
+    has_grid: bool = False  # or once that of a grid is, which is its second input
+    takes_scale: bool = False  # its factors are multiplied by that grid's scale
 
 
 class Operand(NamedTuple):
@@ -90,9 +91,13 @@ class StepSpec(NamedTuple):
     direct_only: bool = False
     integers: Integers | None = None  # then its sums are exact
     may_round: bool = False  # its products, to 16-bit integers
+    runs_once: bool = False  # so its weights are reordered for one image
     is_product: bool = False  # with a matrix: then its pixels may be the images of a batch
     activation: Activation | None = None
     has_residual: bool = False  # the last input is added before the activation
+    # A direct integer kernel may round its sums before the residual is added, and scale that.
+    rounding: Activation | None = None
+    residual_scale: float = 1.0
     lookup: int = -1  # an image that it may read anywhere, and so reads from its store
     starts_stage: bool = False  # it reads its input whole, which had better be stored
     weights_node: int = -1  # the nodes whose parameters it needs

@@ -18,7 +18,7 @@ cdef class Footprint:
 
 
 cdef class Effort:
-    cdef readonly double seconds, input_seconds
+    cdef readonly double seconds, input_seconds, call_seconds
     cdef readonly i64 sites, panels, block_sites, scratch_bytes
 
 

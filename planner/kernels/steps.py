@@ -9,8 +9,9 @@ from rowband.planner.kernels.specs import FLOATS, LOAD, RELAYOUT, STORE, Kernel,
 _LISTED_TAPS = 512  # as in engine/kernels/sampling.pxd
 
 _RAMPS = ("leaky_relu", "prelu")
+_ROUNDINGS = ("nearest", "quantise", "requantise")
 _RAMPING_KERNELS = ("gemm", "unfolded", "winograd")
-_CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish", "nearest", "square", "abs")
+_CHEAP_ACTIVATIONS = ("clip", *_RAMPS, "hard_sigmoid", "hard_swish", "square", "abs", *_ROUNDINGS)
 # Those that take one value at a time, with their time in moves of one.
 _SINGLE_ACTIVATIONS = {"log": 5.0, "erf": 8.0, "power": 10.0, "softplus": 20.0} | dict.fromkeys(
     ("floor", "ceil", "round", "truncate"), 2.0
@@ -50,6 +51,7 @@ class Effort:
     def __init__(self) -> None:
         self.seconds = 0.0
         self.input_seconds = 0.0  # the part that every thread repeats in a split by channels
+        self.call_seconds = 0.0  # beside those, for each band of each strip
         self.sites = 0  # what a split by pixels shares out
         self.panels = 0  # what a split by channels shares out
         self.block_sites = 0  # the sites that share one pass over the weights
@@ -94,7 +96,11 @@ class Method:
         self.calls_python = kind == "numpy_function"
         self._exponential = kind not in _CHEAP_ACTIVATIONS
         self._epilogue_moves = 0.0 if kind == "clip" and not spec.has_residual else 2.0
-        if self._epilogue_moves and kind in ("clip", *_RAMPS) and self.name in _RAMPING_KERNELS:
+        if (
+            self._epilogue_moves
+            and kind in ("clip", "nearest", *_RAMPS)
+            and self.name in _RAMPING_KERNELS
+        ):
             self._epilogue_moves = 0.5
 
     def period(self, step: "Step", down: bool) -> int:

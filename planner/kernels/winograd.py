@@ -17,7 +17,7 @@ _MOST_PLANE_TILES = 12
 _SQUARE_TILES = {2: (3, 5), 3: (2, 4, 6), 4: (5,), 5: (2, 4)}
 _LINE_TILES = {2: (3, 5), 3: (2, 4, 6)}
 _ROW_POINTS = 8
-_SLOWER_IN_PARTS = 1.1
+_SLOWER_IN_PARTS, _SLICES_IN_PARTS = 1.3, 1.1
 _MOST_CHEAP_WEIGHT_BYTES, _WEIGHT_BYTES_PER_TILE = 1 << 20, 64 << 10
 _MOST_SIDE_PARTS, _MOST_PARTS = 24, 64
 _MOST_SLICED_PLANES = 1024  # of all the parts of a tile with slices: more outgrow the caches
@@ -136,10 +136,11 @@ class Winograd(Convolution):
             spreading += points * (5 * in_vectors + 12 * self.groups) * prices.fma
             sums += 3 * prices.fma
         elif self.arithmetic == INTEGERS:
-            spreading += points * 3 * in_vectors * prices.fma
+            spreading += points * 2 * in_vectors * prices.fma
         products = self._products * self.inputs * self._fma_seconds(tiles, prices)
         effort.seconds = spreading + out_vectors * (tiles * products + points * (sums + per_vector))
-        effort.seconds *= _SLOWER_IN_PARTS if self._parts > 1 else 1.0
+        if self._parts > 1:
+            effort.seconds *= _SLICES_IN_PARTS if step.has_lines else _SLOWER_IN_PARTS
         effort.seconds += self._epilogue_seconds(step, prices)
         effort.input_seconds = spreading / self.groups
         return effort

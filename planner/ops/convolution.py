@@ -37,6 +37,7 @@ class Filter(BandOp):
     may_round: bool = True  # at the precision "fast"
     may_scale: bool = True  # its weights, for a scale that follows it
     is_product: bool = False  # with a matrix
+    runs_once: bool = False
 
     @property
     def spatial_axes(self) -> int:
@@ -63,6 +64,7 @@ class Filter(BandOp):
             fill=float((self.integers and self.integers.zero_point) or 0),
             may_round=self.may_round and into.is_fast,
             is_product=self.is_product,
+            runs_once=self.runs_once,
             activation=self.activation,
             weights_node=into.node,
             activation_node=into.node,
@@ -85,15 +87,16 @@ class Conv(Filter):
         return ceil_div(inputs[0], window.stride) if self.same else window.outputs(inputs[0])
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        (source,) = sources
+        source, *grid = sources
         given = into.steps[source].shape.extents
         windows = [self._window(axis, given[axis]) for axis in range(len(self.windows))]
         amounts = tuple((window.before, window.after) for window in windows)
         if self.padding_mode != "zeros" and any(map(any, amounts)):
             padding = step._replace(name=f"{step.name} padding")
-            source = Pad(amounts, self.padding_mode).add_step(padding, sources, into)
+            source = Pad(amounts, self.padding_mode).add_step(padding, [source], into)
             windows = [window._replace(before=0, after=0) for window in windows]
-        return into.add_windowed(self._convolution(step, into), source, windows)
+        lookup = into.storable(grid[0]) if grid else -1
+        return into.add_windowed(self._convolution(step, into), source, windows, lookup=lookup)
 
 
 def _phase(window: Window, phase: int, inputs: int, outputs: int) -> tuple[range, Window]:

@@ -1,6 +1,8 @@
 """Arithmetic and activations. Each goes into the epilogue of the step before it, where it can."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
@@ -22,7 +24,9 @@ _NORMALISE = Kernel("normalise", ONLY_INTERLEAVED, per_channel=True)
 _WHERE = Kernel("where", reads=3, per_channel=True)
 
 # The activations that the engine follows with a scale and a shift.
-_SCALED_KINDS = ("hard_swish", "silu", "sigmoid", "nearest", "quantise")
+_SCALED_KINDS = ("hard_swish", "silu", "sigmoid", "nearest", "quantise", "requantise")
+# Those that may follow a rounded sum and its residual.
+_REQUANTISING_KINDS = ("clip", "quantise")
 
 
 def _check_per_channel(count: int | None, channels: int, what: str) -> None:
@@ -35,11 +39,18 @@ def _check_per_channel(count: int | None, channels: int, what: str) -> None:
 def _is_open(source: int, into: Lowering) -> bool:
     """Whether the step's one reader may take over its epilogue."""
     step = into.steps[source]
-    scales = step.kernel is CONCAT and step.weights_node >= 0
-    fusable = (
-        scales or step.kernel in (CONVOLUTION, ELEMENTWISE, _NORMALISE)
-    ) and step.activation is None
-    return fusable and into.uses[source] == 1
+    fusable = step.kernel in (CONCAT, CONVOLUTION, ELEMENTWISE, _NORMALISE)
+    return fusable and step.activation is None and into.uses[source] == 1
+
+
+def _on_phases(host: StepSpec, into: Lowering, **fields: Any) -> int:
+    """An interleaving of phases, each of which is changed."""
+    inputs = [Operand(into.add(into.steps[i], **fields), reaches) for i, reaches in host.inputs]
+    return into.add(host, inputs=tuple(inputs))
+
+
+def _first_phase(host: StepSpec, into: Lowering) -> StepSpec:
+    return into.steps[host.inputs[0].source] if host.kernel is INTERLEAVE else host
 
 
 @record
@@ -55,15 +66,21 @@ class Affine(BandOp):
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         host = into.steps[sources[0]]
-        before = host.activation
+        before = _first_phase(host, into).activation
         is_free = before and before.kind in _SCALED_KINDS and (before.scale, before.shift) == (1, 0)
         if self.scalars and before and is_free and into.uses[sources[0]] == 1:
             scale, shift = self.scalars
-            return into.add(host, activation=before._replace(scale=scale, shift=shift))
-        can_scale = host.kernel is CONCAT or (host.kernel is _NORMALISE and not before)
+            scaled = before._replace(scale=scale, shift=shift)
+            if host.kernel is INTERLEAVE:
+                return _on_phases(host, into, activation=scaled)
+            return into.add(host, activation=scaled)
+        can_scale = host.kernel in (CONCAT, _NORMALISE) and not before
         can_scale = can_scale or (host.mode == "standardise" and host.groups == 1)
         if can_scale and host.weights_node < 0 and into.uses[sources[0]] == 1:
             return into.add(host, weights_node=into.node)
+        scale, shift = self.scalars or (0.0, 0.0)
+        if scale and not shift and math.copysign(1, shift) < 0:
+            return into.add_elementwise(step, sources, fill=scale)
         return into.add_elementwise(step, sources, weights_node=into.node)
 
 
@@ -78,14 +95,38 @@ class Activate(BandOp):
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
         host = into.steps[sources[0]]
         fields = {"activation": self.activation, "activation_node": into.node}
-        if host.kernel is INTERLEAVE and into.uses[sources[0]] == 1:
-            phases = [(into.steps[source], reaches) for source, reaches in host.inputs]
-            if phases[0][0].activation is None:
-                inputs = (Operand(into.add(phase, **fields), reaches) for phase, reaches in phases)
-                return into.add(host, inputs=tuple(inputs))
-        if _is_open(sources[0], into):
+        is_shared = into.uses[sources[0]] > 1
+        if host.kernel is INTERLEAVE and not (is_shared or _first_phase(host, into).activation):
+            return _on_phases(host, into, **fields)
+        may_follow = host.rounding is None or self.activation.kind in _REQUANTISING_KINDS
+        if _is_open(sources[0], into) and may_follow:
             return into.add(host, **fields)
         return into.add_elementwise(step, sources, **fields)
+
+
+def _rounds_directly(conv: StepSpec) -> bool:
+    """Whether it is a quantised 1x1 convolution, which has only the direct kernel."""
+    kind = conv.activation and conv.activation.kind
+    return (
+        bool(conv.integers)
+        and conv.window_taps == 1
+        and kind == "nearest"
+        and not conv.has_residual
+    )
+
+
+def _add_to_rounded(conv: StepSpec, residual: int, into: Lowering) -> int:
+    """A residual that is only dequantised for this is read as it was before."""
+    step, scale = into.steps[residual], 1.0
+    is_scale = step.kernel is ELEMENTWISE and step.fill and not (step.mode or step.activation)
+    if (
+        is_scale
+        and into.uses[residual] == 1
+        and into.steps[step.inputs[0].source].shape == step.shape
+    ):
+        residual, scale = step.inputs[0].source, step.fill
+    inputs, fields = (*conv.inputs, Operand(residual)), {"has_residual": True, "activation": None}
+    return into.add(conv, inputs=inputs, rounding=conv.activation, residual_scale=scale, **fields)
 
 
 @record
@@ -135,6 +176,8 @@ class Arithmetic(BandOp):
             if conv.kernel is CONVOLUTION and _is_open(source, into) and not conv.has_residual:
                 inputs = *conv.inputs, Operand(first + second - source)
                 return into.add(conv, inputs=inputs, has_residual=True)
+            if _rounds_directly(conv) and into.uses[source] == 1:
+                return _add_to_rounded(conv, first + second - source, into)
         return into.add_elementwise(step, sources, mode=self.mode)
 
 

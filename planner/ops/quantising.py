@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rowband.machine.records import record
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, Kernel, Operand, StepSpec
-from rowband.planner.ops.base import BandOp, Lowering, OnPictures
+from rowband.planner.ops.base import BandOp, Lowering
 from rowband.planner.ops.pooling import add_extreme
 
 _RANGES = Kernel(
@@ -15,7 +15,7 @@ _TO_GRID = Kernel("to_grid", ONLY_INTERLEAVED, 3, per_channel=True, label="quant
 
 
 @record
-class FindGrid(OnPictures):
+class FindGrid(BandOp):
     """A pixel with the scale and the zero point."""
 
     def channels(self, inputs: Sequence[int]) -> int:

@@ -317,7 +317,8 @@ class StageModel:
             per_byte *= overflow(touched, prices.l2_bytes)
             per_byte += prices.memory_byte * price.band_l3
             carried = min(1.0 * buffer.ring_rows, 2 * rows) * 4 * buffer.row_stride
-            work = effort.seconds * share + (made + read) * per_byte + carried * ring_price
+            work = effort.seconds * share + effort.call_seconds
+            work += (made + read) * per_byte + carried * ring_price
             if method.is_load or method.is_store or step.in_file:
                 work += self._array_seconds(step, rows, columns)
 

@@ -198,7 +198,7 @@ def test_data_that_is_huge_throughout_holds_no_marker(kernel, tile, size):
     x, weight = noise(1, 16, 19, 23), noise(16, 16, size, size)
     with only_kernel(kernel, tile):
         layer = rb.Conv2d(weight, padding="same")
-        assert_same_bits(layer(x * 2**40), layer(x) * 2**40)
+        assert_same_bits(layer(np.ldexp(x, 40)), np.ldexp(layer(x), 40))
 
 
 def test_weights_that_are_not_finite_spoil_their_own_channels_only():

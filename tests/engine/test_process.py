@@ -240,13 +240,13 @@ def test_results_keep_their_values_while_memory_is_reused():
 
 @pytest.mark.forks
 @pytest.mark.parametrize(
-    "call", ["conv(256, 256)(image)", "Net('lstm', 512, 512).build()(row)", "Dense(weight)(row)"]
+    "call", ["conv(256, 256)(image)", "Net('lstm', 512, 512).build()(row)", "matmul(row, weight)"]
 )
 def test_a_child_forked_while_weights_are_being_packed_can_pack_its_own(call):
     run_python(f"""
         import os, signal, threading, time, warnings
         from recurrent_reference import Net
-        from rowband._graph.matrices import Dense
+        from rowband._graph.matrices import matmul
         warnings.simplefilter("ignore")
         image, row, weight = noise(256, 4, 4), noise(1, 512), noise(512, 4096)
 

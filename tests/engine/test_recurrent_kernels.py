@@ -14,7 +14,7 @@ from scaffold import noise
 
 import rowband as rb
 from rowband._graph import matrices
-from rowband._graph.matrices import Dense, matmul, numpy_matmul
+from rowband._graph.matrices import matmul, numpy_matmul
 from rowband.planner.recurrent import planning
 from rowband.planner.recurrent.memory import Split
 
@@ -167,8 +167,7 @@ def test_products_are_exact_around_the_tile_edges(rows):
     for depth in (0, 1, 19, 1030):
         for columns in (1, 4, 9, 16, 23, 47, 64, 75, 96, 111, 128, 150):
             a, b = small_integers(rows, depth), small_integers(depth, columns)
-            bias = small_integers(columns)
-            np.testing.assert_array_equal(Dense(b, bias)(a), a.astype(float) @ b + bias)
+            np.testing.assert_array_equal(matmul(a, b), a.astype(float) @ b)
 
 
 @pytest.mark.parametrize(
@@ -183,8 +182,8 @@ def test_matmul_broadcasts_and_takes_any_strides(shapes):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("rows", "depth", "columns"), [(90, 1100, 5003), (1, 17000, 1900)])
 def test_products_that_are_taken_in_blocks_are_exact(rows, depth, columns):
-    a, b, bias = (small_integers(*shape) for shape in [(rows, depth), (depth, columns), [columns]])
-    np.testing.assert_array_equal(Dense(b, bias)(a, threads=1), a @ b + bias)
+    a, b = small_integers(rows, depth), small_integers(depth, columns)
+    np.testing.assert_array_equal(matmul(a, b, threads=1), a @ b)
     np.testing.assert_array_equal(matmul(a[None], np.asfortranarray(b)[None])[0], a @ b)
 
 

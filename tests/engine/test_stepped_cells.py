@@ -78,19 +78,23 @@ def quantised(x):
     return (np.rint(x / scale) + zero).clip(0, 255).astype(float) * scale - zero * float(scale)
 
 
-@pytest.mark.parametrize(("samples", "hidden"), [(1, 5), (3, 33), (7, 130)])
+@pytest.mark.parametrize(("samples", "hidden"), [(1, 5), (3, 33), (7, 130), (2, 301)])
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_quantised_lstm(samples, hidden, threads):
+@pytest.mark.parametrize("level", [120, 128])  # the second needs no offset to fit int8
+def test_a_quantised_lstm(samples, hidden, threads, level):
     rng, rows, draft = np.random.default_rng(hidden), 4 * hidden, Draft()
     w, r = (rng.integers(0, 256, (1, depth, rows), np.uint8) for depth in (6, hidden))
-    scale, zero = rng.uniform(1e-3, 2e-3, (1, rows)).astype("f"), np.full((1, rows), 120, np.uint8)
+    scale, zero = (
+        rng.uniform(1e-3, 2e-3, (1, rows)).astype("f"),
+        np.full((1, rows), level, np.uint8),
+    )
     x, bias, grid = noise(5, samples, 6), noise(1, 2 * rows), [scale, zero]
     inputs = [draft.input(x), w, r, bias, "", "", "", "", *grid, *grid]
     (y,) = draft.known(
         "DynamicQuantizeLSTM", inputs, [None], domain="com.microsoft", hidden_size=hidden
     )
     found = draft.load(y)(x, threads=threads)[:, 0]
-    w, r = ((each[0] - 120.0) * scale for each in (w, r))
+    w, r = ((each[0] - float(level)) * scale for each in (w, r))
     h = c = np.zeros((samples, hidden), np.float32)
     rest = r.T, bias[0, rows:], np.zeros(3 * hidden), ["Sigmoid", "Tanh", "Tanh"], 99, 0
     for sums, ours in zip(quantised(x) @ w + bias[0, :rows], found, strict=True):

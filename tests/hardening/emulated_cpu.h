@@ -20,6 +20,7 @@ EMULATED void vpdpbusd(int lanes, uint32_t *sum, const uint8_t *a, const int8_t 
 typedef float floats __attribute__((vector_size(64)));
 typedef int32_t ints __attribute__((vector_size(64)));
 typedef int16_t shorts __attribute__((vector_size(32)));
+typedef int8_t bytes __attribute__((vector_size(16)));
 
 EMULATED floats greater(floats a, floats b) { EACH(floats, a[i] > b[i] ? a[i] : b[i]); }
 EMULATED floats lesser(floats a, floats b) { EACH(floats, a[i] < b[i] ? a[i] : b[i]); }
@@ -48,6 +49,7 @@ EMULATED floats shuffled_fours(floats a, floats b, int by) {
 }
 EMULATED ints rounded(floats a) { EACH(ints, _mm_cvtss_si32(_mm_set_ss(a[i]))); }
 EMULATED shorts narrowed(ints a) { EACH(shorts, a[i] < -32768 ? -32768 : a[i] > 32767 ? 32767 : a[i]); }
+EMULATED bytes truncated(ints a) { EACH(bytes, a[i]); }
 EMULATED ints paired(__m512i a, __m512i b) {
     ints r = {0};
     vpdpwssd(16, (void *)&r, (void *)&a, (void *)&b);
@@ -68,5 +70,6 @@ EMULATED ints paired(__m512i a, __m512i b) {
 #define _mm512_shuffle_f32x4 shuffled_fours
 #define _mm512_cvtps_epi32 rounded
 #define _mm512_cvtsepi32_epi16(a) ((__m256i)narrowed(a))
+#define _mm512_cvtepi32_epi8(a) ((__m128i)truncated((ints)(a)))
 #define _mm512_madd_epi16 paired
 #endif

@@ -24,8 +24,6 @@ LOWEST = {
         ["onnx", "calibrate"],
         [
             KERNEL_TESTS,
-            # In NumPy 1, this test's own product with 2**40 is float64.
-            *("-k", "not huge_throughout"),
             *map(
                 "tests/rowband/test_{}.py".format,
                 ["conv2d", "calibration", "onnx_calls", "onnx_files"],
@@ -121,9 +119,7 @@ def _oldest_build():
     compiler = wheels.gcc(11, f"-B'{binutils}/x86_64-conda-linux-gnu/bin'")
     with BUILDING:
         source = wheels.unpacked_sdist(BUILD / "wheels/lowest")
-        command = [python, "-m", "build", "--no-isolation", "--wheel", source]
-        subprocess.run(command, env=os.environ | compiler, stdout=subprocess.DEVNULL, check=True)
-    return next(source.glob("dist/*.whl"))
+        return wheels.built(python, source, source.parent / "oldest", compiler)
 
 
 def lowest():

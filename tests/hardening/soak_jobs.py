@@ -8,7 +8,7 @@ from recurrent_reference import Net, parts
 from scaffold import chain, conv, machine, noise, squeeze_excite, unet
 
 import rowband as rb
-from rowband._graph.matrices import Dense, matmul
+from rowband._graph.matrices import matmul
 
 # Plans with these costs split even small images among all the threads that they may use.
 EAGER = rb.Costs(wake=0, barrier=0, step=0, repartition_byte=0)
@@ -85,7 +85,7 @@ def make_jobs():
         Job(chain(8, 2), plain(Sliced(noise(3, 150, 150)), memory_limit="512KiB")),
         Job(Net("lstm", 64, 384).build(), inference(noise(30, 1, 64))),
         Job(Net("gru", 16, 48, 2, "both").build(), training(noise(20, 9, 16), range(12, 21))),
-        Job(Dense(noise(500, 600)), plain(noise(40, 500))),
+        Job(noise(40, 500), stacks(noise(500, 600))),
         Job(noise(4, 60, 300), stacks(noise(4, 300, 90))),
         # These are long enough for the engine to stop for signals.
         Job(Net("lstm", 8, 512).build(), inference(noise(600, 8, 8))),

@@ -4,7 +4,8 @@ import dataclasses
 import tracemalloc
 
 import pytest
-from scaffold import chain, conv, machine, squeeze_excite, unet
+from drafting import Draft
+from scaffold import chain, conv, machine, noise, squeeze_excite, unet
 
 import rowband as rb
 from rowband.planner.costs import PRICE_NAMES
@@ -152,3 +153,19 @@ def test_scales_fold_and_residuals_fuse():
     assert [layer["fused"] for layer in stage["layers"] if layer["kind"] == "layer"] == [
         ["residual", "relu"]
     ]
+
+
+def test_attention_over_many_keys_is_not_cut_into_strips_that_each_pack_them():
+    draft = Draft()
+    x = draft.input(noise(1, 1500, 128))
+    q, k, v = (
+        draft("Reshape", draft("MatMul", x, noise(128, 128, seed=seed)), [1, 1500, 2, 64])
+        for seed in range(3)
+    )
+    scores = draft("Transpose", q, perm=[0, 2, 1, 3]), draft("Transpose", k, perm=[0, 2, 3, 1])
+    y = draft("Softmax", draft("MatMul", *scores)), draft("Transpose", v, perm=[0, 2, 1, 3])
+    y = draft("Reshape", draft("Transpose", draft("MatMul", *y), perm=[0, 2, 1, 3]), [1, 1500, 128])
+    y = draft("MatMul", draft("Relu", draft("MatMul", y, noise(128, 2048))), noise(2048, 128))
+    stages = draft.load(y).plan((1, 1500, 128), 1, machine=machine()).to_dict()["stages"]
+    (own,) = (s for s in stages if any(x["algorithm"] == "attention" for x in s["layers"]))
+    assert own["strip_columns"] >= 128

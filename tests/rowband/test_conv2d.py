@@ -1,5 +1,6 @@
 """`conv2d` and `Conv2d` as users call them, with inputs of the kinds that break other libraries."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ from reference import assert_close, assert_same_bits
 from scaffold import conv, machine, noise
 
 import rowband as rb
+from rowband._layers.one_shot import recent_layers
 
 X, WEIGHT, BIAS = noise(1, 3, 6, 7), noise(4, 3, 3, 3), noise(4)
 
@@ -231,3 +233,31 @@ def test_threads_do_not_share_the_weights_of_like_calls():
         results = list(pool.map(lambda weight: rb.conv2d(x, weight), weights))
     for result, weight in zip(results, weights, strict=True):
         assert_same_bits(result, rb.Conv2d(weight)(x))
+
+
+@pytest.mark.parametrize("side", [5, 60])
+def test_many_weights_that_change_in_place_are_read_at_each_call(side):
+    x, weight, bias = noise(1, 96, side, side), noise(96, 96, 3, 3), noise(96)
+    x[0, 0, 2, 2] = 1e6  # a tile that is repaired reads the weights as they came
+    for order in "CFC":
+        weight, bias = np.asarray(weight, order=order), bias + 1
+        weight *= -1.5
+        expected = reference.conv(x, weight, bias, padding=1)
+        y = rb.conv2d(x, weight, bias, padding=1)
+        assert_close(y, expected)
+        assert_close(y[..., 4:, :], expected[..., 4:, :])
+
+
+def test_it_keeps_few_weights_and_none_of_the_callers():
+    def kept_bytes():
+        return sum(layer._parameters.kept_bytes for layer in recent_layers._layers.values())
+
+    for outputs in range(1024, 1044):
+        weight = noise(outputs, 1024, 1, 1)
+        for _ in range(2):
+            rb.conv2d(noise(1024, 2, 2), weight)
+    gone = weakref.ref(weight if weight.base is None else weight.base)
+    del weight
+    assert gone() is None and 0 < kept_bytes() <= 32 << 20
+    rb.release_memory()
+    assert not kept_bytes()

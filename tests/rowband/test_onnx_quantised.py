@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
+import reference
 from drafting import Draft, algorithms
 from numpy.lib.stride_tricks import sliding_window_view
+from scaffold import other_plans
 
 import rowband as rb
 
@@ -31,7 +33,7 @@ def saturated(steps, zero):
 
 
 @pytest.mark.parametrize("zero", [np.uint8(0), np.uint8(131), np.int8(-7), np.int16(301)])
-@pytest.mark.parametrize("scale", [0.1, 0.25, 0.0372])
+@pytest.mark.parametrize("scale", [0.1, 0.25, 0.0372, 1 - 2**-24, 3e-19, 1e-25, -0.3])
 def test_ties_round_as_a_true_division_makes_them(scale, zero):
     scale, draft = np.float32(scale), Draft(21)
     ties = (np.arange(-300, 300, dtype=np.float32) + 0.5) * scale
@@ -56,7 +58,8 @@ def test_scales_for_each_channel():
 
 @pytest.mark.parametrize("extreme", [False, True])
 @pytest.mark.parametrize(
-    ("channels", "groups", "taps"), [(16, 1, 3), (100, 1, 3), (140, 2, 3), (6, 6, 3), (2, 1, 19)]
+    ("channels", "groups", "taps"),
+    [(16, 1, 3), (100, 1, 3), (140, 2, 3), (6, 6, 3), (2, 1, 19), (3, 1, 7)],
 )
 def test_convolutions_sum_exactly(channels, groups, taps, extreme):
     x = integers(np.uint8, 2, channels, 21, 20, extreme=extreme)
@@ -116,6 +119,116 @@ def test_dynamic_quantisation(shape, shift):
     assert (zero.dtype, zero) == (np.uint8, np.rint(-x.min(initial=0) / scale))
     assert np.array_equal(q, saturated(x / scale, zero))
     assert np.array_equal(y, sums_of(q, zero, weight, 0, 1, 1))
+
+
+def on_grid(x):
+    """The steps of DynamicQuantizeLinear from its zero point, and their scale."""
+    scale = (x.max(initial=0) - x.min(initial=0)) / np.float32(255)
+    zero = np.uint8(np.rint(-x.min(initial=0) / scale))
+    return saturated(x / scale, zero).astype(np.int64) - zero, scale
+
+
+@pytest.mark.parametrize("kind", [np.int8, np.uint8])
+@pytest.mark.parametrize("shape", [(1, 40), (5, 7), (1, 33, 70), (3, 9, 2100), (2, 3, 4, 21)])
+def test_a_dynamic_product_is_one_step_with_the_same_bits(shape, kind):
+    draft, x = Draft(), RANDOM.uniform(-1, 3, shape).astype("f")
+    weight, zeros = integers(kind, shape[-1], 83), integers(kind, 83) * (kind == np.uint8)
+    scales = RANDOM.uniform(1, 2, 83).astype("f") / 999
+    q, scale, zero = draft.known("DynamicQuantizeLinear", [draft.input(x)], [None] * 3)
+    sums = draft.known("MatMulInteger", [q, weight, zero, zeros], [None])
+    floats = draft.known("Cast", sums, [None], to=1)
+    y = draft.known("Mul", floats + draft.known("Mul", [scale, scales], [None]), [None])
+    steps, scale = on_grid(x)
+    exact = steps @ (weight.astype(np.int64) - zeros)
+    model = draft.load(*y, free=True)
+    assert np.array_equal(model(x), exact.astype("f") * (scale * scales))
+    assert np.array_equal(draft.load(*sums)(x), exact)
+    assert len(algorithms(model, shape)) == 3 or shape[-1] < 8 or len(shape) > 3
+
+
+@pytest.mark.parametrize("shape", [(1, 20, 9, 11), (2, 9, 40, 37), (1, 8, 9, 20, 40), (1, 8, 50)])
+def test_a_dynamic_convolution_pads_with_its_zero_point(shape):
+    draft, x, axes = Draft(), RANDOM.uniform(-2, 1, shape).astype("f"), len(shape) - 2
+    weight = integers(np.uint8, 19, shape[1], *[3] * axes)
+    q, _, zero = draft.known("DynamicQuantizeLinear", [draft.input(x)], [None] * 3)
+    sums = draft.known("ConvInteger", [q, weight, zero, np.uint8(77)], [None], pads=[1] * 2 * axes)
+    model = draft.load(*draft.known("Cast", sums, [None], to=1))
+    expected = reference.conv(on_grid(x)[0].astype(float), weight - 77.0, padding=1)
+    assert np.array_equal(model(x), np.rint(expected).astype("f"))
+    assert shape[0] > 1 or not any("NumPy" in each for each in algorithms(model, shape))
+
+
+class Quantised:
+    """A tensor between QuantizeLinear and DequantizeLinear, with the steps that it should hold."""
+
+    def __init__(self, draft, name, steps, scale, zero):
+        self.draft, self.scale, zero = draft, np.float32(scale), np.uint8(zero)
+        (q,) = draft.known("QuantizeLinear", [name, self.scale, zero], [None])
+        (self.name,) = draft.known("DequantizeLinear", [q, self.scale, zero], [None])
+        self.steps = saturated(steps(self.scale), zero).astype("f") - zero
+        self.values = self.steps * self.scale
+
+    @classmethod
+    def given(cls, *shape):
+        draft, x = Draft(), RANDOM.standard_normal(shape, np.float32)
+        return cls(draft, draft.input(x), lambda scale: x / scale, 0.021, 117)
+
+    def convolved(self, op, weight, zero, largest_bias=999, **geometry):
+        draft, axis, along = self.draft, int(op == "ConvTranspose"), (-1, 1, 1)
+        scales = RANDOM.uniform(1, 2, weight.shape[axis]).astype("f") / 400 / weight[0].size ** 0.5
+        bias, factors = RANDOM.integers(-999, 999, len(scales), np.int32), self.scale * scales
+        bias[0] = largest_bias
+        inputs = draft.known("DequantizeLinear", [weight, scales], [None], axis=axis)
+        inputs += draft.known("DequantizeLinear", [bias, factors], [None], axis=0)
+        (y,) = draft.known(op, [self.name, *inputs], [None], **geometry)
+        options = {"stride": geometry.get("strides", 1), "groups": geometry.get("group", 1)}
+        function = reference.conv_transpose if axis else reference.conv
+        sums = np.rint(function(self.steps.astype(float), weight.astype(float), bias, **options))
+        steps = lambda scale: sums.astype("f") * (factors / scale).reshape(along)  # noqa: E731
+        return Quantised(draft, y, steps, 0.013, zero)
+
+    def check(self, *others):
+        model = self.draft.load(self.name, *(each.name for each in others))
+        (x,) = self.draft.feed.values()
+        for plan in [None, *other_plans(model, x.shape, 2)]:
+            results = model(x, plan=plan) if others else [model(x, plan=plan)]
+            assert all(map(np.array_equal, results, (each.values for each in (self, *others))))
+        return algorithms(model, x.shape)
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("last", ["Identity", "Relu", "Floor"])
+def test_a_residual_is_added_to_rounded_sums(last, is_shared):
+    x = Quantised.given(1, 70, 9, 13)
+    y = x.convolved("Conv", integers(np.int8, 70, 70, 1, 1), 131)
+    (total,) = x.draft.known(last, x.draft.known("Add", [y.name, x.name], [None]), [None])
+    values = {"Identity": np.array, "Relu": lambda v: v.clip(0), "Floor": np.floor}[last]
+    z = Quantised(x.draft, total, lambda scale: values(y.values + x.values) / scale, 0.03, 90)
+    assert any("residual" in each for each in z.check(*[x] * is_shared))
+
+
+@pytest.mark.parametrize("largest_bias", [999, 2**31 - 1])
+@pytest.mark.parametrize(
+    ("op", "filters", "geometry"),
+    [
+        ("Conv", (24, 1, 3, 3), {"group": 24}),
+        ("Conv", (24, 1, 5, 5), {"group": 24, "strides": [2, 2]}),
+        ("Conv", (17, 24, 3, 3), {}),
+        ("Conv", (40, 3, 7, 7), {"strides": [2, 2]}),
+        ("Conv", (40, 3, 3, 3), {"strides": [2, 2]}),
+        ("ConvTranspose", (24, 17, 2, 2), {"strides": [2, 2]}),
+        ("ConvTranspose", (24, 17, 4, 3), {"strides": [2, 2]}),
+    ],
+)
+def test_a_layer_requantises_as_it_writes(op, filters, geometry, largest_bias):
+    x = Quantised.given(2, 3 if filters[1] == 3 else 24, 19, 23)
+    y = x.convolved(op, integers(np.int8, *filters), 60, largest_bias, **geometry)
+    if largest_bias > 999:  # then the bias is added in float32, which may turn a tie
+        model = x.draft.load(y.name)
+        assert abs(model(x.draft.feed) - y.values).max() < 1.01 * y.scale
+        assert (model(x.draft.feed) != y.values).mean() < 1e-3
+    else:
+        assert len(y.check()) <= (2 if op == "Conv" else 6)
 
 
 def test_scales_of_the_wrong_length():

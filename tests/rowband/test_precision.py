@@ -51,6 +51,29 @@ def test_the_plan_says_which_steps_round():
     assert set(kinds(net.plan((3, 64, 64), machine=arm, precision="fast"))) == {"float32"}
 
 
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("first", [[], [rb.Pad(1, "reflect")], [rb.AvgPool2d(2)]])
+def test_data_far_from_zero_keeps_its_variation(size, first):
+    x, weight = X * 20 + np.float32(3000), noise(256, 128, size, size)
+    net = rb.Pipeline([*first, rb.Conv2d(weight - weight.mean((1, 2, 3), keepdims=True))])
+    exact = net(x)
+    assert abs(net(x, precision="fast") - exact).max() < 1e-3 * exact.std()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_layer_whose_bias_takes_off_a_far_mean_is_not_rounded(size):
+    weight, first = noise(256, 128, size, size), conv(128, 128, 1)
+    shifted = rb.Conv2d(first.weight, np.full(128, 3000), activation="relu")
+    net = rb.Pipeline([shifted, rb.Conv2d(weight, -3000 * weight.sum((1, 2, 3)))])
+    assert_same_bits(net(X, precision="fast"), net(X))
+
+
+def test_the_narrow_windows_of_upscalers_are_not_rounded():
+    net = rb.Pipeline([conv(3, 192, activation="relu"), conv(192, 64, activation="relu")])
+    for size in (8, 200):
+        assert set(kinds(net.plan((3, size, size), precision="fast"))) == {"float32"}
+
+
 def test_a_plan_carries_its_precision():
     net = wide()
     plan = net.plan(X.shape, precision="fast")
@@ -81,7 +104,9 @@ def test_calls_made_before_follow_a_change_of_the_default(monkeypatch):
 
 def test_transposed_convolutions_matrix_products_and_the_switch():
     draft = Draft()
-    y = draft("ConvTranspose", draft.input(X), noise(128, 128, 2, 2) / 11, strides=[2, 2])
+    y = draft(
+        "ConvTranspose", draft("Tanh", draft.input(X)), noise(128, 128, 2, 2) / 11, strides=[2, 2]
+    )
     y = draft("MatMul", draft("Transpose", y, perm=[0, 2, 3, 1]), noise(128, 256) / 11)
     model, options = draft.load(y), ort.SessionOptions()
     fast = model(X, precision="fast")
@@ -132,6 +157,13 @@ def test_a_recurrent_input_that_cannot_be_scaled(value):
     x = noise(6, 3, 96)
     x[2, 1, slice(None) if abs(value) < 1 else 40] = value
     np.testing.assert_allclose(LAYERS[0](x, precision="fast")[0], LAYERS[0](x)[0], atol=2e-3)
+
+
+def test_a_sequence_far_from_zero_keeps_its_variation():
+    weights = {"weight_ih_l0": noise(308, 96) / 200, "weight_hh_l0": noise(308, 77) / 12}
+    weights["weight_ih_l0"] -= weights["weight_ih_l0"].mean(1, keepdims=True)
+    layer, x = rb.LSTM.from_state_dict(weights), noise(9, 3, 96) * 20 + np.float32(3000)
+    assert_close(layer(x, precision="fast")[0], layer(x)[0], 2e-3)
 
 
 def test_training_stays_in_float32():

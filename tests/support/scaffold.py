@@ -15,10 +15,11 @@ from unittest import mock
 import numpy as np
 
 import rowband as rb
-from rowband._layers.convolution import _recent_layers
+from rowband._graph.passes import banding
 from rowband._layers.layer import shared_compiler
+from rowband._layers.one_shot import recent_layers
 from rowband.engine._executor import assume_leads
-from rowband.planner.kernels import networks
+from rowband.planner.kernels import networks, offers
 from rowband.planner.schedule.schedules import Schedule, rival_schedules
 from rowband.planner.schedule.search import Search
 
@@ -117,7 +118,7 @@ def only_kernel(kernel, tile=0):
 @contextlib.contextmanager
 def only_methods(choose, of_bytes=False):
     """Within this, new layers use what `choose` takes from their methods. Those include the integer
-    ones, though this CPU may gain nothing by them."""
+    ones, though this CPU may gain nothing by them, or the layer would be left in float32."""
     offered = networks.convolution_methods
 
     def methods(spec, isa):
@@ -125,13 +126,17 @@ def only_methods(choose, of_bytes=False):
         return choose(offered(spec, isa._replace(integer_share=0.5, has_dot_products=runs_bytes)))
 
     shared_compiler.cache_clear()
-    _recent_layers.clear()
+    recent_layers.clear()
     try:
-        with mock.patch.object(networks, "convolution_methods", methods):
+        with (
+            mock.patch.object(networks, "convolution_methods", methods),
+            mock.patch.object(offers, "MOST_NARROW_OUTPUTS", 0),
+            mock.patch.object(banding, "data_values", lambda _: set()),
+        ):
             yield
     finally:
         shared_compiler.cache_clear()
-        _recent_layers.clear()
+        recent_layers.clear()
 
 
 PRELUDE = "import numpy as np, rowband as rb\nfrom scaffold import *\n"

@@ -366,6 +366,11 @@ class Encoder(nn.Module):
         return self.blocks(self.stem(x).flatten(2).transpose(1, 2) + self.places)
 
 
+class Tagger(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1))[0]
+
+
 def whisper_encoder():
     stem = nn.Conv1d(80, 384, 3, 1, 1), nn.GELU(), nn.Conv1d(384, 384, 3, 2, 1), nn.GELU()
     return Encoder(nn.Sequential(*stem), 1500, 4)
@@ -390,6 +395,8 @@ NETWORKS = {
     "yolo": (YOLOv5n, (2, 3, 64, 96), (0, 2, 3)),
     "crnn": (CRNN, (1, 1, 32, 256), ()),
     "vit": (lambda: Encoder(nn.Conv2d(3, 384, 16, 16), 196, 12), (1, 3, 224, 224), ()),
+    "lstm 128": (functools.partial(Tagger, 64, 128, 2), (1, 300, 64), ()),
+    "lstm 512": (functools.partial(Tagger, 80, 512, 2, bidirectional=True), (1, 100, 80), ()),
     "whisper": (whisper_encoder, (1, 80, 3000), ()),
 }
 

@@ -9,8 +9,6 @@ from rowband._layers.convolution import (
     Conv3d,
     ConvTranspose2d,
     ConvTranspose3d,
-    conv2d,
-    conv3d,
 )
 from rowband._layers.model import Model, Pipeline, from_torch, load
 from rowband._layers.normalisation import (
@@ -23,6 +21,7 @@ from rowband._layers.normalisation import (
     LogSoftmax,
     Softmax,
 )
+from rowband._layers.one_shot import conv2d, conv3d
 from rowband._layers.sampling import (
     AvgPool2d,
     AvgPool3d,

@@ -49,8 +49,13 @@ def scaled(op: Filter, conv: Any, affine: Any) -> Parameters | None:
     """A convolution followed by a scale and shift."""
     scale = np.broadcast_to(affine.weight, op.out_channels)
     if op.integers:
-        is_first = np.ndim(conv.factors) == 0 and not affine.bias.any()
-        return Parameters(conv.weight, conv.bias, factors=scale) if is_first else None
+        has_factors = np.ndim(conv.factors) > 0
+        if conv.shifts is not None or (has_factors and (scale != 1).any()):
+            return None
+        factors, shifts = conv.factors if has_factors else scale, affine.bias
+        return Parameters(
+            conv.weight, conv.bias, factors=factors, shifts=shifts if shifts.any() else None
+        )
     bias = (_bias(conv) * scale.astype(np.float64) + affine.bias).astype(FLOAT32)
     if (scale == 1).all() and type(conv) is Parameters:
         return Parameters(conv.weight, bias)

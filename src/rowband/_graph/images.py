@@ -1,23 +1,27 @@
 """Images: float32 NCHW or NCDHW values that band operators make, and their arithmetic."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from rowband._graph.axes import NCHWZ, Axes, C, H, N, Sizes
-from rowband._graph.layouts import upright
+from rowband._graph.axes import NCHWZ, Axes, C, H, N, Sizes, W
+from rowband._graph.layouts import along, layout_of, upright
 from rowband._graph.values import FLOAT32, Array, Bands, OffBandsError, Op, Placed, Value
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.machine.records import record
-from rowband.planner.geometry import Shape
+from rowband.planner.geometry import Shape, Window
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops.base import BandOp
-from rowband.planner.ops.convolution import Filter
+from rowband.planner.ops.convolution import Conv, Filter
 from rowband.planner.ops.elementwise import Activate, Affine
+from rowband.planner.ops.pooling import Pool
+from rowband.planner.sizes import always_equal
 
 NO_PARAMETERS = Parameters()
+_LAID_DOWN = N, C, W, None
 
 
 @record
@@ -28,14 +32,45 @@ class Band(Op):
     parameters: Parameters = NO_PARAMETERS
     in_numpy = False
 
+    def _is_on_column(self, value: Value) -> bool:
+        """Whether it is a window down an image of one column, as TensorFlow spells a signal's."""
+        op, x = self.op, value.inputs[0]
+        if not isinstance(op, Conv | Pool) or len(op.windows) != 2 or value.inputs[1:]:
+            return False
+        has_weight = (
+            isinstance(op, Conv) and not op.activation and self.parameters.weight is not None
+        )
+        is_column = always_equal(x.shape[W], 1) and not always_equal(x.shape[H], 1)
+        return is_column and op.windows[1] == Window() and (has_weight or isinstance(op, Pool))
+
     def wanted_axes(self, value: Value, own: Axes | None) -> Iterable[tuple[Value, Axes]]:
+        if self._is_on_column(value):
+            return [(value.inputs[0], _LAID_DOWN)]
         return [(each, NCHWZ[: each.rank]) for each in value.inputs]
 
+    def _laid_down(self) -> "Band":
+        """The same along a row, which is what the kernels' vectors and tiles are for."""
+        op: Any = self.op
+        own = turned = self.parameters
+        if isinstance(op, Conv):
+            turned = Parameters(own.weight.swapaxes(2, 3), own.bias)
+        return Band(replace(op, windows=op.windows[::-1]), turned)
+
     def on_bands(self, value: Value, bands: Bands) -> Placed:
-        inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
-        op = self
+        x, op = value.inputs[0], self
         if isinstance(self.op, Filter) and value in bands.strict:
             op = Band(self.op.as_written(), self.parameters)
+        elif isinstance(self.op, Filter) and x in bands.data:
+            op = Band(replace(self.op, may_round=False), self.parameters)
+        if self._is_on_column(value) and not (
+            x in bands.placed and along(bands.placed[x].layout, H)
+        ):
+            row, layout = (layout_of(_LAID_DOWN, each.shape) for each in (x, value))
+            shape = *value.shape[:H], 1, value.shape[H]
+            image = Value(op._laid_down(), (bands.image(x, row),), shape, FLOAT32)
+            image.name = value.name
+            return Placed(image, layout)
+        inputs = bands.on_one_level([bands.upright(each) for each in value.inputs])
         image = Value(op, tuple(inputs), value.shape, FLOAT32, name=value.name)
         return Placed(image, upright(value.shape))
 

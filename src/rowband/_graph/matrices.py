@@ -14,8 +14,6 @@ from rowband._calls.allocation import FLOAT32, new_result
 from rowband._calls.requests import conditions
 from rowband.engine.kernel_set import kernels, recurrence_kernels
 from rowband.engine.weights import Floats
-from rowband.machine.caching import CachedProperty
-from rowband.planner.kernels.specs import FLOATS
 
 # NumPy sees no signal during an operation, so long ones are cut into pieces of a tenth of a second.
 _COPIED_ELEMENTS = 1 << 23
@@ -36,7 +34,7 @@ def _copy(source: NDArray[Any], target: Floats) -> None:
         _copy(*pair)
 
 
-def _plain(array: NDArray[Any], order: Any = "K") -> Floats:
+def plain(array: NDArray[Any], order: Any = "K") -> Floats:
     """Aligned float32, copied only if need be."""
     flags = array.flags
     if array.dtype is FLOAT32 and flags.aligned and (order == "K" or flags.c_contiguous):
@@ -55,27 +53,13 @@ def threads_for(rows: int, depth: int, columns: int, ceiling: int | None) -> int
     return product_threads(rows, depth * math.ceil(columns / kernels.lanes), threads, under.costs)
 
 
-class Dense:
-    """x @ weight + bias, for a [depth, columns] weight that is packed once, at its first use."""
-
-    def __init__(
-        self, weight: NDArray[Any], bias: NDArray[Any] | None = None, arithmetic: int = FLOATS
-    ) -> None:
-        self._weight, self._arithmetic = weight, arithmetic
-        self._depth, self._columns = weight.shape
-        self._bias = None if bias is None else _plain(np.broadcast_to(bias, self._columns), "C")
-
-    @CachedProperty
-    def _matrix(self) -> Any:
-        return recurrence_kernels().Matrix(_plain(self._weight), self._arithmetic)
-
-    def __call__(self, x: NDArray[Any], threads: int | None = None) -> Floats:
-        rows = math.prod(x.shape[:-1])
-        y = new_result((*x.shape[:-1], self._columns), 4 * rows * self._columns)
-        if y.size:
-            parts = threads_for(rows, self._depth, self._columns, threads)
-            self._matrix.multiply(_plain(x, "C"), self._bias, y, rows, parts)
-        return y
+def _times_matrix(x: NDArray[Any], matrix: NDArray[Any], threads: int | None) -> Floats:
+    rows, (depth, columns) = math.prod(x.shape[:-1]), matrix.shape
+    y = new_result((*x.shape[:-1], columns), 4 * rows * columns)
+    if y.size:
+        packed = recurrence_kernels().Matrix(plain(matrix))
+        packed.multiply(plain(x, "C"), y, rows, threads_for(rows, depth, columns, threads))
+    return y
 
 
 def _offsets(stack: Floats, shape: tuple[int, ...]) -> NDArray[np.int64]:
@@ -91,10 +75,10 @@ def matmul(a: NDArray[Any], b: NDArray[Any], threads: int | None = None) -> Floa
     if b.ndim == 1:
         return matmul(a, b[:, None], threads)[..., 0]
     if b.ndim == 2:
-        return Dense(b)(a, threads)
+        return _times_matrix(a, b, threads)
     if a.ndim == 1:
         return matmul(a[None], b, threads)[..., 0, :]
-    a, b, stacked = _plain(a), _plain(b), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b, stacked = plain(a), plain(b), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     shape, count = (*stacked, a.shape[-2], b.shape[-1]), math.prod(stacked)
     y = new_result(shape, 4 * math.prod(shape))
     if y.size:

@@ -52,6 +52,7 @@ class Bands(Protocol):
     wanted: dict["Value", Axes]
     uses: "Counter[Value]"
     strict: set["Value"]
+    data: set["Value"]
 
     def image(self, value: "Value", layout: Layout) -> "Value": ...
     def upright(self, value: "Value") -> "Value": ...
@@ -138,6 +139,7 @@ class Value:
     # Of a constant that was dequantised from bytes or int32: its distances from the zero point,
     # and its scales.
     grid: tuple[Array, Array] | None = None
+    nearest: "Value | None" = None  # of integer sums: a quicker way to them in float32
     zero_point: int | None = None  # if it is known to hold whole numbers that this makes uint8
 
     @property

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from rowband._calls import arguments as _arguments
@@ -12,9 +11,7 @@ from rowband._calls.arguments import Ints, Padding, one_of, whole
 from rowband._calls.arrays import as_array, own_floats
 from rowband._layers.activations import ActivationLike, Resolved, resolve
 from rowband._layers.layer import Layer
-from rowband.engine._executor import exact_key
 from rowband.engine.weights import Floats, Parameters
-from rowband.machine.caching import LRU
 from rowband.machine.errors import CapacityError, GeometryError
 from rowband.machine.limits import this_machine
 from rowband.machine.sizes import format_bytes
@@ -24,10 +21,6 @@ from rowband.planner.ops.elementwise import Activate
 
 _ALGORITHMS = ("auto", "direct")
 _PADDING_MODES = ("zeros", "reflect", "replicate")
-
-# conv2d() keeps the layers of small weights, and gives them the numbers of the next like call.
-_recent_layers = LRU[Any, "Conv2d"](16)
-_MOST_KEPT_WEIGHTS = 1 << 16
 
 
 def _checked_weight(
@@ -91,6 +84,9 @@ class _Filter(Layer):
 class _Conv(_Filter):
     _kind = "conv"
 
+    def _runs_once(self, weights: int) -> bool:
+        return False
+
     def __init__(
         self,
         weight: ArrayLike,
@@ -117,6 +113,7 @@ class _Conv(_Filter):
             windows,
             resolved.planned,
             one_of(algorithm, f"{label}: algorithm", _ALGORITHMS),
+            runs_once=self._runs_once(array.size),
             same=same,
             padding_mode=one_of(padding_mode, f"{label}: padding_mode", _PADDING_MODES),
         )
@@ -218,62 +215,3 @@ class ConvTranspose3d(_ConvTranspose):
     """As `ConvTranspose2d`, on volumes, with an IODHW weight."""
 
     _spatial_axes = 3
-
-
-def conv2d(
-    x: Any,
-    weight: ArrayLike,
-    bias: ArrayLike | None = None,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    padding_mode: str = "zeros",
-    activation: ActivationLike = None,
-    algorithm: str = "auto",
-    channels_last: bool = False,
-    threads: int | None = None,
-    out: Any = None,
-    precision: str | None = None,
-) -> Any:
-    """One convolution, with the same result as a `Conv2d`, which reorders its weight only once."""
-    geometry = stride, padding, dilation, groups
-    key = type(x) is np.ndarray and exact_key(
-        (weight, bias, geometry, padding_mode, activation, algorithm)
-    )
-    # A layer is taken out while it is in use, so that no other thread changes its numbers.
-    if key and (layer := _recent_layers.pop(key, None)) is not None:
-        layer._parameters.refill(weight, bias)
-    else:
-        named = {"padding_mode": padding_mode, "activation": activation, "algorithm": algorithm}
-        layer = Conv2d(weight, bias, *geometry, **named)  # type: ignore[arg-type]
-        if key := layer.weight.size <= _MOST_KEPT_WEIGHTS and key:
-            layer._parameters.make_refillable()
-    result = layer(x, threads, None, out, channels_last, precision=precision)
-    if key:
-        _recent_layers.keep(key, layer)
-    return result
-
-
-def conv3d(
-    x: Any,
-    weight: ArrayLike,
-    bias: ArrayLike | None = None,
-    stride: Ints = 1,
-    padding: Padding = 0,
-    dilation: Ints = 1,
-    groups: int = 1,
-    *,
-    padding_mode: str = "zeros",
-    activation: ActivationLike = None,
-    algorithm: str = "auto",
-    channels_last: bool = False,
-    threads: int | None = None,
-    out: Any = None,
-    precision: str | None = None,
-) -> Any:
-    """One convolution of a CDHW or NCDHW volume, with the same result as a `Conv3d`."""
-    named: Any = {"padding_mode": padding_mode, "activation": activation, "algorithm": algorithm}
-    layer = Conv3d(weight, bias, stride, padding, dilation, groups, **named)
-    return layer(x, threads, None, out, channels_last, precision=precision)

@@ -7,21 +7,30 @@ the terms are taken in chunks whose sums float32 holds, and those are added as i
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
-from rowband._graph.ops.elementwise import add, cast, multiply
-from rowband._graph.ops.integers import SPAN, Dequantise, as_floats, centred, exactly, fenced
-from rowband._graph.ops.movement import Span, reshape, sliced, take
-from rowband._graph.ops.products import product
+from rowband._graph.ops.elementwise import add, cast
+from rowband._graph.ops.grids import grid_of, is_scale_of
+from rowband._graph.ops.integers import (
+    SPAN,
+    Dequantise,
+    as_floats,
+    centred,
+    exactly,
+    fenced,
+    rescaled,
+)
+from rowband._graph.ops.movement import Span, expand, reshape, sliced, take
+from rowband._graph.ops.products import Product, product
 from rowband._graph.ops.windows import has_integer_kernel, on_integers, windowed
 from rowband._graph.values import FLOAT32, INT64, Array, Value, constant, known, scalar
 from rowband.engine.weights import Parameters
 from rowband.machine.errors import GeometryError
 from rowband.planner.geometry import Window, ceil_div
-from rowband.planner.kernels.specs import Integers
-from rowband.planner.ops.convolution import Conv
+from rowband.planner.kernels.specs import MOST_INTEGER_TERMS, Integers
+from rowband.planner.ops.convolution import Conv, ConvTranspose, Filter
 
 _INT32 = np.dtype(np.int32)
 _EXACT_BITS = 24
@@ -35,9 +44,14 @@ def _largest_sums(rows: Array) -> Array:
     return np.asarray(twice * (SPAN / 2))
 
 
-def _facts(steps: Value, weight: Array, sum_bits: int = _EXACT_BITS) -> Integers:
-    fits = weight.dtype == np.int8 or (weight.min() >= -128 and weight.max() <= 127)
-    return Integers(sum_bits, steps.zero_point if fits else None)
+def _facts(steps: Value, sum_bits: int = _EXACT_BITS) -> Integers:
+    return Integers(sum_bits, steps.zero_point, grid_of(steps) is not None)
+
+
+def _grids(steps: Value, op: Filter) -> list[Value]:
+    """The one that its kernel looks up, if any."""
+    grid = grid_of(steps)
+    return [grid] if grid and has_integer_kernel(op) else []
 
 
 def _chunks(weight: Array, room: int) -> list[tuple[range, Array]]:
@@ -66,8 +80,8 @@ def _chunks(weight: Array, room: int) -> list[tuple[range, Array]]:
 
 def _exact_sums(weight: Array, room: int, chunk_sums: Callable[[range, Array], Value]) -> Value:
     """The integer product. Each chunk's sums are exact in float32, and are added as int32."""
-    parts = (exactly(fenced(chunk_sums(*chunk)), _INT32) for chunk in _chunks(weight, room))
-    return functools.reduce(add, parts)
+    parts = [chunk_sums(*chunk) for chunk in _chunks(weight, room)]
+    return functools.reduce(add, [exactly(fenced(part), _INT32) for part in parts])
 
 
 def _check_bytes(*operands: Value) -> None:
@@ -81,52 +95,58 @@ def _centred_weight(weight: Value, zero: Value) -> Array:
     return data if is_centred else np.subtract(data, zeros, dtype=np.int16)
 
 
-class IntegerConv(NamedTuple):
+class IntegerConv:
     """Its input and its weights are distances from their zero points, so padding holds zeros."""
 
-    steps: Value
-    weight: Array
-    bias: Array | None  # of integers
-    windows: tuple[Window, ...]
-    groups: int
+    def __init__(self, op: Filter, steps: Value, weight: Array, bias: Array | None) -> None:
+        """The bias is of integers. A transposed one has a single group, and an integer kernel."""
+        self.op, self.steps, self.bias = op, steps, bias
+        self.weight = weight[:, :, None] if weight.ndim == 3 else weight
+        filters = weight.swapaxes(0, 1) if isinstance(op, ConvTranspose) else weight
+        self._largest = _largest_sums(filters.reshape(len(filters), -1))
 
-    def _conv(self, depth: int) -> Conv:
-        return Conv(depth * self.groups, len(self.weight), self.groups, self.windows)
+    def holds(self, bias: Array) -> bool:
+        """Whether its sums can take this bias at no cost, and with no overflow."""
+        if has_integer_kernel(self.op):
+            return bool((self._largest + abs(bias.astype(float))).max() < 2**31)
+        return bool(abs(bias.astype(float)).max() <= _MOST_EXACT // 4)
 
-    @property
-    def _bias_sizes(self) -> Array:
-        return np.zeros(1) if self.bias is None else abs(self.bias.astype(float))
+    def _applied(self, op: Filter, x: Value, own: Parameters, sum_bits: int = _EXACT_BITS) -> Value:
+        pixels = (
+            expand(reshape(grid, (1, 2, 1, 1)), (x.shape[0], 2, 1, 1))
+            for grid in _grids(self.steps, op)
+        )
+        return windowed(on_integers(op, _facts(self.steps, sum_bits)), x, own, *pixels)
 
-    @property
-    def _filters(self) -> Array:
-        return self.weight[:, :, None] if self.weight.ndim == 3 else self.weight
+    def _at_once(self) -> Value | None:
+        """The float32 that is nearest to each sum, if one kernel can give it."""
+        bound = (self._largest + (0 if self.bias is None else abs(self.bias.astype(float)))).max()
+        if not has_integer_kernel(self.op) and bound > _MOST_EXACT:
+            return None
+        own, bits = Parameters(self.weight, self.bias), int(self._largest.max()).bit_length()
+        return self._applied(self.op, self.steps, own, bits)
 
     def sums(self) -> Value:
         """In int32. A small bias goes into the first chunk."""
-        (outputs, depth), largest = self.weight.shape[:2], int(self._bias_sizes.max())
+        (outputs, depth), groups = self.weight.shape[:2], self.op.groups
+        largest = 0 if self.bias is None else int(abs(self.bias.astype(float)).max())
         is_inner = self.bias is not None and largest <= _MOST_EXACT // 4
         shifts = [np.asarray(self.bias, FLOAT32)] * is_inner
 
         def chunk(run: range, part: Array) -> Value:
-            channels = np.add.outer(np.arange(self.groups) * depth, run).ravel()
+            channels = np.add.outer(np.arange(groups) * depth, run).ravel()
             source = self.steps if len(run) == depth else take(self.steps, channels, 1)
-            parameters = Parameters(part, shifts.pop() if shifts else None)
-            op = on_integers(self._conv(len(run)), _facts(self.steps, part))
-            return windowed(op, source, parameters)
+            op = replace(self.op, in_channels=len(run) * groups)
+            return self._applied(op, source, Parameters(part, shifts.pop() if shifts else None))
 
-        sums = _exact_sums(self._filters, _MOST_EXACT - largest * is_inner, chunk)
-        if is_inner or self.bias is None:
-            return sums
-        return add(sums, constant(self.bias.reshape(outputs, *(1,) * (sums.rank - 2)), _INT32))
+        sums = _exact_sums(self.weight, _MOST_EXACT - largest * is_inner, chunk)
+        if not is_inner and self.bias is not None:
+            sums = add(sums, constant(self.bias.reshape(outputs, *(1,) * (sums.rank - 2)), _INT32))
+        sums.nearest = self._at_once()
+        return sums
 
     def floats(self) -> Value:
-        """The float32 that is nearest to each sum."""
-        op, weight = self._conv(self.weight.shape[1]), self.weight
-        largest = _largest_sums(weight.reshape(len(weight), -1))
-        if not has_integer_kernel(op) or (largest + self._bias_sizes).max() >= 2**31:
-            return as_floats(self.sums())
-        op = on_integers(op, _facts(self.steps, weight, int(largest.max()).bit_length()))
-        return windowed(op, self.steps, Parameters(self._filters, self.bias))
+        return self._at_once() or as_floats(self.sums())
 
 
 def integer_convolution(
@@ -144,16 +164,42 @@ def integer_convolution(
         raise GeometryError(
             f"a weight of {weight.shape} in {groups} groups does not suit {x.shape}"
         )
+    op = Conv(int(depth) * groups, int(outputs), groups, windows)
     shifts = known(bias) if bias else None
-    return IntegerConv(centred(x, x_zero), _centred_weight(weight, zero), shifts, windows, groups)
+    return IntegerConv(op, centred(x, x_zero), _centred_weight(weight, zero), shifts)
 
 
 def _times_matrix(steps: Value, matrix: Array) -> Value:
-    def chunk(run: range, part: Array) -> Value:
-        left = sliced(steps, {steps.rank - 1: Span(run.start, len(run))})
-        return product(left, constant(part.T), _facts(steps, part))
+    def times(left: Value, part: Array, sum_bits: int = _EXACT_BITS) -> Value:
+        op = Conv(len(part), 1, 1, ())
+        grids = _grids(steps, op)
+        known = _facts(steps, sum_bits)._replace(has_grid=bool(grids))
+        return product(left, constant(part), known, *grids)
 
-    return _exact_sums(matrix.T, _MOST_EXACT, chunk)
+    def chunk(run: range, part: Array) -> Value:
+        return times(sliced(steps, {steps.rank - 1: Span(run.start, len(run))}), part.T)
+
+    sums = _exact_sums(matrix.T, _MOST_EXACT, chunk)
+    if len(matrix) <= MOST_INTEGER_TERMS and not steps.is_empty:
+        sums.nearest = times(steps, matrix, (len(matrix) * SPAN * SPAN).bit_length())
+    return sums
+
+
+def scaled_product(value: Value) -> Value | None:
+    """Of a tensor that was quantised to fit, times its scale times the matrix's: in one step."""
+    for sums, scales in (value.inputs, value.inputs[::-1]):
+        op = sums.op
+        if type(op) is not Product or not sums.inputs[2:] or op.factors is not None:
+            continue
+        if scales.op.label != "multiply" or sums.shape != value.shape or op.integers is None:
+            continue
+        for scale, own in (scales.inputs, scales.inputs[::-1]):
+            is_row = own.data is not None and own.size == math.prod(own.shape[-1:])
+            if is_row and is_scale_of(scale, sums.inputs[2]):
+                factors = np.full(sums.shape[-1], known(own).ravel(), FLOAT32)
+                scaled = Product(op.integers._replace(takes_scale=True), factors)
+                return Value(scaled, sums.inputs, sums.shape, FLOAT32)
+    return None
 
 
 def integer_product(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
@@ -187,20 +233,24 @@ def _factors(x: Value, weight: Value, axis: int) -> Array | None:
     return np.asarray(np.float32(scale) * scales.ravel(), FLOAT32)
 
 
+def _has_plain_phases(op: Filter) -> bool:
+    is_dense = all(w.size >= w.stride and w.dilation == 1 for w in op.windows)
+    return is_dense and op.groups == 1 and has_integer_kernel(op)
+
+
 def dequantised_convolution(
-    x: Value, weight: Value, bias: Value | None, windows: tuple[Window, ...], groups: int
+    x: Value, weight: Value, bias: Value | None, op: Filter
 ) -> Value | None:
     """With exact sums, if both were dequantised from bytes. Their shapes have been checked."""
-    factors = _factors(x, weight, 0)
-    if factors is None or weight.grid is None:
+    is_transposed = isinstance(op, ConvTranspose)
+    factors = _factors(x, weight, int(is_transposed))
+    if factors is None or weight.grid is None or (is_transposed and not _has_plain_phases(op)):
         return None
-    shifts = bias.grid if bias else None
-    if shifts and not np.allclose(shifts[1].ravel(), factors, 2e-7, 0):
-        shifts = None
-    conv = IntegerConv(x.inputs[0], weight.grid[0], shifts and shifts[0], windows, groups)
-    along = -1, *(1,) * (x.rank - 2)
-    y = multiply(conv.floats(), constant(factors.reshape(along)))
-    return add(y, reshape(bias, (bias.size, *along[1:]))) if bias and not shifts else y
+    conv, along = IntegerConv(op, x.inputs[0], weight.grid[0], None), (-1, *(1,) * (x.rank - 2))
+    if bias and bias.grid and np.allclose(bias.grid[1].ravel(), factors, 2e-7, 0):
+        conv.bias = bias.grid[0] if conv.holds(bias.grid[0]) else None
+    y = rescaled(conv.floats(), factors.reshape(along))
+    return add(y, constant(known(bias).reshape(along))) if bias and conv.bias is None else y
 
 
 def dequantised_product(a: Value, b: Value, flipped: bool = False) -> Value | None:
@@ -210,4 +260,4 @@ def dequantised_product(a: Value, b: Value, flipped: bool = False) -> Value | No
         return None
     matrix = b.grid[0]
     sums = _times_matrix(a.inputs[0], matrix.T if flipped else matrix)
-    return multiply(as_floats(sums), constant(factors))
+    return rescaled(as_floats(sums), factors)

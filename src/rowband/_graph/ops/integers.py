@@ -16,17 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from rowband._graph import images
 from rowband._graph.ops.elementwise import (
     Activate,
     Binary,
     Cast,
     activate,
     add,
-    binary,
     cast,
     divide,
-    mapped,
     multiply,
     subtract,
 )
@@ -34,17 +31,12 @@ from rowband._graph.ops.movement import (
     Concat,
     Reshape,
     Slice,
-    Span,
     Transpose,
-    reshape,
-    sliced,
 )
-from rowband._graph.ops.reductions import reduce
 from rowband._graph.values import FLOAT32, Op, Value, constant, scalar
 from rowband.machine.records import record
-from rowband.planner.ops.quantising import FindGrid, ToGrid
 
-_INT32, _UINT8 = np.dtype(np.int32), np.dtype(np.uint8)
+_INT32 = np.dtype(np.int32)
 
 # The most by which an 8-bit integer differs from its zero point.
 SPAN = 255
@@ -131,7 +123,7 @@ def as_floats(x: Value) -> Value:
     """A cast to float32, which passes through no integers where it need not."""
     if x.dtype.kind not in "iu":
         return cast(x, FLOAT32)
-    if (floats := _held_in_floats(x)) is not None:
+    if (floats := x.nearest or _held_in_floats(x)) is not None:
         return floats
     terms: list[Any] = list(_terms(x)) if x.dtype == _INT32 and _has_product(x) else [None]
     if not all(terms):
@@ -153,16 +145,44 @@ def quotient(x: Value, scale: Value) -> Value:
     return divide(x, scale)
 
 
+@record
+class _Rescale(Binary):
+    """Of a quantised layer's sums, times constant factors."""
+
+    mode: str = "multiply"
+
+
+def rescaled(sums: Value, factors: Any) -> Value:
+    return dataclasses.replace(multiply(sums, constant(factors, FLOAT32)), op=_Rescale())
+
+
+def _in_steps(x: Value, scale: float) -> Value | None:
+    """A quantised layer's result over a scale, which joins its factors, as in ONNX Runtime."""
+    is_biased = type(x.op) is Binary and x.op.mode == "add" and type(x.inputs[0].op) is _Rescale
+    if not (is_biased or type(x.op) is _Rescale) or x.inputs[1].data is None:
+        return None
+    with np.errstate(all="ignore"):
+        numbers = x.inputs[1].data / np.float32(scale)
+    if not np.isfinite(numbers).all():
+        return None
+    if not is_biased:
+        return rescaled(x.inputs[0], numbers)
+    unbiased = _in_steps(x.inputs[0], scale)
+    return unbiased and add(unbiased, constant(numbers))
+
+
 def _rounded(steps: Value, low: float, high: float) -> Value:
     """A division just before it, and a ReLU before that, join it in one activation."""
     op = steps.op
-    if not isinstance(op, Activate) or op.label != "quotient":
-        return activate(steps, "nearest", low=float(low), high=float(high))
-    (x,), scale = steps.inputs, op.activation.slope
-    before = x.op.activation if isinstance(x.op, Activate) else None
-    if before and (before.kind, before.low, before.high) == ("clip", 0, math.inf) and scale > 0:
-        (x,), low = x.inputs, max(low, 0)
-    return activate(x, "quantise", low=float(low), high=float(high), slope=scale)
+    if isinstance(op, Activate) and op.label == "quotient" and 1e-19 < op.activation.slope < 1e19:
+        (x,), scale = steps.inputs, op.activation.slope
+        before = x.op.activation if isinstance(x.op, Activate) else None
+        if before and (before.kind, before.low, before.high) == ("clip", 0, math.inf):
+            (x,), low = x.inputs, max(low, 0)
+        if (found := _in_steps(x, scale)) is None:
+            return activate(x, "quantise", low=float(low), high=float(high), slope=scale)
+        steps = found
+    return activate(steps, "nearest", low=float(low), high=float(high))
 
 
 def quantised(steps: Value, zero: Value) -> Value:
@@ -173,28 +193,6 @@ def quantised(steps: Value, zero: Value) -> Value:
         return exactly(fenced(add(y, as_floats(zero)), low, high), zero.dtype)
     y = _rounded(steps, low - shift, high - shift)
     return exactly(add(y, shift) if shift else y, zero.dtype)
-
-
-def _fitted_steps(x: Value) -> tuple[Value, Value, Value]:
-    """Its distances from the zero point, the scale and the zero point."""
-    if x.rank == 4 and x.shape[0] == 1 and not x.is_empty:
-        grid = images.applied(FindGrid(), x)
-        scale, shift = (reshape(sliced(grid, {1: Span(i, 1)}), ()) for i in range(2))
-        return images.applied(ToGrid(), x, grid), scale, shift
-    high, low = (reshape(reduce(x, mode, range(x.rank)), ()) for mode in ("max", "min"))
-    high, low = activate(high, "clip", low=0.0), activate(low, "clip", high=0.0)
-    is_flat = cast(mapped("equal", np.equal, high, low, dtype=bool), FLOAT32)
-    scale = add(activate(subtract(high, low), "quotient", slope=float(SPAN)), is_flat)
-    shift = _rounded(divide(activate(low, "abs"), scale), 0, SPAN)
-    room = subtract(constant(SPAN, FLOAT32), shift)
-    return binary("minimum", _rounded(divide(x, scale), -SPAN, SPAN), room), scale, shift
-
-
-def quantised_to_fit(x: Value) -> tuple[Value, Value, Value]:
-    """To uint8, with the scale and zero point of the 256 steps that span its values and 0. As in
-    ONNX Runtime, a tensor of zeros has the scale 1."""
-    steps, scale, shift = _fitted_steps(cast(x, FLOAT32))
-    return exactly(add(steps, shift), _UINT8), scale, exactly(shift, _UINT8)
 
 
 def _centred(x: Value, zero: Value) -> Value:

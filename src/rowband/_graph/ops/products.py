@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from rowband._graph import images
-from rowband._graph.axes import C, H, Sizes, W
+from rowband._graph.axes import C, H, N, Sizes, W
 from rowband._graph.layouts import (
     Layout,
     along,
@@ -21,6 +22,7 @@ from rowband._graph.layouts import (
 from rowband._graph.matrices import matmul, numpy_matmul
 from rowband._graph.ops.attention import attention, own_layout
 from rowband._graph.ops.elementwise import broadcast, cast
+from rowband._graph.ops.grids import grid_image
 from rowband._graph.ops.movement import squeeze, transpose, unsqueeze
 from rowband._graph.ops.reductions import OnChannels
 from rowband._graph.ops.windows import on_integers
@@ -40,11 +42,15 @@ _MOST_REPEATED_WEIGHTS = 1 << 22
 
 @record
 class Product(OnChannels):
-    integers: Integers | None = None  # then float32 holds its sums
+    # With a constant matrix, its sums are then rounded once; with any other, float32 holds them.
+    # A grid is its third input.
+    integers: Integers | None = None
+    factors: Array | None = None  # of its columns, if it takes the grid's scale
     is_quiet, in_numpy = True, False
 
     def scratch_bytes(self, value: Value) -> int:
-        return value.inputs[0].size_bytes + 8 * value.inputs[1].size
+        widened = 0 if self._is_plain else value.inputs[0].size_bytes + 3 * value.size_bytes
+        return value.inputs[0].size_bytes + 8 * value.inputs[1].size + widened
 
     def plan(self, plan: WholePlan, shapes: Sequence[Sizes], under: Conditions) -> WholePlan:
         vectors = math.prod(plan.shape[:-1]) * ceil_div(plan.shape[-1], under.machine.vectors.lanes)
@@ -52,7 +58,17 @@ class Product(OnChannels):
         return plan._replace(algorithm="matrix product kernel", predicted_seconds=seconds)
 
     def function(self, plan: WholePlan, threads: int) -> Callable[..., Any]:
-        return functools.partial(matmul, threads=threads)
+        return functools.partial(matmul, threads=threads) if self._is_plain else self.compute
+
+    @property
+    def _is_plain(self) -> bool:
+        return self.integers is None or (
+            self.integers.sum_bits <= 24 and not self.integers.has_grid
+        )
+
+    def compute(self, *arrays: Any) -> Any:
+        sums = numpy_matmul(arrays[0].astype(float), arrays[1].astype(float)).astype(FLOAT32)
+        return sums if self.factors is None else sums * (arrays[2][0] * self.factors)
 
     def channel_axis(self, value: Value) -> int | None:
         matrix = value.inputs[1]
@@ -72,7 +88,12 @@ class Product(OnChannels):
         op = Conv(groups * depth, groups * columns, groups, (Window(),) * axes, is_product=True)
         op = on_integers(op, self.integers) if self.integers else op
         op = op.as_written() if value in bands.strict else op
-        return images.applied(op, x, parameters=Parameters(weight), name=value.name)
+        op = replace(op, may_round=False) if value.inputs[0] in bands.data else op
+        grids = [grid_image(grid, x.shape[N], bands) for grid in value.inputs[2:]]
+        own = Parameters(
+            weight, factors=1.0 if self.factors is None else np.tile(self.factors, groups)
+        )
+        return images.applied(op, *bands.on_one_level([x, *grids]), parameters=own, name=value.name)
 
     def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         if self.channel_axis(value) is not None:
@@ -151,15 +172,17 @@ def _is_constant(x: Value) -> bool:
     return x.is_fixed
 
 
-def product(a: Value, b: Value, integers: Integers | None = None) -> Value:
+def product(a: Value, b: Value, integers: Integers | None = None, *grid: Value) -> Value:
     if not a.rank or not b.rank or a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise GeometryError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     if b.rank == 1:
         return squeeze(product(a, unsqueeze(b, [1]), integers), [-1])
     if a.rank == 1:
-        return squeeze(product(unsqueeze(a, [0]), b, integers), [-2])
+        return squeeze(product(unsqueeze(a, [0]), b, integers, *grid), [-2])
     shape = *broadcast([a.shape[:-2], b.shape[:-2]]), a.shape[-2], b.shape[-1]
     if a.dtype != FLOAT32 or a.is_empty or (_is_constant(a) and _is_constant(b)):
         return computed_by("matmul", _in_numpy, (a, cast(b, a.dtype)), shape, a.dtype)
     is_weight = integers and b.data is not None  # then it stays in its narrow type
-    return Value(Product(integers), (a, b if is_weight else cast(b, FLOAT32)), shape, FLOAT32)
+    return Value(
+        Product(integers), (a, b if is_weight else cast(b, FLOAT32), *grid), shape, FLOAT32
+    )

@@ -51,7 +51,7 @@ from rowband._graph.ops.movement import (
     transpose,
 )
 from rowband._graph.ops.products import Product
-from rowband._graph.passes.strictness import strict_values
+from rowband._graph.passes.strictness import data_values, strict_values
 from rowband._graph.tables import check_tables
 from rowband._graph.values import FLOAT32, INPUT, Input, OffBandsError, Op, Placed, Value, in_order
 from rowband._graph.weights import Store
@@ -147,7 +147,7 @@ class Banding:
         telling = Band if {Band, Product} & kinds else Input
         active_trace().has_volumes = any(isinstance(x.op, telling) and x.rank == 5 for x in order)
         self.uses = Counter([*outputs, *(each for value in order for each in value.inputs)])
-        self.strict = strict_values(order)
+        self.strict, self.data = strict_values(order), data_values(order)
         self.placed: dict[Value, Placed] = {}
         ends = (y.inputs[0] if isinstance(y.op, ChannelOrder) else y for y in outputs)
         self.wanted = {y: trimmed(NCHWZ[: y.rank], y.shape) for y in ends if is_image_rank(y.rank)}

@@ -9,11 +9,40 @@ import numpy as np
 
 from rowband._graph import images
 from rowband._graph.axes import padded
-from rowband._graph.ops.elementwise import Activate, Binary, add, binary, divide, multiply
-from rowband._graph.ops.movement import Concat, Reshape, Span, Transpose, concatenate, sliced, take
+from rowband._graph.ops.elementwise import (
+    Activate,
+    Binary,
+    Cast,
+    Mapped,
+    add,
+    binary,
+    divide,
+    multiply,
+)
+from rowband._graph.ops.integer_products import scaled_product
+from rowband._graph.ops.movement import (
+    Concat,
+    Reshape,
+    Span,
+    Transpose,
+    concatenate,
+    reshape,
+    sliced,
+    take,
+)
 from rowband._graph.ops.normalisation import standardise_groups
-from rowband._graph.ops.reductions import Across, Reduce, across
-from rowband._graph.values import FLOAT32, Array, Op, Value, constant, known, scalar
+from rowband._graph.ops.reductions import Across, OnChannels, Reduce, across
+from rowband._graph.values import (
+    FLOAT32,
+    Array,
+    Bands,
+    Op,
+    Value,
+    computed_by,
+    constant,
+    known,
+    scalar,
+)
 from rowband.planner.kernels.specs import Activation
 from rowband.planner.ops.resizing import Shuffle
 
@@ -209,14 +238,54 @@ def _shuffle(value: Value) -> Value | None:
     return None
 
 
+class _AsChannels(OnChannels):
+    """Its input, whose last axis is to lie along the channels, as a product's would."""
+
+    is_view = True
+
+    def compute(self, *arrays: Any) -> Any:
+        return arrays[0]
+
+    def channel_axis(self, value: Value) -> int:
+        return value.rank - 1
+
+    def image(self, value: Value, x: Value, groups: int, bands: Bands) -> Value:
+        return x
+
+
+def _rows_of(indices: Array, table: Array) -> Any:
+    """The last is for an index that is out of range."""
+    return table.take(np.where((indices >= 0) & (indices < len(table)), indices, -1), 0)
+
+
+def _one_hot_product(value: Value) -> Value | None:
+    """An embedding, as JAX and TensorFlow spell it: indices equal to a range, times a matrix."""
+    test, matrix = _input_of(value.inputs[0], Cast), value.inputs[1].data
+    if _input_of(test, Mapped, "equal") is None or matrix is None or matrix.ndim != 2:
+        return None
+    assert test is not None
+    for indices, levels in (test.inputs, test.inputs[::-1]):
+        is_range = levels.data is not None and levels.shape[-1:] == (levels.size,)
+        if is_range and indices.dtype.kind == "i" and indices.shape == (*test.shape[:-1], 1):
+            counts = np.array_equal(known(levels).ravel(), np.arange(len(matrix)))
+            if counts and np.isfinite(matrix).all():
+                table = constant(np.pad(matrix, ((0, 1), (0, 0))), FLOAT32)
+                inputs = reshape(indices, test.shape[:-1]), table
+                spare = {"temporaries": 0, "extra_bytes": 24 * indices.size}
+                rows = computed_by("gather", _rows_of, inputs, value.shape, FLOAT32, **spare)
+                return Value(_AsChannels(), (rows,), value.shape, FLOAT32)
+    return None
+
+
 # By the label of the operator that ends the pattern.
 _PATTERNS: dict[str, tuple[Callable[[Value], Value | None], ...]] = {
     "reshape": (_shuffle, _group_norm),
     "sum": (_stacked_sum,),
     "mean": (_stacked_sum,),
+    "product": (_one_hot_product,),
     "add": (_gated_residual,),
     "divide": (_layer_norm, _gated_activation),
-    "multiply": (_gated_activation,),
+    "multiply": (scaled_product, _gated_activation),
 }
 
 

@@ -18,7 +18,7 @@ from rowband._graph.axes import C, H
 from rowband._graph.images import NO_PARAMETERS, Band, applied, band_op, scaled
 from rowband._graph.values import FLOAT32, Value, in_order
 from rowband._graph.weights import Store
-from rowband.engine.weights import Parameters
+from rowband.engine.weights import Parameters, UserActivation
 from rowband.planner.geometry import Window, ceil_div
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.channels import Concat
@@ -133,8 +133,11 @@ class _Rewriter:
             return self._summed(first, second) or self._summed(second, first) or image
         if isinstance(op, Filter) and op.activation is None:
             own, kind = _parameters(image), (isinstance(op, ConvTranspose), op.groups, op.integers)
-            shared = self._store.made_from([own.weight, own.bias], kind, lambda: own)
+            factors = own.factors if np.ndim(own.factors) else None
+            shared = self._store.made_from([own.weight, own.bias, factors], kind, lambda: own)
             return Value(Band(op, shared), image.inputs, image.shape, FLOAT32, name=image.name)
+        if isinstance(op, Activate) and op.activation.kind == "nearest":
+            return self._requantised(image, op) or image
         if not isinstance(op, Affine) or not self._is_open(conv := image.inputs[0]):
             return image
         host, earlier, own = band_op(conv), _parameters(conv), _parameters(image)
@@ -144,6 +147,27 @@ class _Rewriter:
         if not both:
             return image
         return Value(Band(host, both), conv.inputs, conv.shape, FLOAT32, name=conv.name)
+
+    def _requantised(self, image: Value, op: Activate) -> Value | None:
+        """A scale that a convolution could not take into its weights joins the rounding."""
+        (scale,) = image.inputs
+        if not isinstance(band_op(scale), Affine) or self._uses[scale] > 1:
+            return None
+        if (own := _parameters(scale)).bias.any() or not self._is_open(scale.inputs[0]):
+            return None
+        joined = Activate(op.activation._replace(kind="requantise", label="requantise"))
+        slopes = Parameters(activation=UserActivation(own.weight))
+        return self._new(image.name, joined, *scale.inputs, own=slopes)
+
+    def _unrounded(self, image: Value) -> Value:
+        """Rounding would lose the digits of inputs that lie far from 0."""
+        op = band_op(image)
+        if not isinstance(op, Filter) or not op.may_round or op.integers:
+            return image
+        own = _parameters(image)
+        if not isinstance(own, Parameters) or not filters.takes_off_mean(own):
+            return image
+        return self._new(image.name, replace(op, may_round=False), *image.inputs, own=own)
 
     def _branch(self, image: Value, x: Value, op: Conv) -> tuple[Conv, Any] | None:
         """An image that is linear in x, as a convolution that is like `op` but for its windows."""
@@ -189,7 +213,7 @@ class _Rewriter:
     def commuted(self, image: Value) -> Value:
         if (op := _dense(image)) and _is_pointwise(op):
             return self._merged(image, op) or self._before_enlarging(image, op) or image
-        return self._after_pooling(image) or image
+        return self._after_pooling(image) or self._unrounded(image)
 
     def _merged(self, image: Value, op: Conv) -> Value | None:
         source = image.inputs[0]

@@ -93,6 +93,23 @@ def _has_edge(value: Value, positive: set[Value]) -> bool:
     return kind in ("numpy_function", "c_function", "sin", "cos")
 
 
+def _is_plain(value: Value) -> bool:
+    is_band = isinstance(band_op(value), _PLAIN_BAND_OPS)
+    return is_band or isinstance(value.op, Reduce | Resample) or _is_pointwise(value)
+
+
+def data_values(order: Sequence[Value]) -> set[Value]:
+    """A model's inputs, as long as no layer has mixed them. They may lie far from 0, as a sensor's
+    counts do, and rounding them to 16 bits would then lose their variation."""
+    data = set[Value]()
+    for value in order:
+        if value.op is INPUT or (
+            all(x in data or x.is_fixed for x in value.inputs) and _is_plain(value)
+        ):
+            data.add(value)
+    return data
+
+
 def strict_values(order: Sequence[Value]) -> set[Value]:
     """`order` has each value after its inputs.
 
@@ -114,8 +131,7 @@ def strict_values(order: Sequence[Value]) -> set[Value]:
             # A convolution's edge is its activation, which comes after its sums.
             is_strict = (has_edge or value in wanted) and _is_counting(value)
         else:
-            is_plain = isinstance(own, _PLAIN_BAND_OPS) or isinstance(value.op, Reduce | Resample)
-            is_strict = has_edge or (value in wanted and (is_plain or _is_pointwise(value)))
+            is_strict = has_edge or (value in wanted and _is_plain(value))
         if is_strict:
             strict.add(value)
             wanted.update(value.inputs)

@@ -7,12 +7,12 @@ import numpy as np
 
 from rowband._graph.axes import Sizes
 from rowband._graph.ops.elementwise import activate, add, divide, multiply, where
+from rowband._graph.ops.grids import quantised_to_fit
 from rowband._graph.ops.integer_products import IntegerConv, integer_convolution, integer_product
 from rowband._graph.ops.integers import (
     as_floats,
     dequantised,
     quantised,
-    quantised_to_fit,
     quotient,
 )
 from rowband._graph.ops.movement import Span, concatenate, reshape, sliced, transpose

@@ -100,7 +100,7 @@ def _conv(
     outputs, inputs = map(int, weight.shape[:2])
     op = Conv(inputs * group, outputs, group, own)
     y = windowed(op, x, _parameters(weight, bias, outputs, group))
-    return dequantised_convolution(x, weight, bias, own, group) or y
+    return dequantised_convolution(x, weight, bias, op) or y
 
 
 @operator("ConvTranspose", auto_pad=AUTO_PADS)
@@ -131,7 +131,8 @@ def _conv_transpose(
         windows[axis] = window._replace(before=before, after=after - extra)
     inputs, outputs = int(weight.shape[0]), int(weight.shape[1]) * group
     op = ConvTranspose(inputs, outputs, group, on_image(windows, x, ""))
-    return windowed(op, x, _parameters(weight, bias, outputs, group))
+    y = windowed(op, x, _parameters(weight, bias, outputs, group))
+    return dequantised_convolution(x, weight, bias, op) or y
 
 
 def _fitted(window: Window, size: int, counts_overhang: bool) -> Window:
