@@ -35,6 +35,18 @@ def test_one_trace_serves_every_count():
         assert model(np.float32(x))[0].tolist() == [-each for each in x if each < 0]
 
 
+def test_one_trace_serves_pads_that_are_empty_at_some_sizes():
+    model = parsed("""g (float[1, 2, H, W] x) => (float[1, 2, P, Q] y)
+        <int64[8] mask = {0, 0, 0, 0, 0, 0, 1, 1}, int64 two = {2}> {
+        s = Shape (x)  odd = Mod (s, two)  both = Concat <axis = 0> (odd, odd)
+        pads = Mul (both, mask)  r = Relu (x)  y = Pad (r, pads) }""")
+    for height, width in (8, 8), (8, 9), (9, 8), (9, 9):
+        x = noise(1, 2, height, width)
+        sides = (0, 0), (0, 0), (0, height % 2), (0, width % 2)
+        assert np.array_equal(model(x), np.pad(np.maximum(x, 0), sides))
+    assert traces(model._session.compiler) == 1
+
+
 def test_random_numbers_before_a_fork_are_drawn_once():
     model, counts = parsed(POSITIVES % "RandomNormalLike (x)"), set()
     for _ in range(20):

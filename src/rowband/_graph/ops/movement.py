@@ -363,6 +363,11 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     return Value(Concat(axis), tuple(parts), shape, dtype)
 
 
+def _adds_nothing(amounts: Pair) -> bool:
+    """At every size. A guard on each of a U-Net's pads would need a trace for each parity."""
+    return all(always_equal(side, 0) for side in amounts)
+
+
 @record
 class Pad(SameRank):
     amounts: tuple[Pair, ...]
@@ -376,7 +381,8 @@ class Pad(SameRank):
 
     def on_bands(self, value: Value, bands: Bands) -> Placed | None:
         """Channels of a constant are joined on, as in the shortcuts of some residual networks."""
-        x, padded = value.inputs[0], [i for i, pair in enumerate(self.amounts) if any(pair)]
+        x = value.inputs[0]
+        padded = [i for i, pair in enumerate(self.amounts) if not _adds_nothing(pair)]
         if self.mode != "constant" or padded != [C] or x not in bands.placed:
             return super().on_bands(value, bands)
         fill = constant(self.fill, x.dtype)
@@ -423,7 +429,7 @@ def pad(x: Value, amounts: Sequence[Pair], mode: str, fill: Any = 0) -> Value:
         raise GeometryError(f"the pads {list(amounts)} leave nothing of {x.shape}")
     x = sliced(x, dict(enumerate(kept)))
     added = tuple((a + cut[0], b + cut[1]) for (a, b), cut in zip(amounts, cuts, strict=True))
-    if all(always_equal(side, 0) for pair in added for side in pair):
+    if all(map(_adds_nothing, added)):
         return x
     return Value(Pad(added, mode, fill), (x,), shape, x.dtype)
 
