@@ -31,11 +31,20 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    """Under Wine, zarr's calls now and then wait for ever on asyncio's default event loop."""
+    """Under Wine, zarr's event loop now and then sleeps on while a call waits for it. A timer
+    bounds each sleep."""
     if sys.platform == "win32" and "WINEPREFIX" in os.environ:
         import asyncio
 
-        asyncio.set_event_loop_policy(asyncio.WindowsSelectorEventLoopPolicy())
+        def wake(loop):
+            loop.call_later(0.1, wake, loop)
+
+        class Wakeful(asyncio.WindowsSelectorEventLoopPolicy):
+            def new_event_loop(self):
+                wake(loop := super().new_event_loop())
+                return loop
+
+        asyncio.set_event_loop_policy(Wakeful())
 
 
 @pytest.fixture(autouse=True)

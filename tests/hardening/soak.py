@@ -167,6 +167,8 @@ def soak(trouble, seconds):
     """Caches fill in the first third of the time. Nothing may grow from then on."""
     faulthandler.enable()
     jobs, tally = make_jobs(), Counter()
+    for job in jobs:  # workers start on demand, and only a lone caller gets all that it asks
+        job.check(job.network)
 
     def rounds(seconds):
         end, held = time.monotonic() + seconds, []
