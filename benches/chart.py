@@ -8,7 +8,8 @@ from matplotlib import pyplot, ticker
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 GROUPS = (
     "Pipelines", "ONNX models", "Other ONNX models", "Light networks", "Segmentation",
-    "Gates and attention", "Quantised models", "Recurrent networks", "Layers",
+    "Gates and attention", "Transformers", "Quantised models", "Dynamically quantised models",
+    "Recurrent networks", "Layers",
 )  # fmt: skip
 SERIES = {"1 thread": ("#2f6fde", "o"), "2 threads": ("#e08a1e", "D")}
 
@@ -26,7 +27,7 @@ def main() -> None:
     heights = [len(tables[0]) + 1 for tables in found.values()]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "rowband", "font.size": 9})
     figure, panels = pyplot.subplots(
-        len(GROUPS), figsize=(8, 16), sharex=True, height_ratios=heights, layout="constrained"
+        len(GROUPS), figsize=(8, 19), sharex=True, height_ratios=heights, layout="constrained"
     )
     for panel, (group, tables) in zip(panels, found.items(), strict=True):
         for (label, (colour, marker)), table in zip(SERIES.items(), tables, strict=True):
