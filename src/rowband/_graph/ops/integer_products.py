@@ -35,6 +35,7 @@ from rowband.planner.ops.convolution import Conv, ConvTranspose, Filter
 _INT32 = np.dtype(np.int32)
 _EXACT_BITS = 24
 _MOST_EXACT = 2**_EXACT_BITS
+_MOST_INNER_BIAS = _MOST_EXACT // 4  # that goes into a float32 sum
 
 
 def _largest_sums(rows: Array) -> Array:
@@ -42,6 +43,10 @@ def _largest_sums(rows: Array) -> Array:
     total = np.int32 if rows.shape[1] < 1 << 22 else INT64
     twice = np.abs(rows, dtype=np.int16).sum(1, total) + abs(rows.sum(1, total))
     return np.asarray(twice * (SPAN / 2))
+
+
+def _magnitudes(bias: Array | None) -> Array:
+    return np.zeros(1) if bias is None else abs(bias.astype(float))
 
 
 def _facts(steps: Value, sum_bits: int = _EXACT_BITS) -> Integers:
@@ -108,8 +113,8 @@ class IntegerConv:
     def holds(self, bias: Array) -> bool:
         """Whether its sums can take this bias at no cost, and with no overflow."""
         if has_integer_kernel(self.op):
-            return bool((self._largest + abs(bias.astype(float))).max() < 2**31)
-        return bool(abs(bias.astype(float)).max() <= _MOST_EXACT // 4)
+            return bool((self._largest + _magnitudes(bias)).max() < 2**31)
+        return bool(_magnitudes(bias).max() <= _MOST_INNER_BIAS)
 
     def _applied(self, op: Filter, x: Value, own: Parameters, sum_bits: int = _EXACT_BITS) -> Value:
         pixels = (
@@ -120,7 +125,7 @@ class IntegerConv:
 
     def _at_once(self) -> Value | None:
         """The float32 that is nearest to each sum, if one kernel can give it."""
-        bound = (self._largest + (0 if self.bias is None else abs(self.bias.astype(float)))).max()
+        bound = (self._largest + _magnitudes(self.bias)).max()
         if not has_integer_kernel(self.op) and bound > _MOST_EXACT:
             return None
         own, bits = Parameters(self.weight, self.bias), int(self._largest.max()).bit_length()
@@ -129,8 +134,8 @@ class IntegerConv:
     def sums(self) -> Value:
         """In int32. A small bias goes into the first chunk."""
         (outputs, depth), groups = self.weight.shape[:2], self.op.groups
-        largest = 0 if self.bias is None else int(abs(self.bias.astype(float)).max())
-        is_inner = self.bias is not None and largest <= _MOST_EXACT // 4
+        largest = int(_magnitudes(self.bias).max())
+        is_inner = self.bias is not None and largest <= _MOST_INNER_BIAS
         shifts = [np.asarray(self.bias, FLOAT32)] * is_inner
 
         def chunk(run: range, part: Array) -> Value:
@@ -171,10 +176,9 @@ def integer_convolution(
 
 def _times_matrix(steps: Value, matrix: Array) -> Value:
     def times(left: Value, part: Array, sum_bits: int = _EXACT_BITS) -> Value:
-        op = Conv(len(part), 1, 1, ())
-        grids = _grids(steps, op)
-        known = _facts(steps, sum_bits)._replace(has_grid=bool(grids))
-        return product(left, constant(part), known, *grids)
+        grids = _grids(steps, Conv(len(part), 1, 1, ()))
+        facts = _facts(steps, sum_bits)._replace(has_grid=bool(grids))
+        return product(left, constant(part), facts, *grids)
 
     def chunk(run: range, part: Array) -> Value:
         return times(sliced(steps, {steps.rank - 1: Span(run.start, len(run))}), part.T)
