@@ -26,8 +26,9 @@ TARGET = sysconfig.get_platform().replace("universal2", platform.machine())
 # A user's CFLAGS replaces Python's, so the optimisation level is given here. Contraction is off
 # because the kernels spell out each fused multiply-add: no bit depends on the optimiser.
 FLAGS = ["-O3", "-g0", "-fno-wrapv", "-ffp-contract=off", "-fno-math-errno", "-Wno-attributes"]
-# Lets GCC unroll a whole register tile. Clang does so unasked, and ignores this.
-FLAGS += ["--param=max-completely-peeled-insns=4000", "-Wno-unused-command-line-argument"]
+# A tile's sums stay in registers only if every loop over them is unrolled, however long its body.
+GCC_UNROLLING = ["--param=max-completely-peeled-insns=4000"]
+CLANG_UNROLLING = ["-mllvm", "-unroll-threshold=1500"]
 X86_FLAGS = {
     "avx2": ["-mavx2", "-mfma"],
     "avx512": ["-mavx2", "-mfma", "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"],
@@ -115,11 +116,26 @@ def translated(extensions: list[Extension], **directives: bool) -> list[Extensio
     )
 
 
-class BuildForWindows(build_ext):
+class Build(build_ext):
+    def is_clang(self) -> bool:
+        return b"clang" in subprocess.check_output([*self.compiler.compiler_so, "--version"])
+
+    def build_extensions(self) -> None:
+        unrolling = CLANG_UNROLLING if self.is_clang() else GCC_UNROLLING
+        for extension in self.extensions:
+            if extension.name.startswith("rowband.engine."):
+                extension.extra_compile_args = unrolling + extension.extra_compile_args
+        super().build_extensions()
+
+
+class BuildForWindows(Build):
     """With Zig's clang, since MSVC has no vector extensions and MinGW's GCC misaligns AVX's spills.
 
     It links the C runtime that Python uses, so that the two mean the same by a file descriptor.
     """
+
+    def is_clang(self) -> bool:
+        return True
 
     def get_ext_filename(self, name: str) -> str:
         return os.path.join(*name.split(".")) + ".pyd"
@@ -170,7 +186,7 @@ setup(
             auto_pickle=True,
         ),
     ],
-    cmdclass={"build_ext": BuildForWindows} if TARGET == "win-amd64" else {},
+    cmdclass={"build_ext": BuildForWindows if TARGET == "win-amd64" else Build},
     options={
         "bdist_wheel": {"py_limited_api": "cp311"},
         "build_ext": {"parallel": os.cpu_count() or 1},
