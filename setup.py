@@ -117,6 +117,8 @@ def translated(extensions: list[Extension], **directives: bool) -> list[Extensio
 
 
 class Build(build_ext):
+    command_name = "build_ext"  # by which it is given its options
+
     def is_clang(self) -> bool:
         return b"clang" in subprocess.check_output([*self.compiler.compiler_so, "--version"])
 
