@@ -15,8 +15,9 @@ from scaffold import chain, conv, machine, noise, run_python, squeeze_excite, un
 
 import rowband as rb
 from rowband._calls.requests import Options
-from rowband._clusters import meshes, pieces
+from rowband._clusters import meshes
 from rowband._dask import tasks
+from rowband.engine import streaming
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -128,7 +129,7 @@ def test_the_smallest_limit_is_named_at_the_call_and_holds_in_every_task():
     with pytest.raises(rb.CapacityError) as refusal:
         net(da.from_array(x, 40), memory_limit=100)
     limit = refusal.value.smallest_limit_bytes
-    with mock.patch.object(pieces, "run_streamed", wraps=pieces.run_streamed) as run:
+    with mock.patch.object(streaming, "run_streamed", wraps=streaming.run_streamed) as run:
         assert_same_bits(net(da.from_array(x, 40), memory_limit=limit).compute(), net(x))
     assert {call.args[0].workspace_bytes for call in run.call_args_list} == {limit}
 

@@ -53,6 +53,8 @@ class Options(NamedTuple):
     precision: Any = None
     # Given a list, each leg of the call is timed, and adds its plan and its runner to that.
     timed: list[Any] | None = None
+    # For a worker's piece: the rows and columns to compute of each stage.
+    rectangles: Sequence[Any] | None = None
 
     def limits(self) -> "Options":
         """Those that any work for the call must keep to."""

@@ -12,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rowband._calls.arrays import is_dask
-from rowband._calls.requests import Options, conditions
+from rowband._calls.requests import conditions
 from rowband._dask.batches import arriving_shares, lazy_by_batch
-from rowband._dask.tasks import Limits, task_threads
+from rowband._dask.tasks import Limits
 from rowband._graph.axes import H, N, W
 from rowband._graph.ops import elementwise, movement, products, recurrence, reductions
 from rowband._graph.passes.partition import Part, Partition, Whole
@@ -247,11 +247,5 @@ def _even_shares(batch: int, most: int) -> tuple[int, ...]:
 def _run(
     names: Sequence[str], limits: Limits, channels_last: bool, model: Any, *arrays: Any
 ) -> Any:
-    options = Options(
-        task_threads(limits),
-        limits.memory_limit,
-        channels_last=channels_last,
-        scratch=limits.scratch,
-        precision=limits.precision,
-    )
+    options = limits.options()._replace(channels_last=channels_last)
     return model._session.call(dict(zip(names, arrays, strict=True)), options)

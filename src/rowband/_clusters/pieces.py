@@ -1,5 +1,6 @@
 """One pipeline on Dask arrays: a task for each piece of the output."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,21 +14,21 @@ from rowband._calls.requests import Options
 from rowband._dask.graphs import TaskGraph, from_numpy, model_key
 from rowband._dask.mosaic import Mosaic
 from rowband._dask.sources import chunk_shape, source_of
-from rowband._dask.tasks import Limits, task_threads
+from rowband._dask.tasks import Limits
+from rowband._graph.passes.partition import Cutout
+from rowband._graph.passes.pipelines import Pipeline
+from rowband._graph.values import INPUT, Value
 from rowband._session.compiler import Signature
+from rowband._session.session import Session
 from rowband._session.sized import Sized
-from rowband.engine.scratch import free_bytes, scratch_file
-from rowband.engine.streaming import run_streamed
 from rowband.planner.geometry import AXES, Pair
 from rowband.planner.graph import BandGraph
-from rowband.planner.plan import fit_parts
-from rowband.planner.requests import Request
-from rowband.planner.schedule.schedules import best_schedule
-from rowband.planner.schedule.search import Search
+from rowband.planner.requests import Conditions, Request
 from rowband.planner.sharding.chunks import Chunking, Sizes
 from rowband.planner.sharding.mesh import Box, box_shape, cells, even_split
 from rowband.planner.sharding.pieces import Splitting
 from rowband.planner.sharding.segments import Segment, segments_of
+from rowband.planner.sizes import Slots
 
 # Of a task's input and output together: twice the chunk size that Dask aims for.
 _TASK_BYTES = 256 << 20
@@ -37,16 +38,38 @@ _TASK_BYTES = 256 << 20
 _SEGMENTED_PIXELS = 1 << 22
 
 
-def _segments(sized: Sized, request: Request) -> list[Segment]:
+def _pipeline(sized: Sized) -> Pipeline:
     assert sized.partition.pipeline is not None
-    graph = sized.partition.pipeline.graph
-    return segments_of(graph, sized.slots, request.images, request.under)
+    return sized.partition.pipeline
 
 
-def _schedule(graph: BandGraph | Segment, sized: Sized, request: Request) -> Any:
-    under = request.under
-    search = Search(graph.network(sized.slots, request.images, under), request)
-    return fit_parts(lambda *_: best_schedule(search), lambda _: "", [0], under)[0]
+def _segments(sized: Sized, images: int, under: Conditions) -> list[Segment]:
+    return segments_of(_pipeline(sized).graph, sized.slots, images, under)
+
+
+class _Form(NamedTuple):
+    """What the pieces of a job share, but for the last images."""
+
+    signature: Signature  # of the whole arrays
+    images: int
+    size: tuple[Pair, Pair] | None  # as in the planner's request
+    segment: int | None  # its number, if the network is run in segments
+    shapes: tuple[tuple[Any, ...], ...]  # of the inputs and of the outputs, for those images
+    dtypes: tuple[Any, ...]  # of the outputs
+
+    def cutout(self, sized: Sized, graph: BandGraph | Segment) -> Cutout:
+        reads = [Value(INPUT, (), shape, FLOAT32) for shape in self.shapes[0]]
+        writes = [Value(INPUT, (), *each) for each in zip(self.shapes[1], self.dtypes, strict=True)]
+        return Cutout(_pipeline(sized).cut_out(graph, self.images, self.size, reads, writes))
+
+    def traced(self, session: Session, options: Options) -> tuple[Signature, Cutout, Slots]:
+        sized = Sized(*session.compiler.at(self.signature))  # type: ignore[arg-type]
+        graph: BandGraph | Segment = _pipeline(sized).graph
+        if self.segment is not None:
+            key: Any = "segments", self.signature, self.images, options.precision
+            find = functools.partial(_segments, sized, self.images, options.conditions())
+            graph = session.cached(key, find)[self.segment]
+        return self.signature, self.cutout(sized, graph), sized.slots
 
 
 class _Piece(NamedTuple):
@@ -55,53 +78,26 @@ class _Piece(NamedTuple):
     Boxes count images from the piece's first, and all else as in the whole arrays.
     """
 
-    signature: Signature  # of the whole arrays
-    images: int
+    form: _Form
     limits: Limits
-    size: tuple[Pair, Pair] | None  # as in the planner's request
-    rectangles: list[tuple[Pair, Pair]]  # of each stage
+    rectangles: list[tuple[Pair, Pair]] | None  # of each stage
     parts: list[list[Box]]  # of each input
     outputs: list[Box]
-    dtypes: list[Any]
-    segment: int | None  # its number, if the network is run in segments
-
-    def _prepare(self, session: Any, threads: int, streamed: bool) -> Any:
-        sized = Sized(*session.compiler.at(self.signature))
-        pipeline, under = sized.partition.pipeline, self.limits.conditions(threads)
-        assert pipeline is not None
-        request = sized.request(pipeline, under, streamed)._replace(
-            images=self.images, piece=self.size
-        )
-        graph: BandGraph | Segment = pipeline.graph
-        if self.segment is not None:
-            key = "segments", self.signature, self.images
-            graph = session.cached(key, lambda: _segments(sized, request))[self.segment]
-        schedule = _schedule(graph, sized, request)
-        return schedule, session.program(pipeline, schedule, sized)
 
     def compute(self, operator: Any, *given: Sequence[Any]) -> Any:
         """`given` has the parts of each input. Several outputs come as a list."""
-        session, threads = operator._session, task_threads(self.limits)
+        form, session = self.form, operator._session
         whole = all(len(parts) == 1 and isinstance(parts[0], np.ndarray) for parts in given)
-        streamed = self.size is not None or not whole
-        key = self.signature, self.images, self.size, self.segment, threads, self.limits, streamed
-        schedule, program = session.cached(key, lambda: self._prepare(session, threads, streamed))
-        if schedule.scratch_bytes and schedule.scratch_bytes > free_bytes(str(self.limits.scratch)):
-            schedule, program = self._prepare(session, threads, streamed)
-        results = list(map(np.empty, map(box_shape, self.outputs), self.dtypes))
-        arrays = [*(parts[0] for parts in given), *results] if not streamed else []
-        if streamed:
-            steps, spec = schedule.network.steps, schedule.network.spec
-            ends = (*range(spec.input_count), *spec.outputs)
-            shapes = (schedule.request.array_shape(steps[index].shape) for index in ends)
-            boxes, held = (
-                [*self.parts, *([box] for box in self.outputs)],
-                [*given, *([y] for y in results)],
-            )
-            arrays = list(map(Mosaic, shapes, boxes, held))
-        with scratch_file(self.limits.scratch, schedule.scratch_bytes) as file:
-            rectangles = self.rectangles if self.size else None
-            run_streamed(schedule, program, arrays, None, rectangles, 0, file)
+        streamed = form.size is not None or form.segment is not None or not whole
+        outs = results = list(map(np.empty, map(box_shape, self.outputs), form.dtypes))
+        if whole and form.size is None:
+            arrays = [parts[0] for parts in given]
+        else:
+            arrays = list(map(Mosaic, form.shapes[0], self.parts, given))
+            made = zip(form.shapes[1], self.outputs, results, strict=True)
+            outs = [Mosaic(shape, [box], [y]) for shape, box, y in made]  # type: ignore[misc]
+        options = self.limits.options()._replace(out=outs, rectangles=self.rectangles)
+        session.call_cutout(form, lambda: form.traced(session, options), arrays, options, streamed)
         return results[0] if len(results) == 1 else results
 
 
@@ -152,11 +148,12 @@ class _Job:
         self.found = found = Splitting(graph, sized.slots, self.request)
         self.divisions = _divisions(found, inputs, options, grain)
         images, rows, columns = (spans[0][1] for spans in self.divisions)
-        largest = found.piece_request(images, (rows, columns))
-        _schedule(graph, sized, largest)  # so that too low a limit is refused here and now
+        largest, under = found.piece_request(images, (rows, columns)), self.request.under
         self.size = largest.piece
+        cutout = self._form(largest.images).cutout(sized, graph)
+        # So that too low a limit is refused here and now.
+        Sized(cutout, sized.slots).plan(under, True, False, "quick")
         tasks = math.prod(map(len, self.divisions))
-        under = self.request.under
         self.limits = Limits(
             options.threads, options.memory_limit, tasks, under.scratch, under.precision
         )
@@ -168,6 +165,11 @@ class _Job:
             {span: found.portable_inputs(axis, span) for span in self.divisions[1 + axis]}
             for axis in AXES
         ]
+
+    def _form(self, images: int) -> _Form:
+        shape_of, sides = self.request._replace(images=images).array_shape, self.found
+        shapes = tuple(map(shape_of, sides.inputs)), tuple(map(shape_of, sides.outputs))
+        return _Form(self.signature, images, self.size, self.segment, shapes, tuple(self.dtypes))
 
     def task(self, images: Pair, rows: Pair, columns: Pair) -> tuple[Any, ...]:
         count, first = images[1] - images[0], images[0] if self.request.batched else None
@@ -183,11 +185,9 @@ class _Job:
             )
         ]
         piece = _Piece(
-            self.signature,
-            count,
+            self._form(count),
             self.limits,
-            self.size,
-            list(zip(down.stages, across.stages, strict=True)),
+            list(zip(down.stages, across.stages, strict=True)) if self.size else None,
             [[_rebased(box, first) for box in boxes] for boxes in parts],
             [
                 self.request.array_box(shape, (0, count), *spans)
@@ -195,8 +195,6 @@ class _Job:
                     self.found.outputs, down.outputs, across.outputs, strict=True
                 )
             ],
-            self.dtypes,
-            self.segment,
         )
         return piece.compute, self.model, *(list(each.values()) for each in parts)
 
@@ -235,8 +233,7 @@ def lazy_pieces(
     options: Options,
     grain: Sizes | None,
 ) -> list[Any]:
-    pipeline = sized.partition.pipeline
-    assert pipeline is not None
+    pipeline = _pipeline(sized)
     inputs = [from_numpy(np.asarray(x), arrays) if isinstance(x, np.ndarray) else x for x in arrays]
     # Each worker minds its own disk.
     request = sized.request(pipeline, options._replace(threads=1).conditions().on_any_disk(), True)
@@ -246,7 +243,8 @@ def lazy_pieces(
     )
     spread = any(_is_spread(x, request) for x in inputs) and request.images
     follows_plan = options.plan is not None and options.plan.sharding
-    if not spread or follows_plan or not (segments := _segments(sized, request)):
+    is_free = spread and not follows_plan
+    if not is_free or not (segments := _segments(sized, request.images, request.under)):
         return _Job(call, pipeline.graph, None, inputs, dtypes, grain).outputs()
     results = pipeline.graph.network(sized.slots, request.images, request.under).spec.outputs
     images = dict(enumerate(inputs))

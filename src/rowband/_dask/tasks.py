@@ -4,11 +4,10 @@ import os
 import sys
 from typing import NamedTuple
 
-from rowband._calls.requests import conditions
+from rowband._calls.requests import Options
 from rowband._dask.graphs import dask_module
 from rowband.machine.limits import this_machine
 from rowband.machine.system import threads_from_environment
-from rowband.planner.requests import Conditions
 
 
 class Limits(NamedTuple):
@@ -20,9 +19,10 @@ class Limits(NamedTuple):
     scratch: str | None = None
     precision: str = "float32"
 
-    def conditions(self, threads: int) -> Conditions:
-        return conditions(
-            threads, self.memory_limit, scratch=self.scratch, precision=self.precision
+    def options(self) -> Options:
+        """Of a task that is running."""
+        return Options(
+            task_threads(self), self.memory_limit, scratch=self.scratch, precision=self.precision
         )
 
 

@@ -68,7 +68,7 @@ class Call:
 
     def run_watched(self, arrays: list[Any], outs: list[Any], options: Options) -> list[Any]:
         limit = min(self._limit, limit_bytes(options.memory_limit) or self._limit)
-        return self.runner.run_watched(arrays, outs, options.progress, limit)
+        return self.runner.run_watched(arrays, outs, options.progress, limit, options.rectangles)
 
 
 class Calls:

@@ -97,7 +97,9 @@ class _Bands:
             self.program, [view(arrays[place]) for place, view, _, _ in self.entries], outputs
         )
 
-    def run_watched(self, arrays: list[Any], progress: Progress | None, limit_bytes: int) -> None:
+    def run_watched(
+        self, arrays: list[Any], progress: Progress | None, limit_bytes: int, rectangles: Any = None
+    ) -> None:
         """`limit_bytes` is what the call's limit leaves beside the whole arrays."""
         for (place, _, shape, size_bytes), dtype in zip(self.exits, self.dtypes, strict=True):
             if arrays[place] is None:
@@ -121,7 +123,7 @@ class _Bands:
 
                 assert schedule is not None
                 spare_bytes = max(limit_bytes - schedule.workspace_bytes, 0)
-                run_streamed(schedule, self.program, seen, on_pause, None, spare_bytes, file)
+                run_streamed(schedule, self.program, seen, on_pause, rectangles, spare_bytes, file)
         watcher.finish()
 
 
@@ -138,7 +140,9 @@ class _Windows:
     def __call__(self, arrays: list[Any]) -> None:
         self.run_watched(arrays, None, 0)
 
-    def run_watched(self, arrays: list[Any], progress: Progress | None, limit_bytes: int) -> None:
+    def run_watched(
+        self, arrays: list[Any], progress: Progress | None, limit_bytes: int, _: Any = None
+    ) -> None:
         for place, shape, dtype in self.exits:
             if arrays[place] is None:
                 arrays[place] = np.empty(shape, dtype)
@@ -247,6 +251,7 @@ class Runner:
         outs: Sequence[Any],
         progress: Progress | None,
         limit_bytes: int,
+        rectangles: Any = None,
     ) -> list[Any]:
         """On any arrays. Progress is in pixels or, over several parts, predicted microseconds."""
         partition, arrays = self.partition, inputs + self._rest
@@ -268,9 +273,8 @@ class Runner:
             actions, started = self._actions[number], time.perf_counter_ns()
             for action in actions:
                 if isinstance(action, _Bands | _Windows):
-                    action.run_watched(
-                        arrays, progress if alone else progress and report, limit_bytes - held
-                    )
+                    own = progress if alone else progress and report
+                    action.run_watched(arrays, own, limit_bytes - held, rectangles)
                 else:
                     with np.errstate(all="ignore"):
                         action(arrays)

@@ -256,6 +256,18 @@ class Session:
             self.calls.shortcuts.keep(shortcut_key, shortcut)
         return outs or results
 
+    def call_cutout(
+        self,
+        key: Hashable,
+        at: Callable[[], tuple[Signature, Partition, Slots]],
+        arrays: list[Any],
+        options: Options,
+        streamed: bool,
+    ) -> None:
+        """A worker's share of a call, into the list in `out`. `at` is asked once for each key."""
+        job = _Job(arrays, options.out, options, streamed, False)
+        job.run(self._found((key, options.limits_key(), streamed), job, 0, at))
+
     def profile(self, x: Any, options: Options) -> Plan:
         """Of one call, whose programs are its own."""
         legs: list[tuple[Plan, Runner]] = []

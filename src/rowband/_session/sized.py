@@ -31,9 +31,8 @@ class Sized(NamedTuple):
 
     def request(self, pipeline: Pipeline, under: Conditions, streamed: bool) -> Request:
         images = resolved(pipeline.batch, self.slots)
-        return Request(
-            images, pipeline.batched, pipeline.channels_last, pipeline.is_volume, under, streamed
-        )
+        form = pipeline.batched, pipeline.channels_last, pipeline.is_volume
+        return Request(images, *form, under, streamed, pipeline.piece)
 
     def whole_plan(self, part: Whole, under: Conditions, limit: int, streamed: bool) -> WholePlan:
         partition, slots, costs = self.partition, self.slots, under.costs

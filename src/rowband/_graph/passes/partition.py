@@ -68,16 +68,18 @@ class Partition:
                     Copy(), (value,), value.shape, value.dtype, name=value.name
                 )
             seen.add(value)
-        self.parts = self._divide(banding)
-        self.ends = {*inputs.values(), *self.outputs.values()}
-        # The whole arrays, the inputs first. A run holds them in a list in this order.
-        touched = (value for part in self.parts for value in (*part.reads, *part.writes))
-        self.arrays = list(dict.fromkeys([*inputs.values(), *touched]))
-        self.place = {value: place for place, value in enumerate(self.arrays)}
-        self.constants = [value.contents if value.is_fixed else None for value in self.arrays]
+        self._link(self._divide(banding))
         slot = active_trace().slot
         self._shapes = {value: list(map(slot, value.shape)) for value in self.arrays}
         self._bytes = {value: slot(value.size_bytes) for value in self.arrays}
+
+    def _link(self, parts: list[Part]) -> None:
+        self.parts, self.ends = parts, {*self.inputs.values(), *self.outputs.values()}
+        # The whole arrays, the inputs first. A run holds them in a list in this order.
+        touched = (value for part in self.parts for value in (*part.reads, *part.writes))
+        self.arrays = list(dict.fromkeys([*self.inputs.values(), *touched]))
+        self.place = {value: place for place, value in enumerate(self.arrays)}
+        self.constants = [value.contents if value.is_fixed else None for value in self.arrays]
         wholes = [part for part in self.parts if type(part) is Whole]
         # The inputs that cannot be streamed, and the outputs that can.
         self.read_whole = {each for part in wholes for each in part.reads if each.op is INPUT}
@@ -174,6 +176,28 @@ class Partition:
                 changes[first] += slots[self._bytes[value]]
                 changes[last + 1] -= slots[self._bytes[value]]
         return list(itertools.accumulate(changes[:end]))
+
+
+class Cutout(Partition):
+    """A lone pipeline as a worker runs it: on some of the images, and perhaps only one segment."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        """The arrays at its ends have plain numbers for sizes."""
+        self.inputs, self.outputs = (
+            {str(place): value for place, value in enumerate(side)}
+            for side in (pipeline.reads, pipeline.writes)
+        )
+        self.channels_last = pipeline.channels_last
+        self._link([pipeline])
+
+    def shape(self, value: Value, slots: Slots) -> Sizes:
+        return value.shape
+
+    def size_bytes(self, value: Value, slots: Slots) -> Any:
+        return value.size_bytes
+
+    def held_bytes(self, slots: Slots, streamed: bool, copied_out: bool) -> list[int]:
+        return [0]
 
 
 def _may_copy(part: Any, contiguous: set[Value]) -> bool:

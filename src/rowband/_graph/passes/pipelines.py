@@ -1,5 +1,6 @@
 """The images of one level as a band graph, with its weights and the arrays at its two ends."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from rowband._graph.passes.banding import Entry, ImageView
 from rowband._graph.passes.linear import with_fewer_products
 from rowband._graph.values import Value, in_order
 from rowband._graph.weights import Store
-from rowband.planner.geometry import Shape
+from rowband.planner.geometry import Pair, Shape
 from rowband.planner.graph import BandGraph, Node
 from rowband.planner.ops.base import Source
 from rowband.planner.ops.resizing import Upsample
@@ -50,6 +51,8 @@ def _shape(image: Value) -> Shape:
 
 
 class Pipeline:
+    piece: tuple[Pair, Pair] | None = None  # as in the planner's request
+
     def __init__(
         self, exits: Mapping[ImageView, Value], ends: Sequence[Value], store: Store, last: bool
     ) -> None:
@@ -76,6 +79,15 @@ class Pipeline:
         form, self.channels_last = next(filter(self._has_form, forms), (None, False))
         # Then its arrays need no views.
         self.is_plain, self.batched = form is not None, form is None or N in form
+
+    def cut_out(
+        self, graph: Any, images: int, piece: tuple[Pair, Pair] | None, *ends: list[Value]
+    ) -> "Pipeline":
+        """`graph` is its own or a segment of it, which reads and writes the `ends`."""
+        own = copy.copy(self)
+        own.graph, own.batch, own.piece, (own.reads, own.writes) = graph, images, piece, ends
+        own.entries, own.exits = ([ImageView(value, ()) for value in side] for side in ends)
+        return own
 
     def _has_form(self, pair: tuple[Sequence[int], bool]) -> bool:
         form, views = pair[0], [*self.entries, *self.exits]
