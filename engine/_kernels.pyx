@@ -42,6 +42,7 @@ addresses = {
     "max_pool": <size_t>&sampling.max_pool,
     "avg_pool": <size_t>&sampling.average_pool,
     "moments": <size_t>&sampling.moments,
+    "moment_terms": <size_t>&sampling.moment_terms,
     "bilinear": <size_t>&sampling.upsample_bilinear,
     "nearest": <size_t>&rearrange.upsample_nearest,
     "shuffle": <size_t>&rearrange.shuffle_pixels,

@@ -31,11 +31,18 @@ cdef inline void add_exactly(i64* total, float x) noexcept nogil:
 
 cdef inline float round_sum(const i64* total) noexcept nogil:
     cdef double value = 0
-    cdef int limb
+    cdef int limb, top = LIMBS - 1, bottom = 0
     if total[POSITIVE_INFINITIES]:
         return NAN if total[NEGATIVE_INFINITIES] else INFINITY
     if total[NEGATIVE_INFINITIES]:
         return -INFINITY
-    for limb in range(LIMBS - 1, -1, -1):
+    # Few limbs are in use, and each step of the sum waits for the last.
+    while top > 3 and not total[top] | total[top - 1] | total[top - 2] | total[top - 3]:
+        top -= 4
+    while bottom + 4 < top and not (
+        total[bottom] | total[bottom + 1] | total[bottom + 2] | total[bottom + 3]
+    ):
+        bottom += 4
+    for limb in range(top, bottom - 1, -1):
         value = value * 256 + total[limb]
-    return <float>ldexp(value, -149)
+    return <float>ldexp(value, 8 * bottom - 149)

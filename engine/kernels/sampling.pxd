@@ -3,14 +3,14 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int32_t
 
 from rowband.engine cimport structs as s
-from rowband.engine.kernels.shares cimport Range, Runs, in_run, share_box, share_runs
+from rowband.engine.kernels.shares cimport Range, Runs, in_run, share_box, share_pixels, share_runs
 from rowband.engine.kernels.taps cimport Sampler, Taps, factor_of, place_of, weighed_taps
 from rowband.engine.simd cimport (
     LANES, fmadd, inlined, load, maximum, outlined, splat, store, store_first, vec,
 )
 from rowband.engine.structs cimport (
-    Box, Job, Step, View, Window, X, Y, Z, ceil_div, floor_div, i64, input_step, input_view, pixel,
-    window_start,
+    Axis, Box, Job, Step, View, Window, X, Y, Z, ceil_div, element_at, floor_div, i64, input_step,
+    input_view, pixel, window_start,
 )
 
 cdef enum:
@@ -329,11 +329,13 @@ cdef inline void _moments_of_run(const Job* job, const Runs* r, i64 y, i64 line)
     cdef const float* runs[CELL_RUNS]
     cdef float* target
     cdef vec size, mean, squares
+    cdef const Axis* axes = input_step(job, 0).axis
+    cdef double all_pixels = <double>axes[Y].extent * axes[X].extent * axes[Z].extent
     for x in range(r.box.left, r.box.right):
         for i in range(count):
             runs[i] = _pooled_run(job, r, y, line, x, i // lines, i % lines)
         pixels, target = _taps_inside(job, r.along, x).last, in_run(job.out, y, line, x)
-        size, c = splat(count * pixels), 0
+        size, c, target[2 * channels] = splat(count * pixels), 0, count * pixels / all_pixels
         while c < channels:
             n = min(LANES, channels - c)
             mean = _cell_sum(False, runs, count, pixels, pitch, c, splat(0)) / size
@@ -344,9 +346,32 @@ cdef inline void _moments_of_run(const Job* job, const Runs* r, i64 y, i64 line)
 
 
 cdef inline outlined moments(const Job* job) noexcept nogil:
-    """Of each window, as far as it lies in the image: every channel's mean, then its variance."""
+    """Of each window, as far as it lies in the image: every channel's mean, then its variance, and
+    last the window's share of the image."""
     cdef Runs r = share_runs(job, True)
     cdef i64 y, line
     for y in range(r.box.top, r.box.bottom):
         for line in range(r.first, r.last):
             _moments_of_run(job, &r, y, line)
+
+
+cdef inline outlined moment_terms(const Job* job) noexcept nogil:
+    """What each window of `moments` adds to the image's mean; or, given that, to its variance."""
+    cdef Box box = share_pixels(job)
+    cdef i64 channels = job.step.channels, y, x, c
+    cdef const float* means = NULL
+    cdef const float* cell
+    cdef vec term
+    if job.step.array >= 0:
+        means = <const float*>element_at(job.array, job.image, 0, 0, 0)
+    for y in range(box.top, box.bottom):
+        for x in range(box.left, box.right):
+            cell, c = pixel(input_view(job, 0), y, x), 0
+            while c < channels:
+                term = load(cell + c)
+                if means != NULL:
+                    term = term - load(means + c)
+                    term = fmadd(term, term, load(cell + channels + c))
+                term = term * splat(cell[2 * channels])
+                store_first(pixel(job.out, y, x) + c, term, min(LANES, channels - c))
+                c += LANES

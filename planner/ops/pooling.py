@@ -7,16 +7,18 @@ from rowband.machine.records import record
 from rowband.planner.geometry import Shape, Window, ceil_div
 from rowband.planner.kernels.specs import ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, check_fit
+from rowband.planner.ops.channels import Concat
 from rowband.planner.sizes import derived, least
 
 _MAX = Kernel("max_pool", ONLY_INTERLEAVED, 0, reads_window=True, per_channel=True)
 _MEAN = Kernel("avg_pool", ONLY_INTERLEAVED, 2, reads_window=True, per_channel=True)
 _MOMENTS = Kernel("moments", ONLY_INTERLEAVED, 0, reads_window=True, whole_pixels=True)
+_MOMENT_TERMS = Kernel("moment_terms", ONLY_INTERLEAVED, 2, whole_pixels=True)
 
 # A global mean adds cells of this size, anchored to the image, and then totals them exactly.
 # A global maximum stores the maxima of its cells, and then reads them whole. Both are by the number
 # of axes. A mean's cell has 8 runs of neighbouring pixels, as in engine/kernels/sampling.pxd.
-MEAN_CELLS = {2: (8, 32), 3: (2, 4, 32)}
+_MEAN_CELLS = {2: (8, 32), 3: (2, 4, 32)}
 _MAX_CELLS = {2: (16, 64), 3: (4, 8, 32)}
 # An image of few pixels is a single cell.
 _SINGLE_CELL_PIXELS = 1024
@@ -96,7 +98,7 @@ class GlobalPool(BandOp):
         if not large:
             mode = "sum" if is_sum else "mean_of_pixels"
             return _add_whole(step._replace(kernel=_MEAN, mode=mode), source, into)
-        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, MEAN_CELLS, into)
+        cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, _MEAN_CELLS, into)
         total = Total() if is_sum else Total(derived(operator.truediv, 1, pixels))
         return total.lower(step, [cells], into)
 
@@ -117,20 +119,27 @@ class Total(BandOp):
 
 @record
 class Moments(BandOp):
-    """For each cell of the image: the mean of every channel, and then the variance of every one."""
+    """The mean of every channel and then the variance of every one, in one pass over the image.
 
-    cell: tuple[int, ...]
-
-    @property
-    def spatial_axes(self) -> int:
-        return len(self.cell)
+    That pass leaves the mean and the variance of each cell. The image's variance is then the cells'
+    own, plus that of their means, so no sum of squares has to cancel.
+    """
 
     def channels(self, inputs: Sequence[int]) -> int:
         return 2 * inputs[0]
 
     def extent(self, axis: int, inputs: Sequence[int]) -> int:
-        return ceil_div(inputs[0], self.cell[axis])
+        return 1
 
     def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        windows = [Window(size, size) for size in self.cell]
-        return into.add_windowed(step, sources[0], windows, kernel=_MOMENTS)
+        channels = into.steps[sources[0]].shape.channels
+        cells = step._replace(kernel=_MOMENTS, shape=Shape(2 * channels + 1, 1, 1))
+        source = _add_cells(cells, sources[0], _MEAN_CELLS, into)
+        shape = into.steps[source].shape._replace(channels=channels)
+        terms = StepSpec(_MOMENT_TERMS, f"{step.name} terms", shape, (Operand(source),))
+        pixel = step._replace(shape=Shape(channels, 1, 1))
+        mean = Total().lower(pixel, [into.add(terms)], into)
+        variance = Total().lower(pixel, [into.add(terms, lookup=mean)], into)
+        return Concat().lower(
+            step._replace(inputs=(Operand(mean), Operand(variance))), [mean, variance], into
+        )

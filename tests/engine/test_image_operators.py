@@ -52,9 +52,7 @@ def in_halves(function):
 
 
 def moments(x):
-    cells = [[x[..., y : y + 8, at : at + 32] for at in (0, 32, 64)] for y in (0, 8)]
-    statistics = [[[f(cell, (2, 3)) for cell in row] for row in cells] for f in (np.mean, np.var)]
-    return np.concatenate(np.transpose(statistics, (0, 3, 4, 1, 2)), 1)
+    return np.concatenate([f(x, (2, 3), keepdims=True) for f in (np.mean, np.var)], 1)
 
 
 def sampled(x):
@@ -97,7 +95,7 @@ CASES = {
         lambda x: applied(GridSample(2, "replicate", True), x, rb.SelectChannels([0, 1])(x)),
         sampled,
     ),
-    "moments": (lambda x: applied(Moments((8, 32)), x), moments),
+    "moments": (lambda x: applied(Moments(), x), moments),
     "softmax": (
         lambda x: applied(Across("softmax", groups=2), x),
         in_halves(lambda x: special.softmax(x, 1)),

@@ -47,6 +47,17 @@ def test_a_file_is_translated_once_and_its_weights_are_reordered_once():
     assert 2 <= len(forms) == len(set(forms))
 
 
+def test_norms_need_no_other_trace_from_one_cell_to_thousands():
+    d = Draft()
+    y = d("Conv", d.input(noise(1, 3, 8, 8)), noise(4, 3, 3, 3), pads=[1] * 4)
+    y = d("InstanceNormalization", y, noise(4), noise(4))
+    model = d.load(d("Conv", y, noise(3, 4, 1, 1)), free=True)
+    with counted(OnnxBody, "build") as builds:
+        for sides in (6, 6), (8, 200), (200, 20), (300, 300), (600, 700):
+            model(noise(1, 3, *sides), 1)
+    assert builds.call_count == 1
+
+
 def test_similar_sizes_share_a_search():
     net = unet()
     with counted(classes, "best_schedule") as searches:

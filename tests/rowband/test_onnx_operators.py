@@ -172,8 +172,8 @@ def shuffled(blocks, order, shape):
 @pytest.mark.parametrize(
     ("spelling", "last"),
     [
-        (group_norm, "scale"),
-        (lambda d, x: d("GroupNormalization", x, noise(4), noise(4), num_groups=4), "scale"),
+        (group_norm, "normalise"),
+        (lambda d, x: d("GroupNormalization", x, noise(4), noise(4), num_groups=4), "normalise"),
         (layer_norm, "standardise of channels"),
         (shuffled([1, 2, 4, 12, 14], [0, 2, 1, 3, 4], [1, 8, 12, 14]), "select"),
         (shuffled([1, 2, 2, 2, 12, 14], [0, 1, 4, 2, 5, 3], [1, 2, 24, 28]), "shuffle"),

@@ -48,10 +48,9 @@ def test_moments_of_cells_lose_nothing_to_a_large_mean(groups):
     expected = (grouped - grouped.mean(2, keepdims=True)) / np.sqrt(
         grouped.var(2, keepdims=True) + 1e-5
     )
-    with mock.patch.object(values, "LARGE_ELEMENTS", 1):
-        layer = rb.GroupNorm(groups) if groups < 20 else rb.InstanceNorm2d()
-        assert "moments" in str(layer.plan(x.shape))
-        assert_close(layer(x), expected.reshape(x.shape), 1e-4)
+    layer = rb.GroupNorm(groups) if groups < 20 else rb.InstanceNorm2d()
+    assert "moments" in str(layer.plan(x.shape))
+    assert_close(layer(x), expected.reshape(x.shape), 1e-4)
 
 
 def test_time_is_linear_in_depth_and_more_memory_is_slower_only_to_spare_the_disk(tmp_path):

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from rowband._calls.arguments import real, whole
 from rowband._calls.arrays import per_channel
 from rowband._graph import images
-from rowband._graph.axes import C, H
+from rowband._graph.axes import C
 from rowband._graph.ops.normalisation import is_far, standardise_groups
-from rowband._graph.ops.reductions import standardise
+from rowband._graph.ops.reductions import standardise_image
 from rowband._graph.values import Value
 from rowband._layers.layer import Layer
 from rowband.engine.weights import Parameters
@@ -89,9 +89,7 @@ class _InstanceNorm(_Standardising):
         *,
         name: str | None = None,
     ) -> None:
-        self._scaled(
-            lambda x, eps: standardise(x, range(H, x.rank), eps)[0], weight, bias, eps, name
-        )
+        self._scaled(lambda x, eps: standardise_image(x, eps)[0], weight, bias, eps, name)
 
 
 class InstanceNorm2d(_InstanceNorm):

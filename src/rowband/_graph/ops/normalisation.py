@@ -4,7 +4,7 @@ import numpy as np
 
 from rowband._graph.filters import FAR_MEAN
 from rowband._graph.ops.movement import Reshape, reshape
-from rowband._graph.ops.reductions import standardise
+from rowband._graph.ops.reductions import standardise_image
 from rowband._graph.ops.windows import convolved
 from rowband._graph.values import FLOAT32, Array, Value
 from rowband.planner.geometry import Window
@@ -25,7 +25,7 @@ def standardise_groups(x: Value, groups: int, epsilon: float) -> Value:
     def pooled(statistic: Value) -> Value:
         return convolved(statistic, averaging, (Window(),) * axes)
 
-    return standardise(x, range(2, x.rank), epsilon, pooled)[0]
+    return standardise_image(x, epsilon, pooled)[0]
 
 
 def standardise_instances(x: Value, epsilon: float) -> Value:
@@ -34,4 +34,4 @@ def standardise_instances(x: Value, epsilon: float) -> Value:
     is_image = image is not x and image.rank in (4, 5) and x.dtype == FLOAT32 and not x.is_empty
     if is_image and image.shape[0] == x.shape[0] and not image.shape[1] % int(x.shape[1]):
         return reshape(standardise_groups(image, int(x.shape[1]), epsilon), x.shape)
-    return standardise(x, range(2, x.rank), epsilon)[0]
+    return standardise_image(x, epsilon)[0]

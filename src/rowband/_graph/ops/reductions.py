@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowband._graph import images, values
+from rowband._graph import images
 from rowband._graph.axes import SPATIAL, Axes, C, H, N, Sizes, holds_channels, with_channels
 from rowband._graph.layouts import (
     Layout,
@@ -19,7 +19,7 @@ from rowband._graph.layouts import (
     windowed,
 )
 from rowband._graph.ops.elementwise import activate, add, divide, subtract
-from rowband._graph.ops.moments import moments
+from rowband._graph.ops.movement import Span, sliced
 from rowband._graph.ops.same_rank import SameRank
 from rowband._graph.rearranging import selected
 from rowband._graph.values import FLOAT32, INT64, Array, Bands, Op, Placed, Value, constant
@@ -28,7 +28,7 @@ from rowband.planner.geometry import Window
 from rowband.planner.ops import channels
 from rowband.planner.ops.base import BandOp
 from rowband.planner.ops.elementwise import Normalise
-from rowband.planner.ops.pooling import GlobalPool, Pool
+from rowband.planner.ops.pooling import GlobalPool, Moments, Pool
 
 # So many doubles fit in the slack of the memory promise.
 _BLOCK_ELEMENTS = 1 << 16
@@ -254,18 +254,26 @@ def across(x: Value, mode: str, axis: int, epsilon: float = 0.0) -> Value:
     return Value(Across(mode, x.axis(axis), epsilon), (x,), x.shape, x.dtype)
 
 
+def standardise_image(
+    x: Value, epsilon: float, pooled: Callable[[Value], Value] | None = None
+) -> tuple[Value, Value, Value]:
+    """Over its pixels, as `standardise`, but in one pass fewer."""
+    if x.rank not in (4, 5) or x.dtype != FLOAT32 or x.is_empty or x.is_fixed or MASKING.get():
+        return standardise(x, range(H, x.rank), epsilon, pooled or (lambda x: x))
+    both, count = images.applied(Moments(), x), x.shape[C]
+    mean, variance = (sliced(both, {C: Span(first, count)}) for first in (0, count))
+    if pooled:
+        own, mean = mean, pooled(mean)
+        variance = pooled(add(variance, activate(subtract(own, mean), "square")))
+    deviation = activate(add(variance, epsilon), "sqrt")
+    statistics = images.applied(channels.Concat(), mean, activate(deviation, "reciprocal"))
+    return images.applied(Normalise(), x, statistics), mean, deviation
+
+
 def standardise(
     x: Value, axes: Sequence[int], epsilon: float, pooled: Callable[[Value], Value] = lambda x: x
 ) -> tuple[Value, Value, Value]:
     """With the mean and the deviation. `pooled` may average each statistic further."""
-    # Well before it is large, a second pass over an image costs more than the steps that save it.
-    # The batch has no say, since the two ways round differently.
-    is_image = x.rank in (4, 5) and tuple(axes) == SPATIAL[: x.rank - H] and x.dtype == FLOAT32
-    if is_image and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS and MASKING.get() is None:
-        mean, variance = moments(x, pooled)
-        deviation = activate(add(variance, epsilon), "sqrt")
-        statistics = images.applied(channels.Concat(), mean, activate(deviation, "reciprocal"))
-        return images.applied(Normalise(), x, statistics), mean, deviation
     mean = pooled(reduce(x, "mean", axes))
     centred = subtract(x, mean)
     variance = pooled(reduce(activate(centred, "square"), "mean", axes))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rowband._graph import values
+from rowband._graph.axes import H
 from rowband._graph.ops.einsum import einsum
 from rowband._graph.ops.elementwise import (
     activate,
@@ -21,7 +23,7 @@ from rowband._graph.ops.integer_products import dequantised_product
 from rowband._graph.ops.movement import Span, pad, reshape, sliced, squeeze, transpose
 from rowband._graph.ops.normalisation import is_far, standardise_instances
 from rowband._graph.ops.products import product
-from rowband._graph.ops.reductions import across, reduce, standardise
+from rowband._graph.ops.reductions import across, reduce, standardise, standardise_image
 from rowband._graph.values import FLOAT32, Value, integers
 from rowband._importers.onnx.registry import operator
 
@@ -168,7 +170,11 @@ def _group_norm(
 def _layer_norm(
     x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float, stash_type: int
 ) -> tuple[Value, ...]:
-    y, mean, deviation = standardise(x, range(x.axis(axis), x.rank), epsilon)
+    # Its input is seldom an image, so it is seen as one only where a pass over it is dear.
+    if x.axis(axis) == H and x.rank > 3 and 16 * math.prod(x.shape[1:]) >= values.LARGE_ELEMENTS:
+        y, mean, deviation = standardise_image(x, epsilon)
+    else:
+        y, mean, deviation = standardise(x, range(x.axis(axis), x.rank), epsilon)
     y = multiply(y, scale)
     statistics = (cast(each, FLOAT32) for each in (mean, activate(deviation, "reciprocal")))
     return y if bias is None else add(y, bias), *statistics
