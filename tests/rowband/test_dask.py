@@ -184,9 +184,19 @@ def test_bad_input_is_refused_at_the_call():
             net(array, **options)
 
 
-def test_a_chunk_of_another_shape_than_declared_is_an_error():
-    x = da.ones((3, 80, 80), chunks=40).map_blocks(lambda block: block[:, :1], dtype=float)
-    with pytest.raises(rb.GeometryError, match="declares"):
+@pytest.mark.parametrize("chunks", [40, 80])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda block: block[:, :1], rb.GeometryError, "declares"),
+        (lambda block: np.tile(block, (1, 2, 1)), rb.GeometryError, "declares"),
+        (lambda block: np.ma.masked_less(block, 2), TypeError, "mask"),
+        (lambda block: block + 1j, (TypeError, rb.GeometryError), "complex"),
+    ],
+)
+def test_a_chunk_that_is_not_as_declared_is_an_error(chunks, change, error, message):
+    x = da.ones((3, 80, 80), chunks=chunks).map_blocks(change, meta=np.ones((0, 0, 0)))
+    with pytest.raises(error, match=message):
         chain()(x).compute()
 
 

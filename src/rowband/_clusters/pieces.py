@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowband._calls.allocation import FLOAT32
-from rowband._calls.arrays import is_dask
+from rowband._calls.arrays import as_array, is_dask
 from rowband._calls.requests import Options
 from rowband._dask.graphs import TaskGraph, from_numpy, model_key
 from rowband._dask.mosaic import Mosaic
@@ -90,10 +90,10 @@ class _Piece(NamedTuple):
         whole = all(len(parts) == 1 and isinstance(parts[0], np.ndarray) for parts in given)
         streamed = form.size is not None or form.segment is not None or not whole
         outs = results = list(map(np.empty, map(box_shape, self.outputs), form.dtypes))
+        arrays: list[Any] = list(map(Mosaic, form.shapes[0], self.parts, given))  # checks shapes
         if whole and form.size is None:
-            arrays = [parts[0] for parts in given]
+            arrays = [as_array(parts[0], "a chunk of the input") for parts in given]
         else:
-            arrays = list(map(Mosaic, form.shapes[0], self.parts, given))
             made = zip(form.shapes[1], self.outputs, results, strict=True)
             outs = [Mosaic(shape, [box], [y]) for shape, box, y in made]  # type: ignore[misc]
         options = self.limits.options()._replace(out=outs, rectangles=self.rectangles)
