@@ -20,6 +20,7 @@ from rowband.machine.sizes import format_bytes
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
 
 TARGET = Target(3.0, 1.5)
+TOLERANCE = 2e-3  # OpenVINO, the fastest peer, differs by up to 1e-3 on networks with norms
 SHAPES = {
     "nnU-Net": (1, 128, 128, 128),
     "nnU-Net, anisotropic": (1, 32, 192, 192),
@@ -119,7 +120,7 @@ def main() -> None:
 
     options = parse_options(__doc__, ["networks", "memory"])
     if "networks" in options.groups:
-        race_group("volumes", cases(SHAPES), FIELD, TARGET, options)
+        race_group("volumes", cases(SHAPES), FIELD, TARGET, options, tolerance=TOLERANCE)
     for name, case in cases(LARGE).items() if "memory" in options.groups else ():
         if options.match in name:
             check_memory(name, case, max(options.threads))
