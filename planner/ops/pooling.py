@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from rowband.machine.records import record
 from rowband.planner.geometry import Shape, Window, ceil_div
-from rowband.planner.kernels.specs import ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
+from rowband.planner.kernels.specs import CONCAT, ONLY_INTERLEAVED, TOTAL, Kernel, Operand, StepSpec
 from rowband.planner.ops.base import BandOp, Lowering, check_fit
-from rowband.planner.ops.channels import Concat
 from rowband.planner.sizes import derived, least
 
 _MAX = Kernel("max_pool", ONLY_INTERLEAVED, 0, reads_window=True, per_channel=True)
@@ -71,6 +70,12 @@ def _add_whole(step: StepSpec, source: int, into: Lowering) -> int:
     return into.add_windowed(step, source, windows)
 
 
+def add_total(step: StepSpec, source: int, into: Lowering, factor: float = 0.0) -> int:
+    """The exact sum of an image's pixels, times any factor. It is slow, and so is given cells."""
+    total = into.add(StepSpec(TOTAL, f"{step.name} total", step.shape, (Operand(source),)))
+    return into.add(step, inputs=(Operand(total),), fill=factor)
+
+
 def add_extreme(step: StepSpec, last: Kernel, source: int, into: Lowering) -> int:
     """Over a whole image by the `last` kernel: if it is large, over the step's result on cells."""
     if into.steps[source].shape.pixels > _SINGLE_CELL_PIXELS:
@@ -99,22 +104,7 @@ class GlobalPool(BandOp):
             mode = "sum" if is_sum else "mean_of_pixels"
             return _add_whole(step._replace(kernel=_MEAN, mode=mode), source, into)
         cells = _add_cells(step._replace(kernel=_MEAN, mode="sum"), source, _MEAN_CELLS, into)
-        total = Total() if is_sum else Total(derived(operator.truediv, 1, pixels))
-        return total.lower(step, [cells], into)
-
-
-@record
-class Total(BandOp):
-    """The exact sum of an image's pixels, times a factor. It is slow, and so is given cells."""
-
-    factor: float = 0.0  # 0 for none
-
-    def extent(self, axis: int, inputs: Sequence[int]) -> int:
-        return 1
-
-    def lower(self, step: StepSpec, sources: Sequence[int], into: Lowering) -> int:
-        total = into.add(StepSpec(TOTAL, f"{step.name} total", step.shape, (Operand(sources[0]),)))
-        return into.add(step, inputs=(Operand(total),), fill=self.factor)
+        return add_total(step, cells, into, 0.0 if is_sum else derived(operator.truediv, 1, pixels))
 
 
 @record
@@ -138,8 +128,6 @@ class Moments(BandOp):
         shape = into.steps[source].shape._replace(channels=channels)
         terms = StepSpec(_MOMENT_TERMS, f"{step.name} terms", shape, (Operand(source),))
         pixel = step._replace(shape=Shape(channels, 1, 1))
-        mean = Total().lower(pixel, [into.add(terms)], into)
-        variance = Total().lower(pixel, [into.add(terms, lookup=mean)], into)
-        return Concat().lower(
-            step._replace(inputs=(Operand(mean), Operand(variance))), [mean, variance], into
-        )
+        mean = add_total(pixel, into.add(terms), into)
+        variance = add_total(pixel, into.add(terms, lookup=mean), into)
+        return into.add(step, kernel=CONCAT, inputs=(Operand(mean), Operand(variance)))

@@ -14,7 +14,7 @@ from rowband.planner.kernels.specs import (
 )
 from rowband.planner.ops.base import Lowering, OnPictures
 from rowband.planner.ops.lookup import Constant
-from rowband.planner.ops.pooling import Total
+from rowband.planner.ops.pooling import add_total
 
 _MIX = Kernel("mix", ONLY_INTERLEAVED, whole_pixels=True, multiplies=True, label="matrix product")
 _GRAM = _MIX._replace(name="gram", label="product over pixels")
@@ -71,7 +71,7 @@ class Gram(OnPictures):
             return self._add_cells(step, sources, self.window, into)
         shape = Shape(step.shape.channels, *map(ceil_div, self.window, _CELL))
         cells = step._replace(name=f"{step.name} cells", shape=shape)
-        return Total().lower(step, [self._add_cells(cells, sources, _CELL, into)], into)
+        return add_total(step, self._add_cells(cells, sources, _CELL, into), into)
 
 
 @record
