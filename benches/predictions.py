@@ -41,7 +41,7 @@ def accuracy(costs: rb.Costs, threads: int) -> None:
         error, worst = statistics.median(abs(r - 1) for r in own), max(max(r, 1 / r) for r in own)
         met = f"within 2x: {verdict(worst <= 2)}"
         if label == "calibrated":
-            met = f"median under 20%: {verdict(error < 0.2)}"
+            met += f", median under 20%: {verdict(error < 0.2)}"
         print_row([label, threads, f"{error:.0%}", f"{worst:.2f}x", met])
 
 

@@ -3,10 +3,10 @@ import dataclasses
 import numpy as np
 import pytest
 from reference import assert_same_bits
-from scaffold import chain, noise, run_python
+from scaffold import chain, noise, only_kernel, run_python
 
 import rowband as rb
-from rowband._api.calibration import fit
+from rowband._api.calibration import _conv, fit
 from rowband.planner.costs import PRICE_NAMES
 
 
@@ -17,6 +17,15 @@ def test_the_fit_recovers_known_prices():
     units = rng.random((300, len(defaults))) ** 8 / defaults
     fitted = fit(units.tolist(), (units @ prices).tolist(), [i // 3 for i in range(300)])
     np.testing.assert_allclose(dataclasses.astuple(fitted), prices, rtol=0.05)
+
+
+def test_a_probe_times_winograd_s_transforms_and_not_their_repair():
+    """Outputs that are repaired have the same bits under any tile."""
+    x, results = np.ones((80, 24, 24), np.float32), []
+    for tile in (4, 6):
+        with only_kernel("winograd", tile):
+            results.append(_conv(80, 80, activation=None)(x))
+    assert np.mean(results[0] != results[1]) > 0.5
 
 
 def test_calibrated_prices_are_saved_and_change_no_bit(tmp_path):

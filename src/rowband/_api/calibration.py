@@ -32,8 +32,9 @@ _DEFAULTS_WEIGHT = 0.15
 
 
 def _conv(inputs: int, outputs: int, size: int = 3, groups: int = 1, **options: Any) -> Conv2d:
+    """Its weights are random: Winograd's kernels sum a filter that repeats itself directly."""
     shape = outputs, inputs // groups, size, size
-    weight = np.full(shape, 1 / (shape[1] * size * size), np.float32)
+    weight = np.random.default_rng(0).standard_normal(shape, np.float32) / (size * shape[1] ** 0.5)
     return Conv2d(weight, padding=size // 2, groups=groups, **{"activation": "relu", **options})
 
 
