@@ -30,6 +30,16 @@ def test_a_column_that_is_pooled_from_a_picture_stays_in_its_pipeline():
     assert len(model.plan((1, 8, 30, 40))._parts) == 1
 
 
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "GatherND"])
+def test_a_lookup_is_planned_alike_in_a_table_of_any_length(operator):
+    def planned(rows):
+        draft, indices = Draft(), np.arange(16).reshape(16, 1)
+        plan = draft.load(draft(operator, noise(rows, 8), draft.input(indices))).plan((16, 1))
+        return plan.predicted_seconds, plan.workspace_bytes
+
+    assert planned(16) == planned(100_000)
+
+
 @pytest.mark.parametrize("levels", [np.arange(9), np.arange(9)[::-1]])
 @pytest.mark.parametrize("first", [1.0, np.inf])
 def test_a_one_hot_product_is_a_gather_where_that_is_the_same(levels, first):

@@ -87,6 +87,10 @@ class Op:
         """What it needs on whole arrays beside its result."""
         return 0
 
+    def traversed(self, value: "Value") -> Sequence["Value"]:
+        """The whole arrays that it passes over from end to end."""
+        return value, *value.inputs
+
     def with_weights(self, store: Store) -> "Op":
         """Ready to run on whole arrays."""
         return self
@@ -291,6 +295,7 @@ class Function(Op):
     arguments: tuple[Any, ...] = ()
     temporaries: int = 2  # each as large as its largest array
     extra_bytes: int = 0
+    picks: bool = False  # of its first input it reads only what the result holds
 
     @property
     def label(self) -> str:
@@ -299,10 +304,13 @@ class Function(Op):
     def compute(self, *arrays: Any) -> Any:
         return self.call(*arrays, *self.arguments)
 
+    def traversed(self, value: Value) -> Sequence[Value]:
+        return value, *value.inputs[self.picks :]
+
     def scratch_bytes(self, value: Value) -> int:
         if not self.temporaries:
             return self.extra_bytes
-        largest = greatest(0, *(each.size_bytes for each in (value, *value.inputs)))
+        largest = greatest(0, *(each.size_bytes for each in self.traversed(value)))
         return self.temporaries * largest + self.extra_bytes
 
 

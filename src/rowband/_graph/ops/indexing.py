@@ -45,7 +45,7 @@ def gather(x: Value, indices: Value, axis: int) -> Value:
     is_contiguous = x.data is not None and x.data.flags.c_contiguous  # or else NumPy copies it
     spare = {"temporaries": 0, "extra_bytes": 8 * indices.size + x.size_bytes * (not is_contiguous)}
     by_data = computed_by(
-        "gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype, **spare
+        "gather", lambda x, i: x.take(i, axis), (x, indices), shape, x.dtype, picks=True, **spare
     )
     if not indices.is_fixed:
         return by_data

@@ -253,7 +253,7 @@ class _AsChannels(OnChannels):
         return x
 
 
-def _rows_of(indices: Array, table: Array) -> Any:
+def _rows_of(table: Array, indices: Array) -> Any:
     """The last is for an index that is out of range."""
     return table.take(np.where((indices >= 0) & (indices < len(table)), indices, -1), 0)
 
@@ -270,8 +270,8 @@ def _one_hot_product(value: Value) -> Value | None:
             counts = np.array_equal(known(levels).ravel(), np.arange(len(matrix)))
             if counts and np.isfinite(matrix).all():
                 table = constant(np.pad(matrix, ((0, 1), (0, 0))), FLOAT32)
-                inputs = reshape(indices, test.shape[:-1]), table
-                spare = {"temporaries": 0, "extra_bytes": 24 * indices.size}
+                inputs = table, reshape(indices, test.shape[:-1])
+                spare = {"picks": True, "temporaries": 0, "extra_bytes": 24 * indices.size}
                 rows = computed_by("gather", _rows_of, inputs, value.shape, FLOAT32, **spare)
                 return Value(_AsChannels(), (rows,), value.shape, FLOAT32)
     return None

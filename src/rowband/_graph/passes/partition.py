@@ -26,9 +26,9 @@ class Whole:
         self.op, slot = maker.op.with_weights(store), active_trace().slot
         self.action: Any = None  # the runner's, if it holds at any size
         self.varies, scratch = bool(slots_in(self.op)), self.op.scratch_bytes(maker)
-        self.scratch_bytes = slot(scratch)
-        self.moved_bytes = slot(scratch + sum(each.size_bytes for each in (value, *self.reads)))
-        self.largest_size = slot(greatest(*(each.size for each in (value, *self.reads)), 0))
+        self.scratch_bytes, traversed = slot(scratch), self.op.traversed(maker)
+        self.moved_bytes = slot(scratch + sum(each.size_bytes for each in traversed))
+        self.largest_size = slot(greatest(*(each.size for each in traversed), 0))
 
     def op_at(self, slots: Slots) -> Op:
         return resolved(self.op, slots) if self.varies else self.op

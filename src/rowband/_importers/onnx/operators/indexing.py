@@ -35,7 +35,7 @@ def _gather_elements(x: Value, indices: Value, *, axis: int) -> Value:
         key = tuple(slice(None if i == axis else size) for i, size in enumerate(indices.shape))
         return np.take_along_axis(x[key], indices, axis)
 
-    return computed_by("gather", function, (x, indices), indices.shape, x.dtype)
+    return computed_by("gather", function, (x, indices), indices.shape, x.dtype, picks=True)
 
 
 @operator("GatherND")
@@ -49,7 +49,7 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         x = reshape(x, (*x.shape[:batch_dims], *ones, *x.shape[batch_dims:]))
         return expand(x, (*indices.shape[:-1], *x.shape[indices.rank - 1 :]))
     shape = *indices.shape[:-1], *x.shape[batch_dims + indices.shape[-1] :]
-    return computed_by("gather", function, (x, indices), shape, x.dtype)
+    return computed_by("gather", function, (x, indices), shape, x.dtype, picks=True)
 
 
 @operator("ScatterND", reduction=(*SCATTERS, "mean"))
