@@ -16,6 +16,7 @@ import rowband as rb
 from rowband._importers.onnx.translator import OnnxBody
 from rowband.engine.weights import Parameters
 from rowband.planner.schedule import classes
+from rowband.planner.sizes import table_bytes
 
 SIDES = [(40, 48), (44, 52), (48, 40), (52, 56), (36, 60)]
 
@@ -163,21 +164,32 @@ def with_constants_for_each_length():
 
 def test_the_constants_of_a_size_count_towards_the_limit_and_are_not_kept():
     model, length = with_constants_for_each_length(), 20_000
-    table_bytes = 4 * 64 * length
-    assert model.plan((1, 64, length), 1).workspace_bytes > table_bytes
+    gain_bytes = 4 * 64 * length
+    assert model.plan((1, 64, length), 1).workspace_bytes > gain_bytes
     tracemalloc.start()
     try:
         for more in range(1, 8):
             model(np.ones((1, 64, length + more), np.float32), 1)
         gc.collect()
-        assert table_bytes < tracemalloc.get_traced_memory()[0] < 2 * table_bytes
+        assert gain_bytes < tracemalloc.get_traced_memory()[0] < 2 * gain_bytes
         rb.release_memory()
-        assert tracemalloc.get_traced_memory()[0] < table_bytes / 8
+        assert tracemalloc.get_traced_memory()[0] < gain_bytes / 8
     finally:
         tracemalloc.stop()
 
 
 @pytest.mark.resident
+def test_broadcasts_that_are_joined_are_held_once():
+    d, side, count = Draft(), 340, 8
+    x = d.input(noise(1, 1, side, side))
+    planes = (d("Expand", [float(level)], d("Shape", x)) for level in range(count))
+    model = d.load(d("Add", x, d("Concat", *planes, axis=1)), free=True)
+    sized, _ = model._session.sized(d.shape(x), False)
+    assert table_bytes(sized.slots) < 1.5 * count * d.feed[x].nbytes
+    levels = np.arange(count, dtype=np.float32)[:, None, None]
+    assert_same_bits(model(d.feed[x]), d.feed[x] + levels)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_a_long_signal_is_resized_within_a_small_limit(mode):
     code = f"""

@@ -38,6 +38,14 @@ def _is_short(value: Value) -> bool:
     return not slots_in(value.shape) and value.size <= _LONGEST_SHAPE
 
 
+def _outgrows(value: Value) -> bool:
+    size, inputs = value.size_bytes, [each.size_bytes for each in value.inputs]
+    if type(size) is int or sum([not always_equal(n, 1) for n in value.shape]) <= 1:
+        return size > MOST_GROWN_BYTES and size > 2 * sum(inputs)
+    # Each input on its own, since a mask's indices are joined from broadcasts that hold nothing.
+    return size > _MOST_SIZED_BYTES and all(size > 2 * each for each in inputs)
+
+
 def _as_sizes(value: Value) -> Value | None:
     """Shape arithmetic is done on the formulas, so that equal sizes are seen to be equal."""
     arrays: Any = [each.formula if each.data is None else each.data for each in value.inputs]
@@ -74,11 +82,9 @@ class Builder:
             return None
         if any(each.data is None for each in inputs) and (sizes := _as_sizes(value)):
             return sizes
-        size, most = value.size_bytes, MOST_GROWN_BYTES
-        if type(size) is not int and sum([not always_equal(n, 1) for n in value.shape]) > 1:
-            most = _MOST_SIZED_BYTES
-        if size > most and size > 2 * sum(each.size_bytes for each in inputs):
+        if _outgrows(value):
             return None
+        size = value.size_bytes
         if not value.op.is_view:
             if self._folded_bytes + size > MOST_FOLDED_BYTES:
                 return None
