@@ -96,7 +96,9 @@ def in_own_process(*arguments: Any) -> tuple[float, int] | None:
 def check_memory(name: str, case: Case, threads: int) -> None:
     print_heading(f"{name}, {threads} threads", ["engine", "seconds", "the process's peak"])
     within = f"rowband within {format_bytes(LIMIT_BYTES)}"
-    field = {within: limited, **models.FIELD, "torch": FIELD["torch"]}
+    # Not MNN, whose sizes overflow 32 bits on these volumes.
+    names = "rowband", "onnxruntime", "openvino", "torch"
+    field = {within: limited} | {name: FIELD[name] for name in names}
     found = {engine: in_own_process(run, case, threads) for engine, run in field.items()}
     for engine, each in found.items():
         print_row(
