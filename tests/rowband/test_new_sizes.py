@@ -178,7 +178,6 @@ def test_the_constants_of_a_size_count_towards_the_limit_and_are_not_kept():
         tracemalloc.stop()
 
 
-@pytest.mark.resident
 def test_broadcasts_that_are_joined_are_held_once():
     d, side, count = Draft(), 340, 8
     x = d.input(noise(1, 1, side, side))
@@ -190,6 +189,7 @@ def test_broadcasts_that_are_joined_are_held_once():
     assert_same_bits(model(d.feed[x]), d.feed[x] + levels)
 
 
+@pytest.mark.resident
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_a_long_signal_is_resized_within_a_small_limit(mode):
     code = f"""
